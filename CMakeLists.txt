@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.25)
+project(ddpctl VERSION 0.1.0 LANGUAGES C CXX)
+
+option(DDP_BUILD_TESTS "Build the C++ tests" ON)
+option(DDP_WERROR "Treat compiler warnings as errors" OFF)
+set(DDP_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(proto)
+add_subdirectory(common)
+add_subdirectory(coordinator)
+add_subdirectory(worker)
+add_subdirectory(client)
+
+if(DDP_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

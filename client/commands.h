@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "client/local_cluster.h"
+#include "common/status.h"
+
+namespace google::protobuf {
+class Message;
+}
+
+namespace ddp {
+
+// Everything that ddpctl's command line can say.
+struct CommandLine {
+  std::string coordinator;
+  bool json = false;
+  std::string job_file;
+  std::vector<std::string> overrides;
+  LocalOptions local;
+  bool detach = false;
+  std::string job_id;
+  bool follow = false;
+};
+
+// Prints `message` if JSON was asked for, otherwise `words`.
+void Print(const CommandLine& line, const google::protobuf::Message& message,
+           const std::string& words);
+
+absl::StatusOr<Endpoint> CoordinatorOf(const CommandLine& line);
+
+// Each returns the exit status, or an error that is still to be shown.
+absl::StatusOr<int> Submit(const CommandLine& line);
+absl::StatusOr<int> ShowStatus(const CommandLine& line);
+absl::StatusOr<int> ShowJobs(const CommandLine& line);
+absl::StatusOr<int> ShowWorkers(const CommandLine& line);
+absl::StatusOr<int> ShowLogs(const CommandLine& line);
+absl::StatusOr<int> Cancel(const CommandLine& line);
+
+}  // namespace ddp

@@ -1,0 +1,187 @@
+#include "client/describe.h"
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <absl/time/time.h>
+
+#include "common/job_check.h"
+#include "common/schedule.h"
+#include "common/text.h"
+
+namespace ddp {
+namespace {
+
+using Row = std::vector<std::string>;
+
+template <typename... Parts>
+std::string Line(const Parts&... parts) {
+  return Printable(absl::StrCat(parts...)) + "\n";
+}
+
+size_t Width(const std::string& text) {
+  return std::count_if(text.begin(), text.end(), [](char byte) { return (byte & 0xc0) != 0x80; });
+}
+
+std::string Table(std::vector<Row> rows) {
+  std::vector<size_t> widths(rows[0].size());
+  for (Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      row[i] = row[i].empty() ? "-" : Printable(row[i]);
+      widths[i] = std::max(widths[i], Width(row[i]));
+    }
+  }
+  std::string text;
+  for (Row& row : rows) {
+    for (size_t i = 0; i + 1 < row.size(); ++i) row[i].append(widths[i] - Width(row[i]), ' ');
+    absl::StrAppend(&text, absl::StrJoin(row, "  "), "\n");
+  }
+  return text;
+}
+
+std::string Rate(double samples_per_second) {
+  return WithCommas(std::llround(samples_per_second)) + " samples/s";
+}
+
+std::string DescribeShares(const BatchSplit& split, int workers) {
+  const int64_t pieces = split.pieces();
+  const int64_t rest = split.samples % split.micro_batch;
+  if (rest == 0 && pieces % workers == 0) {
+    return absl::StrCat(Count(workers, "worker"), " × ", Count(pieces / workers, "micro-batch"),
+                        " × ", split.micro_batch);
+  }
+  std::string text = absl::StrCat(Count(split.samples / split.micro_batch, "micro-batch"), " × ",
+                                  split.micro_batch);
+  if (rest > 0) absl::StrAppend(&text, " + 1 × ", rest);
+  absl::StrAppend(&text, ", on ", Count(workers, "worker"));
+  if (pieces < workers)
+    return absl::StrCat(text, " (", workers - pieces,
+                        " with none: a smaller micro_batch would use them)");
+  if (workers == 1) return text;
+  const int64_t fewest = pieces / workers;
+  return absl::StrCat(text, " (", fewest,
+                      pieces % workers == 0 ? "" : absl::StrCat(" or ", fewest + 1), " each)");
+}
+
+std::string DescribeDevices(const v1::Job& job) {
+  std::map<std::string, int> counts;
+  for (const v1::Member& member : job.members()) ++counts[member.device()];
+  const auto format = [](std::string* out, const auto& entry) {
+    absl::StrAppend(out, entry.second, " × ", entry.first);
+  };
+  return Line("device: ", absl::StrJoin(counts, ", ", format),
+              job.members_size() > 1 ? "; gradients travel over " + job.plan().transport() : "",
+              job.exact() ? "" : "; fingerprints differ, so the result is not exact");
+}
+
+}  // namespace
+
+std::string DescribeSplit(const v1::TrainingPlan& plan) {
+  std::string text =
+      absl::StrCat("global batch ", plan.global_batch(), " = ",
+                   DescribeShares({plan.global_batch(), plan.micro_batch()}, plan.workers()), "; ",
+                   Count(plan.steps_per_epoch(), "step"), " an epoch");
+  if (plan.last_batch() != plan.global_batch()) {
+    absl::StrAppend(&text, plan.steps_per_epoch() > 1 ? ", the last with " : ", with only ",
+                    Count(plan.last_batch(), "sample"));
+  }
+  return text;
+}
+
+std::string DescribePlan(const v1::Job& job) {
+  const v1::TrainingPlan& plan = job.plan();
+  return Line(job.spec().name(), ": ", Count(plan.parameters(), "parameter"), ", ",
+              Count(plan.train_samples(), "training sample"), ", ",
+              Count(plan.total_steps(), "step")) +
+         Line(DescribeSplit(plan)) + DescribeDevices(job);
+}
+
+std::string ProgressLine(const v1::Job& job) {
+  const v1::Progress& progress = job.progress();
+  return absl::StrFormat("step %d/%d  epoch %d  loss %.4f  %s  %s left", progress.step(),
+                         job.plan().total_steps(), progress.epoch(), progress.loss(),
+                         Rate(progress.samples_per_second()),
+                         FormatSeconds(progress.seconds_left()));
+}
+
+std::string DescribeResult(const v1::Job& job) {
+  const v1::JobResult& result = job.result();
+  std::string text = Line(
+      "trained ", Count(result.steps(), "step"), " in ", FormatSeconds(result.train_seconds()),
+      ", ", Rate(result.samples_per_second()), absl::StrFormat(", loss %.4f", result.train_loss()));
+  if (result.has_test_accuracy()) {
+    text += absl::StrFormat("test accuracy %.2f%%, test loss %.4f\n", 100 * result.test_accuracy(),
+                            result.test_loss());
+  }
+  return text + Line("weights digest ", result.weights_digest()) +
+         Line("model: ", job.spec().output(), "/model.safetensors (and model.onnx)");
+}
+
+std::string DescribeJob(const v1::Job& job) {
+  std::string text =
+      Line("job ", job.id(), " (", job.spec().name(), "): ", v1::Job::State_Name(job.state()));
+  if (!job.waiting_for().empty()) text += Line("waiting for ", job.waiting_for());
+  if (job.has_plan()) text += DescribePlan(job);
+  for (const v1::Member& member : job.members()) {
+    text += Line("  rank ", member.rank(), ": ", member.worker(), " on ", member.host());
+  }
+  if (job.state() == v1::Job::succeeded) return text + DescribeResult(job);
+  if (job.has_progress()) text += Line(ProgressLine(job));
+  if (!job.error().empty()) text += Line("error: ", job.error());
+  return text;
+}
+
+std::string JobTable(const google::protobuf::RepeatedPtrField<v1::Job>& jobs) {
+  if (jobs.empty()) return "no jobs\n";
+  std::vector<Row> rows = {{"ID", "NAME", "STATE", "WORKERS", "STEP", "LOSS", "SAMPLES/S"}};
+  for (const v1::Job& job : jobs) {
+    Row& row = rows.emplace_back(Row{job.id(), job.spec().name(), v1::Job::State_Name(job.state()),
+                                     absl::StrCat(job.members_size())});
+    if (job.has_progress()) {
+      row.push_back(absl::StrCat(job.progress().step(), "/", job.plan().total_steps()));
+      row.push_back(absl::StrFormat("%.4f", job.progress().loss()));
+      row.push_back(WithCommas(std::llround(job.progress().samples_per_second())));
+    }
+    row.resize(rows[0].size());
+  }
+  return Table(std::move(rows));
+}
+
+std::string WorkerTable(const google::protobuf::RepeatedPtrField<v1::Worker>& workers) {
+  if (workers.empty()) return "no workers; start one with ddp-worker\n";
+  std::vector<Row> rows = {{"NAME", "STATE", "JOB", "HOST", "ADDRESS", "DEVICE"}};
+  for (const v1::Worker& worker : workers) {
+    rows.push_back({worker.name(), v1::Worker::State_Name(worker.state()), worker.job_id(),
+                    worker.host(), worker.address(), worker.device().description()});
+  }
+  return Table(std::move(rows));
+}
+
+std::string DescribeCluster(const v1::ClusterStatus& status) {
+  const auto tally = [](const auto& items) {
+    std::map<std::string, int> counts;
+    for (const auto& item : items) ++counts[item.State_Name(item.state())];
+    const auto format = [](std::string* out, const auto& entry) {
+      absl::StrAppend(out, entry.second, " ", entry.first);
+    };
+    return counts.empty() ? "none" : absl::StrJoin(counts, ", ", format);
+  };
+  google::protobuf::RepeatedPtrField<v1::Job> active;
+  for (const v1::Job& job : status.jobs()) {
+    if (!IsFinal(job.state())) *active.Add() = job;
+  }
+  return Line("coordinator ", status.version()) + Line("workers: ", tally(status.workers())) +
+         Line("jobs: ", tally(status.jobs())) + (active.empty() ? "" : "\n" + JobTable(active));
+}
+
+std::string DescribeLogLine(const v1::LogLine& line) {
+  const absl::Time time = absl::UnixEpoch() + absl::Seconds(line.time());
+  return Line(absl::FormatTime("%Y-%m-%d %H:%M:%S", time, absl::LocalTimeZone()), " [",
+              line.has_rank() ? absl::StrCat("rank ", line.rank()) : "coordinator", "] ",
+              line.text());
+}
+
+}  // namespace ddp

@@ -1,0 +1,97 @@
+#include "client/local_cluster.h"
+
+#include <unistd.h>
+
+#include <csignal>
+#include <thread>
+
+#include <absl/strings/str_join.h>
+#include <google/protobuf/util/json_util.h>
+
+#include "client/coordinator_client.h"
+#include "common/cores.h"
+#include "common/range.h"
+
+namespace ddp {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr auto kTimeToJoin = std::chrono::seconds(60);
+constexpr auto kTimeToLeave = std::chrono::seconds(4);
+constexpr auto kPollInterval = std::chrono::milliseconds(5);
+
+// Workers get cores of their own if there are enough. Under a quota they are left unpinned: the
+// machine is probably shared, and the kernel knows better which cores are free.
+std::vector<std::string> DeviceFlags(const LocalOptions& options, int index) {
+  const std::vector<int> cores = AllowedCores();
+  const int usable = UsableCores();
+  const Range share = EvenShare({0, usable}, options.workers, index);
+  const int64_t threads =
+      options.threads > 0 ? options.threads : std::max<int64_t>(share.size(), 1);
+  std::string device = "cpu";
+  if (usable == std::ssize(cores) && options.workers * std::max(options.threads, 1) <= usable) {
+    device += ":" + absl::StrJoin(cores.begin() + share.first, cores.begin() + share.end, ",");
+  }
+  return {"--device", device, "--threads", absl::StrCat(threads)};
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const LocalOptions& options) {
+  auto cluster = std::make_unique<LocalCluster>();
+  DDP_RETURN_IF_ERROR(cluster->StartCoordinator());
+  for (int index = 0; index < options.workers; ++index) {
+    std::vector<std::string> command = {
+        BesideProgram("ddp-worker"),   "--quiet", "--coordinator",
+        cluster->endpoint_.ToString(), "--name",  absl::StrCat("local-", index)};
+    for (const std::string& flag : DeviceFlags(options, index)) command.push_back(flag);
+    DDP_ASSIGN_OR_RETURN(auto worker, Subprocess::Start(command, {}));
+    cluster->workers_.push_back(std::move(worker));
+  }
+  return cluster;
+}
+
+absl::Status LocalCluster::StartCoordinator() {
+  DDP_ASSIGN_OR_RETURN(Pipe output, Pipe::Create());
+  DDP_ASSIGN_OR_RETURN(coordinator_,
+                       Subprocess::Start({BesideProgram("ddp-coordinator"), "--quiet", "--listen",
+                                          "127.0.0.1:0", "--http", "127.0.0.1:0"},
+                                         {{STDOUT_FILENO, output.write.get()}}));
+  output.write = UniqueFd();
+  std::string line;
+  for (char next = 0; read(output.read.get(), &next, 1) == 1 && next != '\n';) line += next;
+  v1::CoordinatorAddresses addresses;
+  if (!google::protobuf::util::JsonStringToMessage(line, &addresses).ok()) {
+    return absl::InternalError("the local coordinator did not start.");
+  }
+  DDP_ASSIGN_OR_RETURN(endpoint_, ParseEndpoint(addresses.grpc(), kDefaultRpcPort));
+  return absl::OkStatus();
+}
+
+absl::Status LocalCluster::AwaitWorkers(const CoordinatorClient& client) {
+  for (const auto deadline = Clock::now() + kTimeToJoin; Clock::now() < deadline;) {
+    DDP_ASSIGN_OR_RETURN(const v1::ClusterStatus status, client.Status());
+    for (size_t index = 0; index < workers_.size(); ++index) {
+      if (workers_[index]->HasExited()) {
+        return absl::InternalError(
+            absl::StrCat("worker local-", index, " ", workers_[index]->Wait().message(), "."));
+      }
+    }
+    if (status.workers_size() == std::ssize(workers_)) return absl::OkStatus();
+    std::this_thread::sleep_for(kPollInterval);
+  }
+  return absl::DeadlineExceededError("the local workers did not join their coordinator.");
+}
+
+// Workers get time to end their trainers. Whatever is left, Subprocess kills.
+LocalCluster::~LocalCluster() {
+  for (const auto& worker : workers_) worker->Signal(SIGTERM);
+  const auto deadline = Clock::now() + kTimeToLeave;
+  for (const auto& worker : workers_) {
+    while (!worker->HasExited() && Clock::now() < deadline)
+      std::this_thread::sleep_for(kPollInterval);
+  }
+}
+
+}  // namespace ddp

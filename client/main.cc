@@ -1,0 +1,113 @@
+#include <iostream>
+#include <map>
+
+#include <CLI/CLI.hpp>
+
+#include "client/commands.h"
+#include "common/json.h"
+#include "common/rpc.h"
+#include "common/text.h"
+
+namespace ddp {
+namespace {
+
+constexpr int kUsageError = 2;
+constexpr int kMostLocalWorkers = 256;
+
+using Command = absl::StatusOr<int> (*)(const CommandLine&);
+
+class Parser {
+ public:
+  Parser() {
+    app_.set_version_flag("--version", DDP_VERSION);
+    app_.require_subcommand(0, 1);
+    AddSharedFlags(app_);
+    AddSubmit();
+    Add("status", "Show the cluster, or one job", ShowStatus)
+        .add_option("JOB", line_.job_id, "A job's id");
+    Add("jobs", "List the jobs", ShowJobs);
+    Add("workers", "List the workers", ShowWorkers);
+    CLI::App& logs = Add("logs", "Print a job's log", ShowLogs);
+    logs.add_option("JOB", line_.job_id, "A job's id")->required();
+    logs.add_flag("-f,--follow", line_.follow, "Keep printing until the job ends");
+    Add("cancel", "Stop a job", Cancel).add_option("JOB", line_.job_id, "A job's id")->required();
+  }
+
+  int Run(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+      return app_.exit(request);
+    } catch (const CLI::ParseError& error) {
+      line_.json = std::find(argv, argv + argc, std::string("--json")) != argv + argc;
+      return Fail(absl::StrCat(error.what(), ". See --help."), kUsageError);
+    }
+    if (app_.get_subcommands().empty()) {
+      std::cerr << app_.help();
+      return kUsageError;
+    }
+    const absl::StatusOr<int> exit_status = commands_.at(app_.get_subcommands()[0])(line_);
+    return exit_status.ok() ? *exit_status : Fail(exit_status.status().message(), 1);
+  }
+
+ private:
+  void AddSubmit() {
+    CLI::App& submit = Add("submit", "Train a job, and follow it to its end", Submit);
+    submit.add_option("FILE", line_.job_file, "The job file, YAML or JSON")->required();
+    submit
+        .add_option("--set", line_.overrides,
+                    "Override a key, such as optimizer.lr=0.1; may be repeated")
+        ->type_name("KEY=VALUE")
+        ->allow_extra_args(false);
+    CLI::Option* local = submit
+                             .add_option("--local", line_.local.workers,
+                                         "Run on a private cluster of N workers on this host")
+                             ->type_name("N")
+                             ->check(CLI::Range(1, kMostLocalWorkers));
+    submit
+        .add_option("--threads", line_.local.threads,
+                    "Threads for each local worker (default: its share of the cores)")
+        ->check(CLI::Range(1, 1024))
+        ->needs(local);
+    submit.add_flag("--detach", line_.detach, "Return once the job is queued")->excludes(local);
+  }
+
+  CLI::App& Add(const std::string& name, const std::string& purpose, Command command) {
+    CLI::App* subcommand = app_.add_subcommand(name, purpose);
+    AddSharedFlags(*subcommand);
+    commands_[subcommand] = command;
+    return *subcommand;
+  }
+
+  void AddSharedFlags(CLI::App& app) {
+    app.add_option("--coordinator", line_.coordinator,
+                   "The coordinator (default: DDP_COORDINATOR, or " + DefaultCoordinator() + ")")
+        ->type_name("HOST:PORT");
+    app.add_flag("--json", line_.json, "Print JSON");
+  }
+
+  int Fail(absl::string_view message, int exit_status) const {
+    std::cerr << "error: " << Printable(message) << '\n';
+    if (line_.json) std::cout << ErrorJson(Printable(message)) << '\n';
+    return exit_status;
+  }
+
+  static std::string CoordinatorFromEnvironment() {
+    const char* value = std::getenv("DDP_COORDINATOR");
+    return value != nullptr && *value != '\0' ? value : DefaultCoordinator();
+  }
+
+  CLI::App app_{
+      "Trains neural networks on a cluster, with the same result on any number of workers.",
+      "ddpctl"};
+  CommandLine line_ = {.coordinator = CoordinatorFromEnvironment()};
+  std::map<const CLI::App*, Command> commands_;
+};
+
+}  // namespace
+}  // namespace ddp
+
+int main(int argc, char** argv) {
+  ddp::SilenceGrpcLog();
+  return ddp::Parser().Run(argc, argv);
+}

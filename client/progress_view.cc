@@ -1,0 +1,68 @@
+#include "client/progress_view.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "client/describe.h"
+#include "common/files.h"
+#include "common/text.h"
+
+namespace ddp {
+namespace {
+
+constexpr auto kLineInterval = std::chrono::seconds(2);
+
+bool IsCapableTerminal(int fd) {
+  const char* kind = std::getenv("TERM");
+  return isatty(fd) != 0 && (kind == nullptr || std::string(kind) != "dumb");
+}
+
+int Columns(int fd) {
+  winsize size = {};
+  return ioctl(fd, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+}  // namespace
+
+ProgressView::ProgressView(int fd) : fd_(fd), terminal_(IsCapableTerminal(fd)) {}
+
+void ProgressView::Show(const v1::Job& job) {
+  if (std::exchange(waiting_for_, job.waiting_for()) != job.waiting_for() &&
+      !waiting_for_.empty()) {
+    Write(Printable(absl::StrCat("job ", job.id(), " is waiting for ", waiting_for_)) + "\n");
+  }
+  if (job.has_plan() && !std::exchange(plan_shown_, true)) Write(DescribePlan(job));
+  if (job.progress().step() == step_shown_) return;
+  const auto now = std::chrono::steady_clock::now();
+  if (terminal_) {
+    DrawBar(job);
+  } else if (now >= next_line_time_) {
+    Write(ProgressLine(job) + "\n");
+    next_line_time_ = now + kLineInterval;
+  }
+  step_shown_ = job.progress().step();
+}
+
+// A line that wraps cannot be redrawn, so the bar takes only what room the figures leave.
+void ProgressView::DrawBar(const v1::Job& job) {
+  const int room = Columns(fd_) - 1;
+  const std::string figures = ProgressLine(job).substr(0, room);
+  const int width = std::min(room - static_cast<int>(figures.size()) - 3, 30);
+  const double done =
+      static_cast<double>(job.progress().step()) / static_cast<double>(job.plan().total_steps());
+  std::string bar;
+  for (int cell = 0; cell < width; ++cell) bar += cell < done * width ? '#' : '-';
+  Write(bar.empty() ? figures : absl::StrCat("[", bar, "] ", figures));
+  bar_drawn_ = true;
+}
+
+void ProgressView::Write(const std::string& text) {
+  // A closed pipe is no reason to stop the job.
+  WriteAll(fd_, "progress", (std::exchange(bar_drawn_, false) ? "\r\x1b[K" : "") + text)
+      .IgnoreError();
+}
+
+}  // namespace ddp

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+
+#include "ddp/v1/job.pb.h"
+
+namespace ddp {
+
+// Narrates a running job: one bar that redraws itself on a terminal, plain lines elsewhere.
+class ProgressView {
+ public:
+  explicit ProgressView(int fd);
+  // Erases the bar.
+  ~ProgressView() { Write(""); }
+
+  void Show(const v1::Job& job);
+
+ private:
+  void DrawBar(const v1::Job& job);
+  // Replaces the bar, if there is one.
+  void Write(const std::string& text);
+
+  int fd_;
+  bool terminal_;
+  bool bar_drawn_ = false;
+  bool plan_shown_ = false;
+  std::string waiting_for_;
+  int64_t step_shown_ = 0;
+  std::chrono::steady_clock::time_point next_line_time_;
+};
+
+}  // namespace ddp

@@ -1,0 +1,104 @@
+#include <unistd.h>
+
+#include <iostream>
+#include <mutex>
+
+#include "client/commands.h"
+#include "client/coordinator_client.h"
+#include "client/describe.h"
+#include "client/progress_view.h"
+#include "common/job_file.h"
+#include "common/signals.h"
+#include "common/text.h"
+
+namespace ddp {
+namespace {
+
+constexpr int kSignalExitBase = 128;
+
+// The first stop signal cancels the job. A second one, or one before there is a job, ends this
+// process at once; a local cluster dies with it.
+class Interruption {
+ public:
+  int signal() {
+    const std::lock_guard lock(mutex_);
+    return signal_;
+  }
+
+  absl::StatusOr<v1::Job> Submit(const CoordinatorClient& client, const v1::JobSpec& spec) {
+    const std::lock_guard lock(mutex_);
+    DDP_ASSIGN_OR_RETURN(v1::Job job, client.Submit(spec));
+    cancel_ = [client, id = job.id()] { client.Cancel(id).IgnoreError(); };
+    return job;
+  }
+
+ private:
+  void OnSignal(int signal) {
+    const std::lock_guard lock(mutex_);
+    if (!cancel_ || signal_ != 0) _exit(kSignalExitBase + signal);
+    signal_ = signal;
+    cancel_();
+  }
+
+  std::mutex mutex_;
+  int signal_ = 0;
+  std::function<void()> cancel_;
+  StopSignals signals_{[this](int signal) { OnSignal(signal); }};
+};
+
+absl::StatusOr<v1::JobSpec> LoadSpec(const CommandLine& line) {
+  std::vector<std::string> overrides = line.overrides;
+  const int local = line.local.workers;
+  if (local > 0) overrides.insert(overrides.begin(), absl::StrCat("workers=", local));
+  DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(line.job_file, overrides));
+  if (local > 0 && spec.workers().min() > local) {
+    return BadInput("the job asks for ", Count(spec.workers().min(), "worker"),
+                    ", but --local starts ", local, ". Leave workers to --local.");
+  }
+  return spec;
+}
+
+absl::StatusOr<v1::Job> Follow(const CoordinatorClient& client, const std::string& id, int fd) {
+  ProgressView view(fd);
+  return client.Watch(id, [&](const v1::JobUpdate& update) {
+    view.Show(update.job());
+    return true;
+  });
+}
+
+}  // namespace
+
+absl::StatusOr<int> Submit(const CommandLine& line) {
+  DDP_ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadSpec(line));
+  BlockStopSignals();
+  Interruption interruption;
+  std::unique_ptr<LocalCluster> local;
+  if (line.local.workers > 0) {
+    DDP_ASSIGN_OR_RETURN(local, LocalCluster::Start(line.local));
+  }
+  DDP_ASSIGN_OR_RETURN(const Endpoint endpoint, local ? local->coordinator() : CoordinatorOf(line));
+  const CoordinatorClient client(endpoint);
+  if (local) DDP_RETURN_IF_ERROR(local->AwaitWorkers(client));
+
+  DDP_ASSIGN_OR_RETURN(v1::Job job, interruption.Submit(client, spec));
+  if (line.detach) {
+    Print(line, job,
+          absl::StrCat("submitted job ", job.id(), "; follow it with: ddpctl logs --follow ",
+                       job.id(), "\n"));
+    return job.state() == v1::Job::failed ? 1 : 0;
+  }
+  // With --json, standard output holds one object and nothing else.
+  std::ostream& narration = line.json ? std::cerr : std::cout;
+  if (!local) narration << "submitted job " << job.id() << "; Ctrl-C cancels it" << std::endl;
+  DDP_ASSIGN_OR_RETURN(job, Follow(client, job.id(), line.json ? STDERR_FILENO : STDOUT_FILENO));
+
+  const bool succeeded = job.state() == v1::Job::succeeded;
+  Print(line, job, succeeded ? DescribeResult(job) : "");
+  if (succeeded) return 0;
+  std::cerr << (job.state() == v1::Job::cancelled ? "the job was cancelled"
+                                                  : "error: " + Printable(job.error()))
+            << '\n';
+  return interruption.signal() != 0 ? kSignalExitBase + interruption.signal() : 1;
+}
+
+}  // namespace ddp

@@ -1,0 +1,13 @@
+ddp_library(ddp_common
+  SOURCES cgroup.cc cores.cc digest.cc endpoint.cc files.cc job_check.cc job_file.cc json.cc
+          message_socket.cc pages.cc sampler.cc schedule.cc signals.cc subprocess.cc text.cc
+          yaml_reader.cc
+  PUBLIC ddp_proto absl::status absl::statusor absl::strings absl::str_format absl::time
+         Threads::Threads
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::yaml PkgConfig::xxhash)
+target_compile_definitions(ddp_common PUBLIC DDP_VERSION="${PROJECT_VERSION}")
+
+ddp_library(ddp_rpc
+  SOURCES daemon_main.cc rpc.cc
+  PUBLIC ddp_common ddp_services absl::synchronization
+  PRIVATE spdlog::spdlog)

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+
+#include "common/status.h"
+
+namespace ddp {
+
+inline constexpr int kDefaultRpcPort = 7470;
+inline constexpr int kDefaultHttpPort = 7471;
+
+struct Endpoint {
+  std::string host;
+  int port = 0;
+
+  std::string ToString() const;
+};
+
+inline std::string DefaultCoordinator() {
+  return Endpoint{"127.0.0.1", kDefaultRpcPort}.ToString();
+}
+
+// Reads "host", "host:port", "[::1]:port" or ":port". The host defaults to 127.0.0.1.
+absl::StatusOr<Endpoint> ParseEndpoint(absl::string_view text, int default_port);
+
+// Binds and releases the endpoint, to learn why a server could not.
+absl::Status CheckCanListen(const Endpoint& endpoint);
+
+// The IP address of this host from which packets to `peer` leave. Nothing is sent.
+absl::StatusOr<std::string> SourceAddressFor(const Endpoint& peer);
+
+bool IsIpAddress(const std::string& text);
+
+bool IsLoopback(absl::string_view address);
+
+}  // namespace ddp

@@ -1,0 +1,107 @@
+#include "common/files.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <system_error>
+
+#include <absl/strings/ascii.h>
+
+#include "common/text.h"
+
+namespace ddp {
+namespace {
+
+absl::Status TooLarge(absl::string_view name, int64_t limit) {
+  return BadInput(name, " is larger than the limit of ", FormatBytes(limit),
+                  ". Check that it is the right file.");
+}
+
+absl::Status WriteAndSync(const std::string& path, absl::string_view name,
+                          absl::string_view content) {
+  const UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!file.valid()) return SystemError(absl::StrCat("cannot write ", name));
+  DDP_RETURN_IF_ERROR(WriteAll(file.get(), name, content));
+  if (fsync(file.get()) != 0) return SystemError(absl::StrCat("cannot write ", name));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+UniqueFd::~UniqueFd() {
+  if (valid()) close(fd_);
+}
+
+absl::Status SystemError(absl::string_view what) {
+  const int code = errno;
+  return absl::FailedPreconditionError(
+      absl::StrCat(what, ": ", std::generic_category().message(code)));
+}
+
+absl::StatusOr<OpenFile> OpenRegularFile(const std::string& path) {
+  UniqueFd fd(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!fd.valid() && errno == ENOENT) return BadInput(path, " does not exist. Check the path.");
+  struct stat info = {};
+  if (!fd.valid() || fstat(fd.get(), &info) != 0) return SystemError("cannot read " + path);
+  if (!S_ISREG(info.st_mode)) {
+    return BadInput(path, S_ISDIR(info.st_mode) ? " is a folder" : " is not a regular file",
+                    ". Give the path of a file.");
+  }
+  return OpenFile{std::move(fd), info.st_size};
+}
+
+absl::StatusOr<std::string> ReadAll(int fd, absl::string_view name, int64_t limit) {
+  std::string content;
+  char block[1 << 16];
+  while (true) {
+    const ssize_t count = read(fd, block, sizeof block);
+    if (count == 0) return content;
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) return SystemError(absl::StrCat("cannot read ", name));
+    if (static_cast<int64_t>(content.size()) + count > limit) return TooLarge(name, limit);
+    content.append(block, count);
+  }
+}
+
+absl::StatusOr<std::string> ReadFile(const std::string& path, int64_t limit) {
+  DDP_ASSIGN_OR_RETURN(const OpenFile file, OpenRegularFile(path));
+  if (file.size > limit) return TooLarge(path, limit);
+  return ReadAll(file.fd.get(), path, limit);
+}
+
+std::string ReadSystemFile(const std::string& path) {
+  std::string text = ReadFile(path, 16 << 20).value_or("");
+  absl::StripAsciiWhitespace(&text);
+  return text;
+}
+
+absl::Status WriteAll(int fd, absl::string_view name, absl::string_view content) {
+  while (!content.empty()) {
+    const ssize_t count = write(fd, content.data(), content.size());
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) return SystemError(absl::StrCat("cannot write ", name));
+    content.remove_prefix(count);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WriteFileAtomically(const std::string& path, absl::string_view content) {
+  const std::string draft = absl::StrCat(path, ".", getpid(), ".tmp");
+  absl::Status status = WriteAndSync(draft, path, content);
+  if (status.ok() && rename(draft.c_str(), path.c_str()) != 0) {
+    status = SystemError("cannot write " + path);
+  }
+  if (!status.ok()) unlink(draft.c_str());
+  return status;
+}
+
+std::string BesideProgram(absl::string_view name) {
+  std::error_code ignored;
+  const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe", ignored);
+  return (self.parent_path() / std::string(name)).lexically_normal();
+}
+
+}  // namespace ddp

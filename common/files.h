@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "common/status.h"
+
+namespace ddp {
+
+// Owns a file descriptor.
+class UniqueFd {
+ public:
+  UniqueFd() = default;
+  explicit UniqueFd(int fd) : fd_(fd) {}
+  UniqueFd(UniqueFd&& other) noexcept : fd_(other.Release()) {}
+  UniqueFd& operator=(UniqueFd&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~UniqueFd();
+
+  int get() const { return fd_; }
+  bool valid() const { return fd_ >= 0; }
+  int Release() { return std::exchange(fd_, -1); }
+
+ private:
+  int fd_ = -1;
+};
+
+// "what: " and the text of errno.
+absl::Status SystemError(absl::string_view what);
+
+struct OpenFile {
+  UniqueFd fd;
+  int64_t size = 0;
+};
+
+// Refuses folders, pipes and devices, where a read could block for ever.
+absl::StatusOr<OpenFile> OpenRegularFile(const std::string& path);
+
+// Reads to the end, and refuses more than `limit` bytes. `name` is for messages.
+absl::StatusOr<std::string> ReadAll(int fd, absl::string_view name, int64_t limit);
+
+absl::StatusOr<std::string> ReadFile(const std::string& path, int64_t limit);
+
+// The trimmed text of a file in /proc or /sys, or "" if there is none.
+std::string ReadSystemFile(const std::string& path);
+
+absl::Status WriteAll(int fd, absl::string_view name, absl::string_view content);
+
+// After a crash, `path` holds either what it held before or all of `content`.
+absl::Status WriteFileAtomically(const std::string& path, absl::string_view content);
+
+// The path of `name`, relative to the folder of the running program.
+std::string BesideProgram(absl::string_view name);
+
+}  // namespace ddp

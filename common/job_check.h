@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "ddp/v1/job.pb.h"
+#include "ddp/v1/job_spec.pb.h"
+
+namespace ddp {
+
+inline constexpr int kMostWorkers = 4096;
+
+struct JobProblem {
+  std::string key;      // Such as "optimizer.lr".
+  std::string message;  // Names the key and the fix.
+};
+
+// Fills in defaults, brings choices to one spelling ("SGD" becomes "sgd"), and returns the first
+// problem. It opens no file: the files are the workers' to check.
+std::optional<JobProblem> CheckJob(v1::JobSpec& spec);
+
+inline bool IsFinal(v1::Job::State state) {
+  return state == v1::Job::succeeded || state == v1::Job::failed || state == v1::Job::cancelled;
+}
+
+// Lower case without separators, so that "global_batch", "Global-Batch" and "globalBatch" match.
+std::string FoldSpelling(const std::string& word);
+
+}  // namespace ddp

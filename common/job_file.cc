@@ -1,0 +1,89 @@
+#include "common/job_file.h"
+
+#include <cstdlib>
+#include <filesystem>
+
+#include "common/files.h"
+#include "common/job_check.h"
+#include "common/yaml_reader.h"
+
+namespace ddp {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kLargestJobFile = 1'000'000;
+
+class PathResolver {
+ public:
+  PathResolver(const std::string& job_file, const Origins& origins) : origins_(origins) {
+    std::error_code ignored;
+    working_folder_ = fs::current_path(ignored);
+    job_folder_ = (working_folder_ / job_file).parent_path();
+  }
+
+  // A path in the file starts from the file's folder, and one typed in a shell from the shell's.
+  void Resolve(const std::string& key, std::string& path) const {
+    if (path.empty()) return;
+    const char* home = std::getenv("HOME");
+    if (path.starts_with("~/") && home != nullptr) path.replace(0, 1, home);
+    const auto origin = origins_.find(key);
+    const bool typed = origin != origins_.end() && !origin->second.in_file;
+    fs::path resolved;
+    for (const fs::path& part : (typed ? working_folder_ : job_folder_) / path) {
+      std::error_code ignored;
+      if (part == ".." && resolved.filename() != ".." && !fs::is_symlink(resolved, ignored)) {
+        resolved = resolved.parent_path();
+      } else if (part != "." && !part.empty()) {
+        resolved /= part;
+      }
+    }
+    path = resolved;
+  }
+
+  void Resolve(const std::string& key, v1::DataFiles& files) const {
+    Resolve(key + ".inputs", *files.mutable_inputs());
+    Resolve(key + ".labels", *files.mutable_labels());
+  }
+
+ private:
+  const Origins& origins_;
+  fs::path working_folder_;
+  fs::path job_folder_;
+};
+
+// Where `key` was given or, if it is missing, the nearest group around it.
+std::string PlaceOf(std::string key, const Origins& origins, const std::string& file) {
+  while (!origins.contains(key)) {
+    const size_t dot = key.rfind('.');
+    if (dot == std::string::npos) return file;
+    key.resize(dot);
+  }
+  return origins.at(key).place;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::JobSpec> LoadJobFile(const std::string& path,
+                                        const std::vector<std::string>& overrides) {
+  DDP_ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kLargestJobFile));
+  v1::JobSpec spec;
+  Origins origins;
+  DDP_RETURN_IF_ERROR(ReadJobYaml(text, path, spec, origins));
+  for (const std::string& assignment : overrides) {
+    DDP_RETURN_IF_ERROR(ApplyOverride(assignment, spec, origins));
+  }
+
+  const PathResolver paths(path, origins);
+  paths.Resolve("model", *spec.mutable_model());
+  paths.Resolve("output", *spec.mutable_output());
+  paths.Resolve("data.train", *spec.mutable_data()->mutable_train());
+  if (spec.data().has_test()) paths.Resolve("data.test", *spec.mutable_data()->mutable_test());
+
+  if (const std::optional<JobProblem> problem = CheckJob(spec)) {
+    return BadInput(PlaceOf(problem->key, origins, path), ": ", problem->message);
+  }
+  return spec;
+}
+
+}  // namespace ddp

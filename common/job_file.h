@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/status.h"
+#include "ddp/v1/job_spec.pb.h"
+
+namespace ddp {
+
+// Reads a job file, applies `overrides` ("optimizer.lr=0.1"), makes paths absolute and checks
+// the result. An error names the file and line, or the override.
+absl::StatusOr<v1::JobSpec> LoadJobFile(const std::string& path,
+                                        const std::vector<std::string>& overrides);
+
+}  // namespace ddp

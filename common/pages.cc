@@ -1,0 +1,44 @@
+#include "common/pages.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <absl/strings/numbers.h>
+
+#include "common/cgroup.h"
+#include "common/files.h"
+#include "common/text.h"
+
+namespace ddp {
+
+absl::StatusOr<Pages> Pages::Map(int fd, int flags, int64_t bytes) {
+  Pages pages;
+  if (bytes == 0) return pages;
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, 0);
+  if (memory == MAP_FAILED) return SystemError("cannot allocate " + FormatBytes(bytes));
+  pages.memory_.reset(memory, [bytes](void* start) { munmap(start, bytes); });
+  pages.size_ = bytes;
+  return pages;
+}
+
+absl::StatusOr<Pages> Pages::Allocate(int64_t bytes) {
+  DDP_ASSIGN_OR_RETURN(Pages pages, Map(-1, MAP_PRIVATE | MAP_ANONYMOUS, bytes));
+  madvise(pages.memory_.get(), bytes, MADV_HUGEPAGE);
+  return pages;
+}
+
+absl::StatusOr<Pages> Pages::MapShared(int fd, int64_t bytes) { return Map(fd, MAP_SHARED, bytes); }
+
+int64_t MemoryLimitBytes() {
+  int64_t limit = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+  for (const std::string& folder : CgroupFolders("memory")) {
+    for (const char* file : {"/memory.max", "/memory.limit_in_bytes"}) {
+      if (int64_t bytes = 0; absl::SimpleAtoi(ReadSystemFile(folder + file), &bytes)) {
+        limit = std::min(limit, bytes);
+      }
+    }
+  }
+  return limit;
+}
+
+}  // namespace ddp

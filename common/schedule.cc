@@ -1,0 +1,55 @@
+#include "common/schedule.h"
+
+#include <numeric>
+
+#include "common/sampler.h"
+#include "common/text.h"
+#include "ddp/v1/job_spec.pb.h"
+
+namespace ddp {
+
+absl::StatusOr<Schedule> Schedule::Create(const v1::JobSpec& spec, int64_t samples) {
+  Schedule schedule;
+  schedule.samples_ = samples;
+  schedule.global_batch_ = spec.global_batch();
+  schedule.used_samples_ = spec.drop_last() ? samples - samples % spec.global_batch() : samples;
+  if (schedule.used_samples_ == 0) {
+    return BadInput("drop_last leaves nothing to train on: the data has ", Count(samples, "sample"),
+                    " and global_batch is ", spec.global_batch(),
+                    ". Lower global_batch or remove drop_last.");
+  }
+  schedule.total_steps_ =
+      spec.has_steps() ? spec.steps() : spec.epochs() * schedule.steps_per_epoch();
+  schedule.seed_ = spec.seed();
+  schedule.shuffle_ = spec.shuffle();
+  return schedule;
+}
+
+StepPlan Schedule::Plan(int64_t step) const {
+  return {.epoch = step / steps_per_epoch(),
+          .positions = Piece({0, used_samples_}, global_batch_, step % steps_per_epoch())};
+}
+
+void Schedule::SamplesAt(int64_t epoch, int64_t first_position, std::span<int64_t> samples) const {
+  std::iota(samples.begin(), samples.end(), first_position);
+  if (!shuffle_) return;
+  const EpochOrder order(samples_, seed_, epoch);
+  for (int64_t& sample : samples) sample = order.SampleAt(sample);
+}
+
+int64_t DefaultMicroBatch(int64_t global_batch, double uses_per_weight) {
+  // Each piece costs one pass over the gradient, which this much arithmetic a weight dwarfs.
+  constexpr double kUsesToAmortize = 128;
+  constexpr int64_t kFewestPieces = 4;
+  constexpr int64_t kMostPieces = 1024;
+  constexpr int64_t kSmallest = 16;  // Fills the widest vector with samples.
+  int64_t size = kSmallest;
+  while (static_cast<double>(size) * uses_per_weight < kUsesToAmortize &&
+         size * 2 * kFewestPieces <= global_batch) {
+    size *= 2;
+  }
+  while (size * kMostPieces < global_batch) size *= 2;
+  return std::min(size, global_batch);
+}
+
+}  // namespace ddp

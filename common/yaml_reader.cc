@@ -1,0 +1,254 @@
+#include "common/yaml_reader.h"
+
+#include <cmath>
+#include <limits>
+#include <set>
+#include <vector>
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
+#include <yaml-cpp/yaml.h>
+
+#include "common/job_check.h"
+#include "common/text.h"
+
+namespace ddp {
+namespace {
+
+using google::protobuf::Descriptor;
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+std::string Join(const std::string& parent, const std::string& name) {
+  return parent.empty() ? name : absl::StrCat(parent, ".", name);
+}
+
+std::vector<std::string> KeysOf(const Descriptor* type) {
+  std::vector<std::string> keys;
+  keys.reserve(type->field_count());
+  for (int i = 0; i < type->field_count(); ++i) keys.push_back(type->field(i)->name());
+  return keys;
+}
+
+// The dotted key of a field called `folded` anywhere in the job, or "".
+std::string FindAnywhere(const Descriptor* type, const std::string& folded) {
+  for (int i = 0; i < type->field_count(); ++i) {
+    const FieldDescriptor* field = type->field(i);
+    if (FoldSpelling(field->name()) == folded) return field->name();
+    if (field->message_type() == nullptr) continue;
+    const std::string inner = FindAnywhere(field->message_type(), folded);
+    if (!inner.empty()) return Join(field->name(), inner);
+  }
+  return "";
+}
+
+absl::StatusOr<const FieldDescriptor*> FindField(const Descriptor* type, const std::string& parent,
+                                                 const std::string& name) {
+  std::string folded = FoldSpelling(name);
+  for (int i = 0; i < type->field_count(); ++i) {
+    if (FoldSpelling(type->field(i)->name()) == folded) return type->field(i);
+  }
+  // Names from other trainers, which no edit distance would find.
+  if (folded == "batchsize" || folded == "batch") folded = "globalbatch";
+  if (folded == "learningrate") folded = "lr";
+  const std::string elsewhere = FindAnywhere(v1::JobSpec::descriptor(), folded);
+  return BadInput("unknown key ", Quoted(name), parent.empty() ? "" : " in ", parent, ". ",
+                  elsewhere.empty() ? Suggestion(name, KeysOf(type))
+                                    : absl::StrCat("Did you mean \"", elsewhere, "\"?"));
+}
+
+std::string Describe(const YAML::Node& node) {
+  if (node.IsScalar()) return Quoted(node.Scalar());
+  return node.IsSequence() ? "a list" : node.IsMap() ? "a group of keys" : "empty";
+}
+
+std::string WithoutUnderscores(std::string text) {
+  std::erase(text, '_');
+  return text;
+}
+
+bool Parse(const std::string& text, double& value) {
+  return absl::SimpleAtod(WithoutUnderscores(text), &value);
+}
+
+bool Parse(const std::string& text, bool& value) {
+  const std::string word = absl::AsciiStrToLower(text);
+  value = word == "true" || word == "yes" || word == "on";
+  return value || word == "false" || word == "no" || word == "off";
+}
+
+// Also takes 1e5 and 256.0. "1.000" is refused: in much of the world it is a thousand.
+template <typename Integer>
+bool Parse(const std::string& text, Integer& value) {
+  if (absl::SimpleAtoi(WithoutUnderscores(text), &value)) return true;
+  constexpr double kLargestExact = 9e15;
+  double real = 0;
+  if (text.ends_with(".000") || !Parse(text, real) || real != std::floor(real) ||
+      std::abs(real) > kLargestExact ||
+      real < static_cast<double>(std::numeric_limits<Integer>::min()) ||
+      real > static_cast<double>(std::numeric_limits<Integer>::max())) {
+    return false;
+  }
+  value = static_cast<Integer>(real);
+  return true;
+}
+
+// Sets or appends to `field`, or returns what the value should have been.
+const char* Store(const YAML::Node& node, const FieldDescriptor* field, Message& message) {
+  const auto* access = message.GetReflection();
+#define DDP_STORE(Type, Name, expected)                               \
+  if (Type value{}; node.IsScalar() && Parse(node.Scalar(), value)) { \
+    field->is_repeated() ? access->Add##Name(&message, field, value)  \
+                         : access->Set##Name(&message, field, value); \
+    return nullptr;                                                   \
+  }                                                                   \
+  return expected
+  switch (field->cpp_type()) {
+    case FieldDescriptor::CPPTYPE_INT32:
+      DDP_STORE(int32_t, Int32, "a whole number, such as 2");
+    case FieldDescriptor::CPPTYPE_INT64:
+      DDP_STORE(int64_t, Int64, "a whole number, such as 256");
+    case FieldDescriptor::CPPTYPE_UINT64:
+      DDP_STORE(uint64_t, UInt64, "a whole number, 0 or more");
+    case FieldDescriptor::CPPTYPE_DOUBLE:
+      DDP_STORE(double, Double, "a number, such as 0.05 or 1e-3");
+    case FieldDescriptor::CPPTYPE_BOOL:
+      DDP_STORE(bool, Bool, "true or false");
+    default:
+      if (!node.IsScalar()) return "text";
+      access->SetString(&message, field, node.Scalar());
+      return nullptr;
+  }
+#undef DDP_STORE
+}
+
+class Reader {
+ public:
+  Reader(Origin source, Origins& origins) : source_(std::move(source)), origins_(origins) {}
+
+  absl::Status ReadMessage(const YAML::Node& node, const std::string& key, Message& message) {
+    std::set<const void*> seen;
+    for (const auto& entry : node) {
+      const std::string place = PlaceOf(entry.first);
+      if (!entry.first.IsScalar()) return BadInput(place, ": a key must be a plain word.");
+      DDP_ASSIGN_OR_RETURN(
+          const FieldDescriptor* field,
+          Within(place, FindField(message.GetDescriptor(), key, entry.first.Scalar())));
+      const std::string inner = Join(key, field->name());
+      if (!seen.insert(field).second) {
+        return BadInput(place, ": ", inner, " was already given at ", origins_[inner].place,
+                        ". Remove one.");
+      }
+      if (const auto* group = field->real_containing_oneof();
+          group != nullptr && !seen.insert(group).second) {
+        const auto* other = message.GetReflection()->GetOneofFieldDescriptor(message, group);
+        return BadInput(place, ": both ", other->name(), " and ", field->name(),
+                        " are given. Remove one.");
+      }
+      DDP_RETURN_IF_ERROR(ReadField(entry.second, inner, place, field, message));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadField(const YAML::Node& node, const std::string& key, const std::string& place,
+                         const FieldDescriptor* field, Message& message) {
+    origins_[key] = {place, source_.in_file};
+    message.GetReflection()->ClearField(&message, field);
+    if (node.IsNull()) {
+      if (!source_.in_file) return absl::OkStatus();  // "--set key=" unsets the key.
+      return BadInput(place, ": ", key, " has no value. Give one, or remove the key.");
+    }
+    if (field->message_type() != nullptr) {
+      return ReadGroup(node, key, place, *message.GetReflection()->MutableMessage(&message, field));
+    }
+    if (!field->is_repeated() || !node.IsSequence()) {
+      return ReadScalar(node, key, place, field, message);
+    }
+    for (const YAML::Node& item : node) {
+      DDP_RETURN_IF_ERROR(ReadScalar(item, key, place, field, message));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  std::string PlaceOf(const YAML::Node& node) const {
+    return source_.in_file ? absl::StrCat(source_.place, ":", node.Mark().line + 1) : source_.place;
+  }
+
+  absl::Status ReadGroup(const YAML::Node& node, const std::string& key, const std::string& place,
+                         Message& group) {
+    if (node.IsMap()) return ReadMessage(node, key, group);
+    const Descriptor* type = group.GetDescriptor();
+    if (type != v1::WorkerRange::descriptor()) {
+      return BadInput(place, ": ", key, " must be a group of keys, such as {",
+                      type->field(0)->name(), ": ...}, not ", Describe(node), ".");
+    }
+    // "workers: 2" stands for {min: 2, max: 2}.
+    DDP_RETURN_IF_ERROR(ReadScalar(node, key, place, type->FindFieldByName("min"), group));
+    return ReadScalar(node, key, place, type->FindFieldByName("max"), group);
+  }
+
+  static absl::Status ReadScalar(const YAML::Node& node, const std::string& key,
+                                 const std::string& place, const FieldDescriptor* field,
+                                 Message& message) {
+    const char* expected = Store(node, field, message);
+    if (expected == nullptr) return absl::OkStatus();
+    return BadInput(place, ": ", key, " must be ", expected, ", not ", Describe(node), ".");
+  }
+
+  Origin source_;
+  Origins& origins_;
+};
+
+}  // namespace
+
+absl::Status ReadJobYaml(const std::string& text, const std::string& file, v1::JobSpec& spec,
+                         Origins& origins) {
+  std::vector<YAML::Node> documents;
+  try {
+    documents = YAML::LoadAll(text);
+  } catch (const YAML::Exception& error) {
+    return BadInput(file, ":", error.mark.line + 1, ": not valid YAML or JSON: ", error.msg,
+                    ". Check brackets, quotes and indentation (spaces, not tabs).");
+  }
+  std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
+  if (documents.size() > 1) {
+    return BadInput(file, ":", documents[1].Mark().line + 1,
+                    ": a second document begins here. Keep one job a file.");
+  }
+  if (documents.empty() || !documents[0].IsMap()) {
+    return BadInput(file, " is not a job file. It should hold keys, such as \"model: net.onnx\".");
+  }
+  return Reader({file, true}, origins).ReadMessage(documents[0], "", spec);
+}
+
+absl::Status ApplyOverride(const std::string& assignment, v1::JobSpec& spec, Origins& origins) {
+  const std::string place = "--set " + assignment;
+  const size_t equals = assignment.find('=');
+  if (equals == std::string::npos) {
+    return BadInput(place, ": write it as key=value, such as optimizer.lr=0.1.");
+  }
+  Message* message = &spec;
+  const FieldDescriptor* field = nullptr;
+  std::string key;
+  const std::vector<std::string> names = absl::StrSplit(assignment.substr(0, equals), '.');
+  for (const std::string& name : names) {
+    if (field != nullptr) {
+      if (field->message_type() == nullptr) return BadInput(place, ": ", key, " holds no keys.");
+      message = message->GetReflection()->MutableMessage(message, field);
+    }
+    DDP_ASSIGN_OR_RETURN(field, Within(place, FindField(message->GetDescriptor(), key, name)));
+    key = Join(key, field->name());
+  }
+  const std::string value = assignment.substr(equals + 1);
+  try {
+    const bool is_text = field->cpp_type() == FieldDescriptor::CPPTYPE_STRING;
+    const YAML::Node node = is_text ? YAML::Node(value) : YAML::Load(value);
+    return Reader({place, false}, origins).ReadField(node, key, place, field, *message);
+  } catch (const YAML::Exception& error) {
+    return BadInput(place, ": the value is not valid YAML: ", error.msg, ".");
+  }
+}
+
+}  // namespace ddp

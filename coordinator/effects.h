@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <absl/status/status.h>
+
+#include "ddp/v1/worker.pb.h"
+
+namespace ddp {
+
+// One worker stream. Never reused.
+using ConnectionId = uint64_t;
+
+// Seconds since 1970, from a clock that never goes back.
+using Seconds = double;
+
+// What the state machine asks its shell to do.
+struct Effects {
+  struct Send {
+    ConnectionId connection;
+    v1::CoordinatorMessage message;
+  };
+  struct Close {
+    ConnectionId connection;
+    absl::Status reason;
+  };
+
+  v1::TrainerCommand& CommandFor(ConnectionId connection) {
+    return *sends.emplace_back(Send{connection, {}}).message.mutable_command();
+  }
+
+  std::vector<Send> sends;
+  std::vector<Close> closes;
+  std::vector<std::string> notes;  // For the coordinator's log.
+  bool jobs_changed = false;
+};
+
+// What every event comes with.
+struct Turn {
+  Seconds now = 0;
+  Effects effects;
+};
+
+}  // namespace ddp

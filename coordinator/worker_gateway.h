@@ -1,0 +1,45 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "coordinator/hub.h"
+#include "ddp/v1/worker_service.grpc.pb.h"
+
+namespace ddp {
+
+// Serves every worker's stream, and the cluster's ticks, on one thread.
+class WorkerGateway {
+ public:
+  // Adds its service to `builder`.
+  WorkerGateway(Hub& hub, grpc::ServerBuilder& builder);
+  // The server must have been shut down.
+  ~WorkerGateway();
+
+  // Call it once the server runs.
+  void Start();
+
+ private:
+  struct Stream;
+  struct Operation;
+
+  void Loop();
+  void Complete(const Operation& operation, bool ok);
+  void Deliver(Effects& effects);
+  // These need the lock.
+  void Accept();
+  void Pump(Stream& stream);
+
+  Hub& hub_;
+  v1::WorkerService::AsyncService service_;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::mutex mutex_;  // Taken after the hub's, never before.
+  bool closing_ = false;
+  ConnectionId last_connection_ = 0;
+  std::map<ConnectionId, std::unique_ptr<Stream>> streams_;
+  std::thread thread_;
+};
+
+}  // namespace ddp

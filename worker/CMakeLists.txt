@@ -1,0 +1,7 @@
+add_subdirectory(data)
+add_subdirectory(graph)
+add_subdirectory(collective)
+add_subdirectory(device)
+add_subdirectory(cpu)
+add_subdirectory(train)
+add_subdirectory(daemon)

@@ -1,0 +1,7 @@
+# What every device's collective stands on.
+ddp_library(ddp_collective SOURCES membership.cc sum_tree.cc PUBLIC ddp_common)
+
+ddp_library(ddp_host_collective
+  SOURCES doorbell.cc gloo_transport.cc host_group.cc shared_segment.cc shm_transport.cc
+  PUBLIC ddp_collective
+  PRIVATE ${GLOO_LIBRARY})

@@ -1,0 +1,39 @@
+#include "worker/collective/doorbell.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <climits>
+
+namespace ddp {
+namespace {
+
+constexpr auto kSpinTime = std::chrono::microseconds(5);
+// Waking a sleeping core takes tens of microseconds, more in a virtual machine.
+constexpr auto kYieldTime = std::chrono::microseconds(1000);
+
+}  // namespace
+
+void Doorbell::Ring() {
+  ++rings_;
+  if (sleepers_ > 0) syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+void Doorbell::AwaitRingAfter(uint32_t seen) {
+  const auto start = std::chrono::steady_clock::now();
+  while (rings_ == seen) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited > kYieldTime) {
+      ++sleepers_;
+      syscall(SYS_futex, &rings_, FUTEX_WAIT, seen, nullptr, nullptr, 0);
+      --sleepers_;
+    } else if (waited > kSpinTime) {
+      sched_yield();
+    }
+  }
+}
+
+}  // namespace ddp

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "worker/collective/membership.h"
+
+namespace ddp {
+
+struct HostTransfer {
+  int peer = 0;
+  std::span<float> data;
+};
+
+class GlooTransport;
+class ShmTransport;
+
+// Moves floats in host memory between the ranks of a generation: through shared memory within a
+// host, and through Gloo between hosts. It does no arithmetic. One thread at a time may use it.
+class HostGroup {
+ public:
+  // Every rank must call it.
+  static absl::StatusOr<std::unique_ptr<HostGroup>> Join(const Membership& membership);
+
+  ~HostGroup();
+
+  // Returns when all transfers are complete. Those between two ranks match in order and size.
+  absl::Status Exchange(std::span<const HostTransfer> sends,
+                        std::span<const HostTransfer> receives);
+
+  std::string Describe() const;
+
+ private:
+  std::unique_ptr<ShmTransport> neighbours_;
+  std::unique_ptr<GlooTransport> remote_;
+};
+
+}  // namespace ddp

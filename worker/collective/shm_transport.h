@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "common/pages.h"
+#include "worker/collective/doorbell.h"
+#include "worker/collective/host_group.h"
+
+namespace ddp {
+
+// One ring buffer for each ordered pair of a host's ranks, so memory does not grow with the model.
+class ShmTransport {
+ public:
+  static absl::StatusOr<std::unique_ptr<ShmTransport>> Join(const Membership& membership);
+
+  ShmTransport(const Membership& membership, Pages segment);
+
+  // Completes the transfers whose peers are on this host, and skips the rest.
+  void Exchange(std::span<const HostTransfer> sends, std::span<const HostTransfer> receives);
+
+ private:
+  struct Ring;
+  enum class Direction { kSend, kReceive };
+
+  static int64_t RingFloats(int64_t ranks);
+  static int64_t RingBytes(int64_t ranks);
+
+  Doorbell& DoorbellOf(int rank) const;
+  Ring& RingOf(int from, int to) const;
+
+  // Moves what it can without waiting. Returns whether all transfers are complete.
+  bool Advance(Direction direction, std::span<const HostTransfer> transfers,
+               std::vector<size_t>& moved);
+  size_t Move(Direction direction, int peer, std::span<float> data);
+
+  int rank_;
+  Range ranks_;
+  Pages segment_;
+  // Kept between calls so that a step allocates nothing.
+  std::vector<size_t> sent_;
+  std::vector<size_t> received_;
+  std::vector<bool> stalled_;
+};
+
+}  // namespace ddp

@@ -1,0 +1,206 @@
+#include "worker/cpu/cpu_device.h"
+
+#include <cstdlib>
+#include <cstring>
+
+#include <absl/strings/str_split.h>
+
+#include "common/files.h"
+#include "common/text.h"
+#include "worker/collective/host_group.h"
+#include "worker/cpu/kernels/elementwise.h"
+#include "worker/cpu/kernels/sgd.h"
+#include "worker/cpu/kernels/vector_unit.h"
+#include "worker/cpu/lower.h"
+#include "worker/cpu/onednn.h"
+#include "worker/cpu/thread_team.h"
+
+namespace ddp {
+namespace cpu {
+namespace {
+
+// oneDNN sizes its blocks, and so orders its sums, by the processor's caches.
+std::string ProcessorModel() {
+  const std::string info = ReadSystemFile("/proc/cpuinfo");
+  for (const absl::string_view line : absl::StrSplit(info, '\n')) {
+    if (absl::StartsWith(line, "model name") || absl::StartsWith(line, "CPU part")) {
+      return Printable(absl::StripAsciiWhitespace(line.substr(line.find(':') + 1)));
+    }
+  }
+  return "unknown processor";
+}
+
+struct CpuFeed : Feed {
+  explicit CpuFeed(const Dataset& dataset) : data(dataset) {}
+  const Dataset& data;
+};
+
+// What routines share with their device.
+struct Machine {
+  explicit Machine(int threads)
+      : team(threads, [] {
+          FlushDenormals();
+          UseOneThreadInOneDnn();
+        }) {}
+
+  float* At(Address address) const { return memory.as<float>() + address; }
+
+  ThreadTeam team;
+  Pages memory;
+  std::unique_ptr<HostGroup> group;
+  Totals totals;
+};
+
+// Runs a script to its end within Launch, each stream on its own thread.
+class CpuRoutine : public Routine {
+ public:
+  CpuRoutine(Machine& machine, Script script, int threads)
+      : machine_(machine), script_(std::move(script)), streams_(threads) {
+    for (size_t i = 0; i < script_.commands.size(); ++i) {
+      streams_[script_.commands[i].stream].commands.push_back(static_cast<int>(i));
+    }
+  }
+
+  absl::Status Launch(std::span<const int64_t> samples) override {
+    samples_ = samples;
+    for (Stream& stream : streams_) stream.finished = -1;
+    machine_.team.Run([this](int member) { RunStream(streams_[member]); });
+    for (const Stream& stream : streams_) DDP_RETURN_IF_ERROR(stream.status);
+    const float* totals = machine_.At(script_.totals);
+    machine_.totals = {totals[0], totals[1]};
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Stream {
+    Doorbell doorbell;
+    std::atomic<int> finished = -1;  // Its latest finished command.
+    std::vector<int> commands;
+    absl::Status status;
+  };
+
+  void RunStream(Stream& stream) {
+    for (const int index : stream.commands) {
+      const Command& command = script_.commands[index];
+      for (const int earlier : command.after) {
+        Stream& other = streams_[script_.commands[earlier].stream];
+        other.doorbell.Await([&] { return other.finished >= earlier; });
+      }
+      // After an error the stream skips its work, but still releases those who wait for it.
+      if (stream.status.ok()) {
+        stream.status = std::visit([&](const auto& work) { return Do(work); }, command.work);
+      }
+      stream.finished = index;
+      stream.doorbell.Ring();
+    }
+  }
+
+  absl::Status Do(const RunProgram& run) {
+    try {
+      static_cast<const CpuProgram*>(run.program)
+          ->Run(run, machine_.At(0), static_cast<const CpuFeed*>(script_.feed)->data, samples_);
+      return absl::OkStatus();
+    } catch (const std::exception& error) {
+      return absl::InternalError(absl::StrCat("oneDNN failed: ", error.what()));
+    }
+  }
+
+  absl::Status Do(const AddVectors& add) {
+    Add(machine_.At(add.left), machine_.At(add.right), add.count, machine_.At(add.out));
+    return absl::OkStatus();
+  }
+
+  absl::Status Do(const Exchange& exchange) {
+    Locate(exchange.sends, sends_);
+    Locate(exchange.receives, receives_);
+    return machine_.group->Exchange(sends_, receives_);
+  }
+
+  absl::Status Do(const SgdUpdate& update) {
+    Sgd(update, machine_.At(0));
+    return absl::OkStatus();
+  }
+
+  void Locate(const std::vector<Transfer>& transfers, std::vector<HostTransfer>& located) const {
+    located.clear();
+    for (const auto& [peer, data, count] : transfers) {
+      located.push_back({peer, {machine_.At(data), static_cast<size_t>(count)}});
+    }
+  }
+
+  Machine& machine_;
+  Script script_;
+  std::vector<Stream> streams_;
+  std::span<const int64_t> samples_;
+  std::vector<HostTransfer> sends_;
+  std::vector<HostTransfer> receives_;
+};
+
+class CpuDevice : public Device {
+ public:
+  explicit CpuDevice(int threads)
+      : machine_(threads),
+        traits_{.kind = "cpu",
+                .description =
+                    absl::StrCat("CPU (", InstructionSet(), ", ", Count(threads, "thread"), ")"),
+                .fingerprint = absl::StrCat("cpu, ", ProcessorModel(), ", ", InstructionSet(), ", ",
+                                            OneDnnFingerprint()),
+                .streams = threads} {}
+
+  const DeviceTraits& traits() const override { return traits_; }
+
+  absl::StatusOr<std::string> Join(const Membership& membership) override {
+    DDP_ASSIGN_OR_RETURN(machine_.group, HostGroup::Join(membership));
+    return machine_.group->Describe();
+  }
+
+  absl::StatusOr<std::unique_ptr<Program>> Compile(const Graph& graph) override {
+    return Lower(graph);
+  }
+
+  absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Dataset& data,
+                                                 int64_t /*most_samples*/) override {
+    return std::make_unique<CpuFeed>(data);
+  }
+
+  absl::StatusOr<int64_t> FreeBytes() override { return MemoryLimitBytes(); }
+
+  absl::Status Reserve(Address end) override {
+    DDP_ASSIGN_OR_RETURN(machine_.memory, Pages::Allocate(end * int64_t{sizeof(float)}));
+    return absl::OkStatus();
+  }
+
+  absl::Status Write(Address to, std::span<const float> values) override {
+    std::copy(values.begin(), values.end(), machine_.At(to));
+    return absl::OkStatus();
+  }
+
+  absl::Status Read(Address from, std::span<float> values) override {
+    std::copy_n(machine_.At(from), values.size(), values.begin());
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::unique_ptr<Routine>> Record(const Script& script) override {
+    return std::make_unique<CpuRoutine>(machine_, script, traits_.streams);
+  }
+
+  absl::StatusOr<Totals> Collect() override { return machine_.totals; }
+
+ private:
+  Machine machine_;
+  DeviceTraits traits_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(int threads) {
+  const char* chosen = std::getenv("DDP_CPU_ISA");
+  if (chosen != nullptr && *chosen != '\0' && !cpu::UseInstructionSet(chosen)) {
+    return BadInput("DDP_CPU_ISA is ", Quoted(chosen), ", which this processor lacks. Its best is ",
+                    cpu::InstructionSet(), ".");
+  }
+  return std::make_unique<cpu::CpuDevice>(threads);
+}
+
+}  // namespace ddp

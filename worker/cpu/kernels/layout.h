@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "worker/data/dataset.h"
+#include "worker/graph/graph.h"
+
+// Moving one group of samples into, out of and within the lanes layout.
+
+namespace ddp::cpu {
+
+// Normalises `samples`, at most Lanes() of them, into one group.
+void LoadSamples(const Dataset& data, std::span<const int64_t> samples, float* group);
+
+// Between a group and `samples` rows of `size` floats. Rows written are `pitch` floats apart.
+void RowsToLanes(const float* rows, int64_t samples, int64_t size, float* group);
+void LanesToRows(const float* group, int64_t samples, int64_t size, int64_t pitch, float* rows);
+
+// Between a window's input and a copy with its padding of zeros.
+void Pad(const Window& window, const float* group, float* padded);
+void Crop(const Window& window, const float* padded, float* group);
+
+}  // namespace ddp::cpu

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "worker/cpu/program_builder.h"
+
+// Lowering: choosing each node's kernel and layout, by its shape alone.
+
+namespace ddp::cpu {
+
+using Lowering = void (*)(ProgramBuilder&, const Node&);
+
+const std::map<Op, Lowering>& KernelTable();
+
+absl::StatusOr<std::unique_ptr<CpuProgram>> Lower(const Graph& graph);
+
+void LowerConv(ProgramBuilder& builder, const Node& node);
+void LowerConvInputGradient(ProgramBuilder& builder, const Node& node);
+void LowerConvWeightGradient(ProgramBuilder& builder, const Node& node);
+
+void LowerLinear(ProgramBuilder& builder, const Node& node);
+void LowerLinearInputGradient(ProgramBuilder& builder, const Node& node);
+void LowerLinearWeightGradient(ProgramBuilder& builder, const Node& node);
+
+}  // namespace ddp::cpu

@@ -1,0 +1,113 @@
+#include "worker/daemon/trainer_process.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "common/text.h"
+
+namespace ddp {
+namespace {
+
+constexpr auto kTick = std::chrono::milliseconds(100);
+constexpr auto kTimeToStop = std::chrono::seconds(3);
+constexpr size_t kLongestLine = 4000;
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<TrainerProcess>> TrainerProcess::Start(
+    const std::vector<std::string>& command, Clock::duration patience, OnEvent on_event) {
+  int ends[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
+    return SystemError("cannot start a trainer");
+  }
+  UniqueFd ours(ends[0]);
+  const UniqueFd theirs(ends[1]);
+  DDP_ASSIGN_OR_RETURN(Pipe output, Pipe::Create());
+  fcntl(output.read.get(), F_SETFL, O_NONBLOCK);
+  DDP_ASSIGN_OR_RETURN(auto child, Subprocess::Start(command, {{STDOUT_FILENO, output.write.get()},
+                                                               {STDERR_FILENO, output.write.get()},
+                                                               {kTrainerControlFd, theirs.get()}}));
+  return std::make_unique<TrainerProcess>(std::move(child), std::move(ours), std::move(output.read),
+                                          patience, std::move(on_event));
+}
+
+TrainerProcess::TrainerProcess(std::unique_ptr<Subprocess> child, UniqueFd control, UniqueFd output,
+                               Clock::duration patience, OnEvent on_event)
+    : child_(std::move(child)),
+      control_(std::move(control)),
+      output_(std::move(output)),
+      patience_(patience),
+      on_event_(std::move(on_event)),
+      monitor_([this] { Monitor(); }) {}
+
+TrainerProcess::~TrainerProcess() { monitor_.join(); }
+
+void TrainerProcess::Tell(const v1::TrainerCommand& command) {
+  if (command.has_stop()) stopping_ = true;
+  control_.Send(command);
+}
+
+void TrainerProcess::Monitor() {
+  v1::TrainerEvent last;
+  v1::TrainerExit& exit = *last.mutable_exit();
+  const std::string complaint = Relay(exit);
+  if (!complaint.empty()) child_->Signal(SIGKILL);
+  const absl::Status ending = child_->Wait();
+  while (RelayOutput()) {
+  }
+  if (exit.cause() == v1::TrainerExit::unknown) {
+    exit.set_cause(v1::TrainerExit::crashed);
+    const absl::string_view how = ending.ok() ? "ended without a result" : ending.message();
+    exit.set_error(absl::StrCat("its trainer ", complaint.empty() ? how : complaint,
+                                last_line_.empty() ? "" : "; its last output: ", last_line_));
+  }
+  on_event_(last);
+}
+
+// Time is counted in ticks of this loop, so that suspending the whole machine is no silence.
+std::string TrainerProcess::Relay(v1::TrainerExit& exit) {
+  Clock::duration silent_for{};
+  Clock::duration stopping_for{};
+  pollfd watched[] = {{control_.fd(), POLLIN}, {output_.get(), POLLIN}};
+  for (auto before = Clock::now();;) {
+    poll(watched, std::size(watched), kTick.count());
+    const auto now = Clock::now();
+    const auto elapsed = std::min<Clock::duration>(now - std::exchange(before, now), 2 * kTick);
+    if (watched[1].revents != 0 && !RelayOutput()) watched[1].fd = -1;
+    if (watched[0].revents != 0) {
+      v1::TrainerEvent event;
+      if (!control_.Receive(event)) return "";
+      silent_for = {};
+      if (event.has_exit()) {
+        exit = event.exit();
+      } else if (event.kind_case() != v1::TrainerEvent::KIND_NOT_SET) {
+        on_event_(event);
+      }
+    }
+    if (stopping_ && (stopping_for += elapsed) > kTimeToStop) return "did not stop when told to";
+    if ((silent_for += elapsed) > patience_) {
+      return "was frozen for " + FormatSeconds(std::chrono::duration<double>(patience_).count());
+    }
+  }
+}
+
+bool TrainerProcess::RelayOutput() {
+  char block[4096];
+  const ssize_t count = read(output_.get(), block, sizeof block);
+  const absl::string_view text = count > 0 ? absl::string_view(block, count) : "\n";
+  for (const char next : text) {
+    if (next != '\n') partial_line_ += next;
+    if (partial_line_.empty() || (next != '\n' && partial_line_.size() < kLongestLine)) continue;
+    last_line_ = Printable(std::exchange(partial_line_, ""));
+    v1::TrainerEvent event;
+    event.set_log(last_line_);
+    on_event_(event);
+  }
+  return count > 0;
+}
+
+}  // namespace ddp

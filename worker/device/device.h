@@ -1,0 +1,81 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "common/status.h"
+#include "worker/collective/membership.h"
+#include "worker/data/dataset.h"
+#include "worker/device/script.h"
+#include "worker/graph/graph.h"
+
+namespace ddp {
+
+// A Graph as one device's kernel calls. It has no state, so several streams may run it at once.
+class Program {
+ public:
+  virtual ~Program() = default;
+  virtual int64_t workspace_floats() const = 0;
+};
+
+// A Dataset where a device can read it.
+class Feed {
+ public:
+  virtual ~Feed() = default;
+};
+
+// A Script made ready to replay.
+class Routine {
+ public:
+  virtual ~Routine() = default;
+
+  // Queues one run on these samples of the script's feed. Runs happen in launch order.
+  virtual absl::Status Launch(std::span<const int64_t> samples) = 0;
+};
+
+struct DeviceTraits {
+  std::string kind;
+  std::string description;
+  std::string fingerprint;
+  // How many micro-batches can run side by side.
+  int streams = 1;
+  // How many launches may await Collect.
+  int queue_depth = 1;
+};
+
+// A back end: kernels, memory and the links to the other ranks. The host never sees its memory,
+// and never waits for it except in Read and Collect. One thread uses a Device, and what it
+// creates must not outlive it.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const DeviceTraits& traits() const = 0;
+
+  // Connects to the other ranks' devices. Returns how data will travel, for people.
+  virtual absl::StatusOr<std::string> Join(const Membership& membership) = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<Program>> Compile(const Graph& graph) = 0;
+
+  // `data` must outlive the feed. A launch names at most `most_samples` of its samples.
+  virtual absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Dataset& data,
+                                                         int64_t most_samples) = 0;
+
+  // The most that Reserve could take now.
+  virtual absl::StatusOr<int64_t> FreeBytes() = 0;
+
+  // Makes the addresses below `end` valid and zero. Call it once, before any that follow.
+  virtual absl::Status Reserve(Address end) = 0;
+
+  // Both act after every earlier launch.
+  virtual absl::Status Write(Address to, std::span<const float> values) = 0;
+  virtual absl::Status Read(Address from, std::span<float> values) = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<Routine>> Record(const Script& script) = 0;
+
+  // Waits for the oldest launch that was not yet collected, and returns its batch's totals.
+  virtual absl::StatusOr<Totals> Collect() = 0;
+};
+
+}  // namespace ddp

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+#include "worker/graph/graph.h"
+
+namespace ddp {
+
+class Feed;
+class Program;
+
+// A place in a device's memory, in floats from its start. Scripts hold no pointers into it, so
+// their need for memory is known before any is taken.
+using Address = int64_t;
+
+// One micro-batch: the launch's samples from `first_sample` on.
+struct RunProgram {
+  const Program* program = nullptr;
+  int64_t first_sample = 0;
+  Address weights = 0;
+  Address sums = 0;
+  Address workspace = 0;
+
+  Address Base(Storage storage) const {
+    return storage == Storage::kWeights ? weights : storage == Storage::kSums ? sums : workspace;
+  }
+};
+
+// `out` may be `left` or `right`.
+struct AddVectors {
+  Address out = 0;
+  Address left = 0;
+  Address right = 0;
+  int64_t count = 0;
+};
+
+struct Transfer {
+  int peer = 0;
+  Address data = 0;
+  int64_t count = 0;
+};
+
+// Transfers that proceed together. Those between two ranks match in order and size.
+struct Exchange {
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
+};
+
+struct SgdOptions {
+  float learning_rate = 0;
+  float momentum = 0;
+  float weight_decay = 0;
+  bool nesterov = false;
+};
+
+// torch.optim.SGD's update, for the gradient `sums` / `samples`.
+struct SgdUpdate {
+  Address weights = 0;
+  Address velocity = 0;
+  Address sums = 0;
+  int64_t count = 0;
+  float samples = 0;
+  SgdOptions options;
+};
+
+struct Command {
+  using Work = std::variant<RunProgram, AddVectors, Exchange, SgdUpdate>;
+
+  // A stream runs its commands in order: it is a thread on a CPU, a CUDA stream on a GPU.
+  int stream = 0;
+  // Earlier commands of other streams that must finish first.
+  std::vector<int> after;
+  Work work;
+};
+
+// Everything that one rank does for one batch. It is built once and replayed each step.
+struct Script {
+  const Feed* feed = nullptr;
+  std::vector<Command> commands;
+  Address totals = 0;  // Where the whole batch's Totals end up.
+  Address end = 0;     // The memory that it needs.
+};
+
+}  // namespace ddp

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "common/schedule.h"
+#include "worker/device/device.h"
+
+namespace ddp {
+
+struct StepRecipe {
+  BatchSplit split;
+  int rank = 0;
+  int world_size = 1;
+  int streams = 1;
+  const Feed* feed = nullptr;
+  // By micro-batch size, for every size in this rank's share.
+  std::map<int64_t, const Program*> programs;
+  int64_t sums_size = 0;
+  Address weights = 0;
+  // Memory from here on is the script's own while it runs.
+  Address scratch = 0;
+  // Absent in evaluation. Its `sums` and `samples` are filled in.
+  std::optional<SgdUpdate> update;
+};
+
+// One rank's commands for one batch: compute its micro-batches, add them in the fixed tree with
+// every other rank's, and update the weights.
+Script BuildStepScript(const StepRecipe& recipe);
+
+}  // namespace ddp

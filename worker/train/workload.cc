@@ -1,0 +1,64 @@
+#include "worker/train/workload.h"
+
+namespace ddp {
+namespace {
+
+absl::Status Prepare(Dataset& data, const v1::JobSpec& spec, const Shape& input_shape,
+                     const Graph& forward) {
+  DDP_RETURN_IF_ERROR(data.CheckLabels(forward.values[forward.logits].size));
+  return data.Normalize(spec.data().normalize(), input_shape[0]);
+}
+
+}  // namespace
+
+absl::StatusOr<Workload> Workload::Load(const v1::JobSpec& spec) {
+  DDP_ASSIGN_OR_RETURN(Model model, Model::Load(spec.model()));
+  DDP_ASSIGN_OR_RETURN(Dataset train, Dataset::Load(spec.data().train(), "data.train"));
+  DDP_ASSIGN_OR_RETURN(const Shape input_shape,
+                       Within(train.inputs_name, model.InputShapeFor(train.sample_shape)));
+  DDP_ASSIGN_OR_RETURN(const Graph forward, model.Forward(1, input_shape));
+  DDP_RETURN_IF_ERROR(Prepare(train, spec, input_shape, forward));
+
+  std::optional<Dataset> test;
+  if (spec.data().has_test()) {
+    DDP_ASSIGN_OR_RETURN(test, Dataset::Load(spec.data().test(), "data.test"));
+    if (model.InputShapeFor(test->sample_shape).value_or(Shape()) != input_shape) {
+      return BadInput(test->inputs_name, " has samples of the shape ",
+                      FormatShape(test->sample_shape), ", but the training samples have ",
+                      FormatShape(train.sample_shape), ". Give files that belong together.");
+    }
+    DDP_RETURN_IF_ERROR(Prepare(*test, spec, input_shape, forward));
+  }
+
+  DDP_ASSIGN_OR_RETURN(const Schedule schedule, Schedule::Create(spec, train.size()));
+  const double uses_per_weight = static_cast<double>(ForwardMultiplyAdds(forward)) /
+                                 static_cast<double>(model.parameter_count());
+  const int64_t micro_batch = spec.has_micro_batch()
+                                  ? std::min(spec.micro_batch(), spec.global_batch())
+                                  : DefaultMicroBatch(spec.global_batch(), uses_per_weight);
+  return Workload{spec,        std::move(model), std::move(train), std::move(test),
+                  input_shape, schedule,         micro_batch};
+}
+
+std::string Workload::ContentDigest() const {
+  Digest digest;
+  model.AddTo(digest);
+  train.AddTo(digest);
+  if (test) test->AddTo(digest);
+  return digest.Hex();
+}
+
+v1::TrainingPlan Workload::Plan() const {
+  v1::TrainingPlan plan;
+  plan.set_global_batch(spec.global_batch());
+  plan.set_micro_batch(micro_batch);
+  plan.set_train_samples(train.size());
+  plan.set_test_samples(test ? test->size() : 0);
+  plan.set_steps_per_epoch(schedule.steps_per_epoch());
+  plan.set_last_batch(schedule.Plan(schedule.steps_per_epoch() - 1).positions.size());
+  plan.set_total_steps(schedule.total_steps());
+  plan.set_parameters(model.parameter_count());
+  return plan;
+}
+
+}  // namespace ddp

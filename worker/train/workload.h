@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+
+#include "common/schedule.h"
+#include "ddp/v1/job.pb.h"
+#include "worker/data/dataset.h"
+#include "worker/graph/model.h"
+
+namespace ddp {
+
+// A job's files, read and checked against each other: all that defines its math.
+struct Workload {
+  // `spec` has passed CheckJob.
+  static absl::StatusOr<Workload> Load(const v1::JobSpec& spec);
+
+  // Equal on two workers if they read the same model and data.
+  std::string ContentDigest() const;
+
+  // Without what depends on the workers.
+  v1::TrainingPlan Plan() const;
+
+  v1::JobSpec spec;
+  Model model;
+  Dataset train;
+  std::optional<Dataset> test;
+  Shape input_shape;
+  Schedule schedule;
+  int64_t micro_batch = 0;
+};
+
+}  // namespace ddp
