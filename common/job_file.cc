@@ -1,5 +1,6 @@
 #include "common/job_file.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 
@@ -66,7 +67,9 @@ std::string PlaceOf(std::string key, const Origins& origins, const std::string& 
 
 absl::StatusOr<v1::JobSpec> LoadJobFile(const std::string& path,
                                         const std::vector<std::string>& overrides) {
-  DDP_ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kLargestJobFile));
+  DDP_ASSIGN_OR_RETURN(std::string text, ReadFile(path, kLargestJobFile));
+  // YAML allows lines that end in CR alone, but yaml-cpp does not.
+  if (text.find('\n') == std::string::npos) std::replace(text.begin(), text.end(), '\r', '\n');
   v1::JobSpec spec;
   Origins origins;
   DDP_RETURN_IF_ERROR(ReadJobYaml(text, path, spec, origins));

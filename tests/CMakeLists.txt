@@ -1,0 +1,20 @@
+find_package(GTest REQUIRED)
+
+add_executable(ddp-unit-tests
+  client/describe_test.cc
+  common/job_file_test.cc
+  common/sampler_test.cc
+  common/system_test.cc
+  common/text_test.cc
+  coordinator/cluster_test.cc
+  worker/host_group_test.cc
+  worker/idx_test.cc
+  worker/memory_plan_test.cc
+  worker/step_script_test.cc)
+target_link_libraries(ddp-unit-tests PRIVATE
+  ddp_client ddp_cluster ddp_train ddp_host_collective ZLIB::ZLIB GTest::gmock_main)
+target_compile_options(ddp-unit-tests PRIVATE -O1)
+set_target_properties(ddp-unit-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+include(GoogleTest)
+gtest_discover_tests(ddp-unit-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)

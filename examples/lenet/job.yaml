@@ -10,10 +10,10 @@ data:
     labels: /usr/share/datasets/fashion-mnist/t10k-labels-idx1-ubyte.gz
   normalize: {mean: [0.5], std: [0.5]}
 loss: cross_entropy
-optimizer: {type: sgd, lr: 0.05, momentum: 0.9}
+optimizer: {type: sgd, lr: 0.02, momentum: 0.9}
 global_batch: 256
 micro_batch: 32
-epochs: 10
+epochs: 20
 shuffle: true
 seed: 1
 workers: 2

@@ -1,0 +1,112 @@
+"""Runs examples/lenet beside PyTorch on the same two cores, and prints the ratios."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+STEPS_AN_EPOCH = 235
+
+ONE_PROCESS = [str(ROOT / "bench" / "torch_lenet.py"), "--threads", "2"]
+DDP = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+DDP += ["--nproc-per-node=2", ONE_PROCESS[0]]
+PEERS = {
+    "PyTorch, 2 threads": ONE_PROCESS,
+    "PyTorch, 2 threads, channels-last": [*ONE_PROCESS, "--channels-last"],
+    "PyTorch, 2 threads, torch.compile": [*ONE_PROCESS, "--compile"],
+    "PyTorch DDP 2x1": DDP,
+    "PyTorch DDP 2x1, channels-last": [*DDP, "--channels-last"],
+}
+TWO_WORKERS, ONE_WORKER = "ddpctl, 2 workers x 1 thread", "ddpctl, 1 worker x 1 thread"
+OURS = {ONE_WORKER: (1, 1), TWO_WORKERS: (2, 1), "ddpctl, 1 worker x 2 threads": (1, 2)}
+
+Figures = dict[str, float]
+
+
+def run_ours(ddpctl: Path, workers: int, threads: int, epochs: int) -> Figures:
+    with tempfile.TemporaryDirectory() as output:
+        command = [str(ddpctl), "submit", str(ROOT / "examples/lenet/job.yaml")]
+        command += [f"--local={workers}", f"--threads={threads}", "--set", "device=cpu"]
+        command += ["--set", f"epochs={epochs}", "--set", f"output={output}"]
+        start = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            assert process.stdout is not None
+            seen = [time.perf_counter() for line in process.stdout if line.startswith("step ")]
+        if process.returncode != 0:
+            sys.exit("ddpctl failed")
+        result = json.loads((Path(output) / "result.json").read_text())
+    return {
+        "samples_per_second": result["samples_per_second"],
+        "first_step": seen[0] - start,
+        "megabytes": result["peak_memory_bytes"] / 1e6,
+    }
+
+
+def run_peer(arguments: list[str], epochs: int) -> Figures:
+    command = [sys.executable, *arguments, "--steps", str(epochs * STEPS_AN_EPOCH)]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    if done.returncode != 0:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
+    figures: Figures = json.loads(done.stdout.splitlines()[-1])
+    return figures
+
+
+def spread(values: list[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def report(runs: dict[str, list[Figures]]) -> None:
+    rates = {name: [run["samples_per_second"] for run in each] for name, each in runs.items()}
+    print("| Set-up | Samples a second: median (range) |\n|---|---|")
+    for name, values in rates.items():
+        print(f"| {name} | {spread(values, ',.0f')} |")
+    print()
+    fastest = max(PEERS, key=lambda name: statistics.median(rates[name]))
+    for other in (fastest, ONE_WORKER):
+        ratios = [
+            ours / theirs for ours, theirs in zip(rates[TWO_WORKERS], rates[other], strict=True)
+        ]
+        print(f"2 workers against {other}: {spread(ratios, '.2f')} times")
+    print(
+        "submit to first step:",
+        spread([run["first_step"] for run in runs[TWO_WORKERS]], ".2f"),
+        "s",
+    )
+    print(
+        "peak memory of rank 0:",
+        spread([run["megabytes"] for run in runs[TWO_WORKERS]], ".0f"),
+        "MB",
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="each runs every set-up once")
+    parser.add_argument("--ddpctl", type=Path, default=ROOT / "build/bin/ddpctl")
+    options = parser.parse_args()
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    if len(cores) < 2:
+        sys.exit("this benchmark needs two cores")
+    os.sched_setaffinity(0, cores)
+
+    runs: dict[str, list[Figures]] = defaultdict(list)
+    for number in range(options.rounds):
+        print(f"round {number + 1} of {options.rounds}", file=sys.stderr)
+        # The epochs give every run about the same few seconds.
+        for name, (workers, threads) in OURS.items():
+            runs[name].append(run_ours(options.ddpctl, workers, threads, 2 * workers * threads))
+        for name, arguments in PEERS.items():
+            runs[name].append(run_peer(arguments, 1))
+    report(runs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+# Shared by the scripts in this folder. Source it; it moves to the repository's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/ddpctl
+VENV=$CACHE/venv
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+  local package missing=() as_root=()
+  for package in "$@"; do
+    dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" apt-get update
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
+}
+
+need_python() {
+  need_packages python3 python3-venv python3-dev ca-certificates
+  cmp -s requirements-dev.txt "$VENV/requirements-dev.txt" && return 0
+  /usr/bin/python3 -m venv "$VENV"
+  "$VENV/bin/pip" install --quiet --no-cache-dir -r requirements-dev.txt
+  cp requirements-dev.txt "$VENV/"
+}

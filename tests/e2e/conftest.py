@@ -1,0 +1,59 @@
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from harness import LENET, Cluster, Job, write_idx
+from network import Network
+
+
+@pytest.fixture
+def lenet(tmp_path):
+    """The example, on all of Fashion-MNIST."""
+    return Job(LENET / "job.yaml", tmp_path)
+
+
+@pytest.fixture
+def job(tmp_path):
+    """LeNet on a little random data. The last batch and its last micro-batch are short."""
+    random = np.random.default_rng(0)
+    data = {}
+    for split, count in (("train", 230), ("test", 75)):
+        write_idx(tmp_path / f"{split}-x.gz", random.integers(0, 256, (count, 28, 28), np.uint8))
+        write_idx(tmp_path / f"{split}-y", random.integers(0, 10, count, np.uint8))
+        data[split] = {"inputs": f"{split}-x.gz", "labels": f"{split}-y"}
+    shutil.copy(LENET / "lenet.onnx", tmp_path)
+    spec = {
+        "model": "lenet.onnx",
+        "data": data,
+        "optimizer": {"lr": 0.01, "momentum": 0.9},
+        "global_batch": 50,
+        "micro_batch": 11,
+        "epochs": 3,
+        "output": "out",
+    }
+    return Job.write(tmp_path, spec)
+
+
+@pytest.fixture
+def empty_cluster():
+    cluster = Cluster()
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def cluster(empty_cluster):
+    empty_cluster.start_coordinator()
+    return empty_cluster
+
+
+@pytest.fixture
+def network():
+    try:
+        network = Network()
+    except (subprocess.CalledProcessError, FileNotFoundError):
+        pytest.skip("creating network namespaces needs root and iproute2")
+    yield network
+    network.close()

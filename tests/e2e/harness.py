@@ -1,0 +1,169 @@
+"""Real processes and files for the end-to-end tests."""
+
+import gzip
+import json
+import os
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import yaml
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(os.environ.get("DDP_BUILD", ROOT / "build")) / "bin"
+LENET = ROOT / "examples" / "lenet"
+FOREVER = {"steps": 10**9}
+SUMMARY = ("weights_digest", "train_loss", "test_loss", "test_accuracy", "steps", "samples")
+
+
+def wait_for(condition, what, timeout=30):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def write_idx(path, array):
+    code = {"uint8": 0x08, "int32": 0x0C, "float32": 0x0D}[array.dtype.name]
+    content = bytes([0, 0, code, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+    content += array.astype(array.dtype.newbyteorder(">")).tobytes()
+    path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
+    return path
+
+
+def ddpctl(*arguments, prefix=(), env=None, **options):
+    return subprocess.run(
+        [*prefix, BIN / "ddpctl", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+        timeout=200,
+        **options,
+    )
+
+
+def summary(result):
+    return {key: result[key] for key in SUMMARY}
+
+
+class Job:
+    """A job file, and a new output folder for each run of it."""
+
+    def __init__(self, path, scratch):
+        self.path, self.scratch, self.runs = path, scratch, 0
+        self.output = None
+
+    @classmethod
+    def write(cls, folder, spec):
+        (folder / "job.yaml").write_text(yaml.safe_dump(spec))
+        return cls(folder / "job.yaml", folder)
+
+    def arguments(self, settings=None):
+        self.runs += 1
+        self.output = self.scratch / f"out{self.runs}"
+        arguments = ["submit", str(self.path)]
+        for key, value in {"output": self.output, **(settings or {})}.items():
+            arguments += ["--set", f"{key}={value}"]
+        return arguments
+
+    def run(self, workers=1, settings=None, flags=(), **options):
+        return ddpctl(*self.arguments(settings), "--local", workers, *flags, **options)
+
+    def train(self, *arguments, **options):
+        done = self.run(*arguments, **options)
+        assert done.returncode == 0, done.stderr
+        return self.result()
+
+    def result(self):
+        return json.loads((self.output / "result.json").read_text())
+
+    def metrics(self):
+        lines = (self.output / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line) for line in lines]
+
+
+class Cluster:
+    """A coordinator and workers. `prefix` is a command that enters a network namespace."""
+
+    def __init__(self):
+        self.processes, self.workers = [], {}
+        self.coordinator = self.address = self.http = None
+        self.prefix = ()
+
+    def spawn(self, command, env=None, **options):
+        environment = {**os.environ, **(env or {})}
+        process = subprocess.Popen(list(map(str, command)), env=environment, text=True, **options)
+        self.processes.append(process)
+        return process
+
+    def start_coordinator(self, *flags, listen="127.0.0.1:0", prefix=()):
+        command = [*prefix, BIN / "ddp-coordinator", "--listen", listen, "--http", "127.0.0.1:0"]
+        self.coordinator = self.spawn([*command, *flags], stdout=subprocess.PIPE)
+        addresses = json.loads(self.coordinator.stdout.readline())
+        self.address, self.http, self.prefix = addresses["grpc"], addresses["http"], prefix
+
+    def start_worker(self, name, *flags, prefix=(), wait=True, **options):
+        command = [*prefix, BIN / "ddp-worker", "--coordinator", self.address, "--name", name]
+        self.workers[name] = self.spawn([*command, *flags], **options)
+        return self.await_worker(name) if wait else None
+
+    def start_workers(self, *names, apart=False):
+        for name in names:
+            self.start_worker(
+                name, "--threads", 1, *(("--host", name) if apart else ()), wait=False
+            )
+        for name in names:
+            self.await_worker(name)
+
+    def await_worker(self, name, states=("idle", "busy")):
+        def find():
+            workers = self.ask("workers")["workers"]
+            return next((w for w in workers if w["name"] == name and w["state"] in states), None)
+
+        return wait_for(find, f"worker {name} to be {states}")
+
+    def run(self, *arguments):
+        return ddpctl(*arguments, "--coordinator", self.address, prefix=self.prefix)
+
+    def ask(self, *arguments):
+        done = self.run(*arguments, "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def submit(self, job, settings=None):
+        return self.ask(*job.arguments(settings), "--detach")["id"]
+
+    def await_job(self, job_id, condition, what, timeout=30):
+        def find():
+            job = self.ask("status", job_id)
+            return job if condition(job) else None
+
+        return wait_for(find, f"job {job_id} {what}", timeout)
+
+    def await_progress(self, job_id):
+        return self.await_job(job_id, lambda job: "progress" in job, "to train")
+
+    def await_end(self, job_id, timeout=30):
+        return self.await_job(job_id, lambda job: "end_time" in job, "to end", timeout)
+
+    def trainer_of(self, name):
+        (trainer,) = psutil.Process(self.workers[name].pid).children()
+        return trainer
+
+    def close(self):
+        for process in reversed(self.processes):
+            process.kill()
+        for process in self.processes:
+            with suppress(ValueError):
+                process.communicate()

@@ -1,0 +1,52 @@
+import pytest
+
+from harness import summary
+
+
+@pytest.mark.parametrize("micro_batch", [1, 11, 50])
+def test_uneven_batches_give_one_result(job, micro_batch):
+    settings = {"micro_batch": micro_batch}
+    expected = summary(job.train(1, settings, ["--threads", 1]))
+    metrics = job.metrics()
+    assert [line["samples"] for line in metrics] == [50, 50, 50, 50, 30] * 3
+    for workers, threads in ((1, 3), (2, 2), (3, 1), (7, 2)):
+        assert summary(job.train(workers, settings, ["--threads", threads])) == expected
+        assert job.metrics() == metrics
+
+
+def test_the_default_micro_batch_does_not_depend_on_the_cluster(job):
+    results = [job.train(workers, {"micro_batch": ""}) for workers in (1, 5)]
+    assert summary(results[0]) == summary(results[1])
+
+
+@pytest.mark.parametrize(
+    ("hosts", "transport"),
+    [([1] * count, "tcp") for count in (2, 3, 4, 7)] + [([3, 2, 2], "shared memory + tcp")],
+)
+def test_tcp_between_network_namespaces_gives_the_same_result(
+    job, network, empty_cluster, hosts, transport
+):
+    expected = summary(job.train(1))
+    cluster = empty_cluster
+    cluster.start_coordinator(listen=f"{network.hub_address}:0", prefix=network.enter(network.hub))
+    for count in hosts:
+        host, address = network.add_host()
+        for index in range(count):
+            worker = cluster.start_worker(f"{index}-{host}", prefix=network.enter(host))
+            assert worker["address"] == address
+    done = cluster.ask(*job.arguments({"workers": sum(hosts)}))
+    assert done["plan"]["transport"] == transport
+    assert summary(done["result"]) == summary(job.result()) == expected
+
+
+def test_lenet_over_tcp_equals_lenet_over_shared_memory(lenet, network, empty_cluster):
+    settings = {"steps": 240, "workers": 3}
+    expected = lenet.train(3, settings)
+    assert expected["plan"]["transport"] == "shared memory"
+    cluster = empty_cluster
+    cluster.start_coordinator(listen=f"{network.hub_address}:0", prefix=network.enter(network.hub))
+    for name in "abc":
+        cluster.start_worker(name, prefix=network.enter(network.add_host()[0]))
+    done = cluster.ask(*lenet.arguments(settings))
+    assert done["plan"]["transport"] == "tcp"
+    assert summary(done["result"]) == summary(expected)

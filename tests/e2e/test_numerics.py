@@ -1,0 +1,112 @@
+"""Operators and their gradients, judged by PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import oracle
+from harness import Job, summary, write_idx
+from models import MODELS, Flattening, classifier
+
+SGD = {"lr": 0.02, "momentum": 0.9}
+BATCH, STEPS, SAMPLES = 53, 4, 130
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def prepare(folder, model, shape, sgd=SGD, floats=False, **export):
+    """Writes a job, trains `model` on the same data in PyTorch, and returns the job and scores."""
+    random = np.random.default_rng(1)
+    stored = random.integers(0, 256, (SAMPLES, *shape), np.uint8)
+    inputs = torch.from_numpy(stored) / 255
+    labels = random.integers(0, 5, SAMPLES, np.int32)
+    write_idx(folder / "x", inputs.numpy() if floats else stored)
+    write_idx(folder / "y", labels)
+    mean, std = random.uniform(0.3, 0.6, (2, shape[0], *[1] * (len(shape) - 1))).astype(np.float32)
+    inputs, labels = (inputs - torch.tensor(mean)) / torch.tensor(std), torch.tensor(labels).long()
+    oracle.export(model, inputs[:2], folder / "model.onnx", **export)
+
+    files = {"inputs": "x", "labels": "y"}
+    normalize = {"mean": mean.flatten().tolist(), "std": std.flatten().tolist()}
+    spec = {
+        "model": "model.onnx",
+        "data": {"train": files, "test": dict(files), "normalize": normalize},
+        "optimizer": sgd,
+        "global_batch": BATCH,
+        "micro_batch": 35,
+        "steps": STEPS,
+        "shuffle": False,
+        "output": "out",
+    }
+    losses = oracle.train(model, inputs, labels, BATCH, STEPS, **sgd)
+    return Job.write(folder, spec), [*losses, oracle.evaluate(model, inputs, labels)[0]]
+
+
+def assert_matches(job, model, losses):
+    ours = [line["loss"] for line in job.metrics()] + [job.result()["test_loss"]]
+    assert ours == pytest.approx(losses, rel=2e-5)
+    oracle.assert_same_weights(model, job.output, 2e-5)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_model_matches_pytorch_and_is_exact(tmp_path, name):
+    model, shape = MODELS[name]()
+    job, losses = prepare(tmp_path, model, shape)
+    expected = summary(job.train(1, flags=["--threads", 2]))
+    assert_matches(job, model, losses)
+    assert summary(job.train(3)) == expected
+
+
+@pytest.mark.parametrize("isa", ["AVX-512", "AVX2", "SSE4", "NEON", "scalar"])
+@pytest.mark.parametrize("name", ["branching", "wide", "random0"])
+def test_instruction_set_matches_pytorch(tmp_path, name, isa):
+    model, shape = MODELS[name]()
+    job, losses = prepare(tmp_path, model, shape)
+    done = job.run(env={"DDP_CPU_ISA": isa})
+    if "which this processor lacks" in done.stderr:
+        pytest.skip(f"this processor lacks {isa}")
+    assert f"CPU ({isa}," in done.stdout, done.stderr
+    assert_matches(job, model, losses)
+
+
+FLATTENINGS = {
+    "view_any_batch": lambda x: x.view(-1, 256),
+    "view_own_batch": lambda x: x.view(x.size(0), -1),
+    "flatten": lambda x: torch.flatten(x, 1),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["baked_batch", "dynamic_batch"])
+@pytest.mark.parametrize("dynamo", [False, True], ids=["old_exporter", "new_exporter"])
+@pytest.mark.parametrize("flatten", FLATTENINGS)
+def test_every_way_of_flattening_and_exporting(tmp_path, flatten, dynamo, dynamic):
+    model = Flattening(FLATTENINGS[flatten])
+    job, losses = prepare(tmp_path, model, (1, 10, 10), dynamo=dynamo, dynamic=dynamic)
+    job.train()
+    assert_matches(job, model, losses)
+
+
+@pytest.mark.parametrize(
+    "sgd", [{"lr": 0.1}, {"lr": 0.05, "momentum": 0.8, "weight_decay": 0.1, "nesterov": True}]
+)
+def test_sgd_options_on_float_data(tmp_path, sgd):
+    model, shape = MODELS["mlp"]()
+    job, losses = prepare(tmp_path, model, shape, sgd, floats=True)
+    job.train()
+    assert_matches(job, model, losses)
+
+
+@pytest.mark.parametrize("width", [13, 4000])
+def test_linear_layer_that_arrives_as_a_transposed_matmul(tmp_path, width):
+    model, shape = classifier((7,), nn.Linear(7, 40), nn.ReLU(), nn.Linear(40, width, bias=False))
+    job, _ = prepare(tmp_path, model, shape)
+    job.train()
+    ours = load_file(job.output / "model.safetensors")
+    (renamed,) = set(ours) - set(model.state_dict())
+    torch.testing.assert_close(ours[renamed].T, model[2].weight.data, rtol=0, atol=2e-5)
+    torch.testing.assert_close(ours["0.weight"], model[0].weight.data, rtol=0, atol=2e-5)

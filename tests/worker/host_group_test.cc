@@ -1,0 +1,61 @@
+#include "worker/collective/host_group.h"
+
+#include <numeric>
+
+#include "tests/support/helpers.h"
+#include "tests/support/post_office.h"
+
+namespace ddp {
+namespace {
+
+std::vector<float> Message(int from, int to, int round, size_t size) {
+  std::vector<float> values(size);
+  std::iota(values.begin(), values.end(), static_cast<float>(1000 * from + 100 * to + round));
+  return values;
+}
+
+void ExchangeAllWays(const Membership& membership, HostGroup& group, int round) {
+  constexpr size_t kSizes[] = {200'003, 1, 5000};  // The first is larger than a ring.
+  std::deque<std::vector<float>> buffers;
+  std::vector<HostTransfer> sends;
+  std::vector<HostTransfer> receives;
+  for (const size_t size : kSizes) {
+    for (int peer = 0; peer < membership.size; ++peer) {
+      if (peer == membership.rank) continue;
+      sends.push_back({peer, buffers.emplace_back(Message(membership.rank, peer, round, size))});
+      receives.push_back({peer, buffers.emplace_back(size)});
+    }
+  }
+  ASSERT_EQ(group.Exchange(sends, receives), absl::OkStatus());
+  for (const auto& [peer, data] : receives) {
+    EXPECT_TRUE(std::equal(data.begin(), data.end(),
+                           Message(peer, membership.rank, round, data.size()).begin()));
+  }
+}
+
+TEST(HostGroup, DeliversInOrderOverEveryTransport) {
+  const std::pair<std::vector<int>, std::string> layouts[] = {
+      {{5}, "shared memory"}, {{1, 1, 1}, "tcp"}, {{2, 3}, "shared memory + tcp"}};
+  for (const auto& layout : layouts) {
+    PostOffice::RunRanks(layout.first, [&](const Membership& membership) {
+      const auto group = HostGroup::Join(membership).value();
+      EXPECT_EQ(group->Describe(), layout.second);
+      for (int round = 0; round < 4; ++round) ExchangeAllWays(membership, *group, round);
+      EXPECT_EQ(membership.Barrier(), absl::OkStatus());
+    });
+  }
+}
+
+TEST(HostGroup, ReportsAPeerThatLeft) {
+  PostOffice::RunRanks({1, 1}, [](const Membership& membership) {
+    const auto group = HostGroup::Join(membership).value();
+    ASSERT_EQ(membership.Barrier(), absl::OkStatus());
+    if (membership.rank == 1) return;
+    float value = 0;
+    const HostTransfer receive = {1, {&value, 1}};
+    EXPECT_TRUE(IsPeerLost(group->Exchange({}, {&receive, 1})));
+  });
+}
+
+}  // namespace
+}  // namespace ddp

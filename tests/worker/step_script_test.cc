@@ -1,0 +1,159 @@
+#include "worker/train/step_script.h"
+
+#include <deque>
+#include <random>
+
+#include "tests/support/helpers.h"
+
+namespace ddp {
+namespace {
+
+constexpr int64_t kSumsSize = 3 * 64 + kTotalsSize;
+
+// The design's tree, written the plain way.
+std::string TreeOver(int64_t first, int64_t end) {
+  if (end - first == 1) return absl::StrCat(first);
+  int64_t half = 1;
+  while (2 * half < end - first) half *= 2;
+  return absl::StrCat("(", TreeOver(first, first + half), "+", TreeOver(first + half, end), ")");
+}
+
+struct NoProgram : Program {
+  int64_t workspace_floats() const override { return 1; }
+};
+
+// Runs all ranks' scripts on formulas instead of floats. Streams advance in a random order that
+// keeps only to the commands' stated dependencies, so a missing one shows as a wrong formula.
+class Simulation {
+ public:
+  Simulation(BatchSplit split, int world_size, std::mt19937& random)
+      : split_(split), random_(random) {
+    for (int rank = 0; rank < world_size; ++rank) {
+      StepRecipe recipe = {.split = split,
+                           .rank = rank,
+                           .world_size = world_size,
+                           .streams = static_cast<int>(random() % 4) + 1,
+                           .sums_size = kSumsSize,
+                           .update = SgdUpdate{}};
+      for (int64_t size = 1; size <= split.micro_batch; ++size) recipe.programs[size] = &program_;
+      Rank& added = ranks_.emplace_back(Rank{BuildStepScript(recipe)});
+      added.memory.resize(added.script.end);
+      added.progress.resize(added.script.commands.size());
+    }
+  }
+
+  // Returns the gradient that each rank's update saw.
+  std::vector<std::vector<std::string>> Run() {
+    for (std::vector<std::pair<int, int>> ready; !(ready = Ready()).empty();) {
+      const auto [rank, index] = ready[random_() % ready.size()];
+      Step(rank, index);
+    }
+    std::vector<std::vector<std::string>> gradients;
+    gradients.reserve(ranks_.size());
+    for (const Rank& rank : ranks_) gradients.push_back(rank.gradient);
+    return gradients;
+  }
+
+  int64_t floats_sent() const { return floats_sent_; }
+
+ private:
+  enum Progress { kWaiting, kSent, kDone };
+  using Block = std::vector<std::string>;
+
+  struct Rank {
+    Script script;
+    Block memory;
+    std::vector<Progress> progress;
+    Block gradient;
+  };
+
+  bool CanReceive(int rank, const Exchange& exchange) {
+    std::map<int, size_t> wanted;
+    return std::all_of(exchange.receives.begin(), exchange.receives.end(),
+                       [&](const Transfer& transfer) {
+                         return ++wanted[transfer.peer] <= wires_[{transfer.peer, rank}].size();
+                       });
+  }
+
+  std::vector<std::pair<int, int>> Ready() {
+    std::vector<std::pair<int, int>> ready;
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+      const std::vector<Progress>& progress = ranks_[rank].progress;
+      std::set<int> busy;
+      for (int index = 0; index < std::ssize(progress); ++index) {
+        const Command& command = ranks_[rank].script.commands[index];
+        if (progress[index] == kDone || !busy.insert(command.stream).second) continue;
+        if (std::all_of(command.after.begin(), command.after.end(),
+                        [&](int other) { return progress[other] == kDone; }) &&
+            (progress[index] == kWaiting || CanReceive(rank, std::get<Exchange>(command.work)))) {
+          ready.emplace_back(rank, index);
+        }
+      }
+    }
+    return ready;
+  }
+
+  void Step(int number, int index) {
+    Rank& rank = ranks_[number];
+    const auto at = [&](Address address) { return rank.memory.begin() + address; };
+    const Command::Work& work = rank.script.commands[index].work;
+    const Progress before = std::exchange(rank.progress[index], kDone);
+    if (const auto* run = std::get_if<RunProgram>(&work)) {
+      const int64_t share = split_.PiecesOf(number, static_cast<int>(ranks_.size())).first;
+      std::fill_n(at(run->sums), kSumsSize,
+                  absl::StrCat(share + run->first_sample / split_.micro_batch));
+    } else if (const auto* add = std::get_if<AddVectors>(&work)) {
+      std::transform(at(add->left), at(add->left + add->count), at(add->right), at(add->out),
+                     [](const auto& left, const auto& right) {
+                       return absl::StrCat("(", left, "+", right, ")");
+                     });
+    } else if (const auto* update = std::get_if<SgdUpdate>(&work)) {
+      rank.gradient.assign(at(update->sums), at(rank.script.totals + kTotalsSize));
+    } else if (before == kWaiting) {
+      for (const auto& [peer, data, count] : std::get<Exchange>(work).sends) {
+        wires_[{number, peer}].emplace_back(at(data), at(data + count));
+        floats_sent_ += count;
+      }
+      rank.progress[index] = kSent;
+    } else {
+      for (const auto& [peer, data, count] : std::get<Exchange>(work).receives) {
+        std::deque<Block>& wire = wires_[{peer, number}];
+        ASSERT_EQ(std::ssize(wire.front()), count);
+        std::copy_n(wire.front().begin(), count, at(data));
+        wire.pop_front();
+      }
+    }
+  }
+
+  BatchSplit split_;
+  std::mt19937& random_;
+  NoProgram program_;
+  std::vector<Rank> ranks_;
+  std::map<std::pair<int, int>, std::deque<Block>> wires_;
+  int64_t floats_sent_ = 0;
+};
+
+TEST(StepScript, AddsInOneTreeOnAnyNumberOfRanksAndStreams) {
+  std::mt19937 random(1);
+  for (int64_t pieces = 1; pieces <= 21; ++pieces) {
+    const std::vector<std::string> expected(kSumsSize, TreeOver(0, pieces));
+    for (int world_size = 1; world_size <= 9; ++world_size) {
+      const BatchSplit split = {3 * pieces - static_cast<int64_t>(random() % 3), 3};
+      for (const auto& gradient : Simulation(split, world_size, random).Run()) {
+        ASSERT_EQ(gradient, expected) << pieces << " pieces on " << world_size << " ranks";
+      }
+    }
+  }
+}
+
+TEST(StepScript, SendsNoMoreThanARingAllReduceAtPowersOfTwo) {
+  std::mt19937 random(2);
+  for (const int world_size : {2, 4, 8}) {
+    Simulation simulation({32, 1}, world_size, random);
+    simulation.Run();
+    EXPECT_EQ(simulation.floats_sent(), 2 * kSumsSize * (world_size - 1));
+  }
+}
+
+}  // namespace
+}  // namespace ddp
