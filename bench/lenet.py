@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -26,13 +27,16 @@ PEERS = {
 }
 TWO_WORKERS, ONE_WORKER = "ddpctl, 2 workers x 1 thread", "ddpctl, 1 worker x 1 thread"
 OURS = {ONE_WORKER: (1, 1), TWO_WORKERS: (2, 1), "ddpctl, 1 worker x 2 threads": (1, 2)}
+UNRELATED = "ddpctl, 2 unrelated one-core jobs, added up"
 
 Figures = dict[str, float]
 
 
-def run_ours(ddpctl: Path, workers: int, threads: int, epochs: int) -> Figures:
+def run_ours(ddpctl: Path, workers: int, threads: int, core: int | None = None) -> Figures:
+    epochs = 2 * workers * threads  # Every run takes about the same few seconds.
     with tempfile.TemporaryDirectory() as output:
-        command = [str(ddpctl), "submit", str(ROOT / "examples/lenet/job.yaml")]
+        command = [] if core is None else ["taskset", "-c", str(core)]
+        command += [str(ddpctl), "submit", str(ROOT / "examples/lenet/job.yaml")]
         command += [f"--local={workers}", f"--threads={threads}", "--set", "device=cpu"]
         command += ["--set", f"epochs={epochs}", "--set", f"output={output}"]
         start = time.perf_counter()
@@ -49,8 +53,15 @@ def run_ours(ddpctl: Path, workers: int, threads: int, epochs: int) -> Figures:
     }
 
 
-def run_peer(arguments: list[str], epochs: int) -> Figures:
-    command = [sys.executable, *arguments, "--steps", str(epochs * STEPS_AN_EPOCH)]
+def run_unrelated(ddpctl: Path, cores: list[int]) -> Figures:
+    """The most that these cores give: a separate job on each, which never waits for the other."""
+    with ThreadPoolExecutor(len(cores)) as pool:
+        runs = pool.map(lambda core: run_ours(ddpctl, 1, 1, core), cores)
+        return {"samples_per_second": sum(run["samples_per_second"] for run in runs)}
+
+
+def run_peer(arguments: list[str]) -> Figures:
+    command = [sys.executable, *arguments, "--steps", str(STEPS_AN_EPOCH)]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     if done.returncode != 0:
@@ -70,7 +81,7 @@ def report(runs: dict[str, list[Figures]]) -> None:
         print(f"| {name} | {spread(values, ',.0f')} |")
     print()
     fastest = max(PEERS, key=lambda name: statistics.median(rates[name]))
-    for other in (fastest, ONE_WORKER):
+    for other in (fastest, ONE_WORKER, UNRELATED):
         ratios = [
             ours / theirs for ours, theirs in zip(rates[TWO_WORKERS], rates[other], strict=True)
         ]
@@ -100,11 +111,11 @@ def main() -> None:
     runs: dict[str, list[Figures]] = defaultdict(list)
     for number in range(options.rounds):
         print(f"round {number + 1} of {options.rounds}", file=sys.stderr)
-        # The epochs give every run about the same few seconds.
         for name, (workers, threads) in OURS.items():
-            runs[name].append(run_ours(options.ddpctl, workers, threads, 2 * workers * threads))
+            runs[name].append(run_ours(options.ddpctl, workers, threads))
+        runs[UNRELATED].append(run_unrelated(options.ddpctl, cores))
         for name, arguments in PEERS.items():
-            runs[name].append(run_peer(arguments, 1))
+            runs[name].append(run_peer(arguments))
     report(runs)
 
 

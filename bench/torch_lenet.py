@@ -51,7 +51,7 @@ def main() -> None:
     model: nn.Module = LeNet()
     images, labels = load_split("train")
     if options.channels_last:
-        model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model = model.to(memory_format=torch.channels_last)
     if ranks > 1:
         os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
         dist.init_process_group("gloo")

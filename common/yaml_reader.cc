@@ -6,7 +6,9 @@
 #include <vector>
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_format.h>
 #include <absl/strings/str_split.h>
 #include <yaml-cpp/yaml.h>
 
@@ -123,6 +125,36 @@ const char* Store(const YAML::Node& node, const FieldDescriptor* field, Message&
 #undef DDP_STORE
 }
 
+// JSON writes a character beyond U+FFFF as two escapes, which yaml-cpp refuses.
+std::string WithoutSurrogateEscapes(const std::string& text) {
+  std::string rewritten;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const absl::string_view next = absl::string_view(text).substr(at, 12);
+    uint32_t high = 0;
+    uint32_t low = 0;
+    if (next.size() == 12 && absl::StartsWith(next, "\\u") && next.substr(6, 2) == "\\u" &&
+        absl::SimpleHexAtoi(next.substr(2, 4), &high) && high >> 10 == 0x36 &&
+        absl::SimpleHexAtoi(next.substr(8, 4), &low) && low >> 10 == 0x37) {
+      absl::StrAppendFormat(&rewritten, "\\U%08x",
+                            0x10000 + ((high & 0x3ff) << 10) + (low & 0x3ff));
+      at += 11;
+      continue;
+    }
+    rewritten += text[at];
+    if (absl::StartsWith(next, "\\\\")) rewritten += text[++at];
+  }
+  return rewritten;
+}
+
+const char* SyntaxHint(const std::string& text) {
+  if (absl::StrContains(text, "```")) return "Remove the ``` lines of a Markdown fence.";
+  if (absl::StrContains(text, "\xc2\xa0"))
+    return "Replace its non-breaking spaces with plain ones.";
+  if (absl::StrContains(text, " //") || absl::StrContains(text, "\n//"))
+    return "Begin comments with #, not //.";
+  return "Check brackets, quotes and indentation (spaces, not tabs).";
+}
+
 class Reader {
  public:
   Reader(Origin source, Origins& origins) : source_(std::move(source)), origins_(origins) {}
@@ -207,10 +239,12 @@ absl::Status ReadJobYaml(const std::string& text, const std::string& file, v1::J
                          Origins& origins) {
   std::vector<YAML::Node> documents;
   try {
-    documents = YAML::LoadAll(text);
+    const size_t start = text.find_first_not_of(" \t\r\n\xef\xbb\xbf");
+    const bool is_json = start != std::string::npos && text[start] == '{';
+    documents = YAML::LoadAll(is_json ? WithoutSurrogateEscapes(text) : text);
   } catch (const YAML::Exception& error) {
-    return BadInput(file, ":", error.mark.line + 1, ": not valid YAML or JSON: ", error.msg,
-                    ". Check brackets, quotes and indentation (spaces, not tabs).");
+    return BadInput(file, ":", error.mark.line + 1, ": not valid YAML or JSON: ", error.msg, ". ",
+                    SyntaxHint(text));
   }
   std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
   if (documents.size() > 1) {

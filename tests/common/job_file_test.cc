@@ -62,6 +62,12 @@ TEST_F(JobFile, ReadsFilesAsPeopleSaveThem) {
   }
 }
 
+TEST_F(JobFile, ReadsJsonsEscapes) {
+  const std::string json = R"({"name": "\u00e9\ud83d\ude42 \\ud83d", "model": "m", "output": "o",
+      "data": {"train": {"inputs": "x", "labels": "y"}}, "global_batch": 1, "steps": 1})";
+  EXPECT_EQ(Load(json).value().name(), "é🙂 \\ud83d");
+}
+
 TEST_F(JobFile, NamesTheLineTheKeyAndTheFix) {
   const std::string job = kJob;
   const std::pair<std::string, std::string> cases[] = {
@@ -96,6 +102,8 @@ TEST_F(JobFile, NamesTheLineTheKeyAndTheFix) {
       {Edited("1e-3}", "1e-3"), "not valid YAML"},
       {std::string(100'000, '['), "not valid YAML"},
       {std::string(2'000'000, '#'), "larger than the limit"},
+      {"```yaml\n" + job + "```", "Markdown fence"},
+      {Edited("model: ", "model:\xc2\xa0"), "non-breaking spaces"},
       {"", "is not a job file"},
   };
   for (const auto& [text, message] : cases) EXPECT_THAT(ErrorOf(Load(text)), HasSubstr(message));
