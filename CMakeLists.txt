@@ -2,11 +2,13 @@ cmake_minimum_required(VERSION 3.25)
 project(ddpctl VERSION 0.1.0 LANGUAGES C CXX)
 
 option(DDP_BUILD_TESTS "Build the C++ tests" ON)
+option(DDP_CUDA "Build the GPU library if the CUDA toolkit is found" ON)
 option(DDP_WERROR "Treat compiler warnings as errors" OFF)
 set(DDP_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 
 add_subdirectory(proto)
 add_subdirectory(common)

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -12,8 +11,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-STEPS_AN_EPOCH = 235
+from compare import ROOT, STEPS_AN_EPOCH, Figures, print_rates, print_ratio, run_peer, spread
 
 ONE_PROCESS = [str(ROOT / "bench" / "torch_lenet.py"), "--threads", "2"]
 DDP = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -28,8 +26,6 @@ PEERS = {
 TWO_WORKERS, ONE_WORKER = "ddpctl, 2 workers x 1 thread", "ddpctl, 1 worker x 1 thread"
 OURS = {ONE_WORKER: (1, 1), TWO_WORKERS: (2, 1), "ddpctl, 1 worker x 2 threads": (1, 2)}
 UNRELATED = "ddpctl, 2 unrelated one-core jobs, added up"
-
-Figures = dict[str, float]
 
 
 def run_ours(ddpctl: Path, workers: int, threads: int, core: int | None = None) -> Figures:
@@ -60,32 +56,10 @@ def run_unrelated(ddpctl: Path, cores: list[int]) -> Figures:
         return {"samples_per_second": sum(run["samples_per_second"] for run in runs)}
 
 
-def run_peer(arguments: list[str]) -> Figures:
-    command = [sys.executable, *arguments, "--steps", str(STEPS_AN_EPOCH)]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-    if done.returncode != 0:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
-    figures: Figures = json.loads(done.stdout.splitlines()[-1])
-    return figures
-
-
-def spread(values: list[float], form: str) -> str:
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
-
-
 def report(runs: dict[str, list[Figures]]) -> None:
-    rates = {name: [run["samples_per_second"] for run in each] for name, each in runs.items()}
-    print("| Set-up | Samples a second: median (range) |\n|---|---|")
-    for name, values in rates.items():
-        print(f"| {name} | {spread(values, ',.0f')} |")
-    print()
-    fastest = max(PEERS, key=lambda name: statistics.median(rates[name]))
-    for other in (fastest, ONE_WORKER, UNRELATED):
-        ratios = [
-            ours / theirs for ours, theirs in zip(rates[TWO_WORKERS], rates[other], strict=True)
-        ]
-        print(f"2 workers against {other}: {spread(ratios, '.2f')} times")
+    medians = print_rates(runs)
+    for other in (max(PEERS, key=lambda name: medians[name]), ONE_WORKER, UNRELATED):
+        print_ratio(runs, TWO_WORKERS, other)
     print(
         "submit to first step:",
         spread([run["first_step"] for run in runs[TWO_WORKERS]], ".2f"),
@@ -115,7 +89,7 @@ def main() -> None:
             runs[name].append(run_ours(options.ddpctl, workers, threads))
         runs[UNRELATED].append(run_unrelated(options.ddpctl, cores))
         for name, arguments in PEERS.items():
-            runs[name].append(run_peer(arguments))
+            runs[name].append(run_peer(arguments, STEPS_AN_EPOCH))
     report(runs)
 
 

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +21,12 @@ from torch.nn import functional
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples" / "lenet"))
 from export import LeNet
 
-DATA = Path("/usr/share/datasets/fashion-mnist")
+DATA = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 GLOBAL_BATCH = 256
+TRAINING_SAMPLES = 60_000
 WARM_UP_STEPS = 20
+
+Step = Callable[[torch.Tensor], torch.Tensor]
 
 
 def load_split(split: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -40,44 +44,84 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--channels-last", action="store_true")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--cuda", action="store_true")
+    parser.add_argument("--cuda-graph", action="store_true", help="capture the whole step")
     return parser.parse_args()
 
 
-def main() -> None:
-    options = parse_arguments()
-    rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    torch.set_num_threads(options.threads)
-    torch.manual_seed(0)
-    model: nn.Module = LeNet()
-    images, labels = load_split("train")
+def as_cuda_graph(step: Step, example: torch.Tensor) -> Step:
+    batch = example.clone()
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step(batch)
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        loss = step(batch)
+
+    def replay(samples: torch.Tensor) -> torch.Tensor:
+        batch.copy_(samples)
+        graph.replay()
+        return loss
+
+    return replay
+
+
+def make_step(options: argparse.Namespace, device: str, ranks: int) -> Step:
+    model: nn.Module = LeNet().to(device)
+    images, labels = (tensor.to(device) for tensor in load_split("train"))
     if options.channels_last:
         model = model.to(memory_format=torch.channels_last)
     if ranks > 1:
-        os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
-        dist.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9, fused=True)
 
     def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(model(x), y)
 
-    compute = torch.compile(loss_of) if options.compile else loss_of
-    order = torch.randperm(len(labels))
-    batches = order[: len(order) // GLOBAL_BATCH * GLOBAL_BATCH].view(
-        -1, ranks, GLOBAL_BATCH // ranks
-    )
-    for step in range(-WARM_UP_STEPS, options.steps):
-        if step == 0:
-            start = time.perf_counter()
-        mine = batches[step % len(batches), rank]
+    mode = "reduce-overhead" if options.cuda else None  # With CUDA graphs.
+    compute = torch.compile(loss_of, mode=mode) if options.compile else loss_of
+
+    def step(samples: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
-        loss = compute(images.index_select(0, mine), labels.index_select(0, mine))
+        loss = compute(images.index_select(0, samples), labels.index_select(0, samples))
         torch.autograd.backward(loss)
         optimizer.step()
-    last_loss = loss.item()
+        return loss.detach()
+
+    return step
+
+
+def main() -> None:
+    options = parse_arguments()
+    rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    device = "cuda" if options.cuda else "cpu"
+    torch.set_num_threads(options.threads)
+    torch.manual_seed(0)
+    if options.cuda:
+        torch.backends.cudnn.benchmark = True
+    if ranks > 1:
+        os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
+        dist.init_process_group("gloo")
+    order = torch.randperm(TRAINING_SAMPLES)[: TRAINING_SAMPLES // GLOBAL_BATCH * GLOBAL_BATCH]
+    batches = order.view(-1, ranks, GLOBAL_BATCH // ranks)[:, rank].to(device).unbind()
+    step = make_step(options, device, ranks)
+    if options.cuda_graph:
+        step = as_cuda_graph(step, batches[0])
+
+    def train(steps: int) -> float:
+        for number in range(steps):
+            loss = step(batches[number % len(batches)])
+        return loss.item()  # Waits for a GPU.
+
+    train(WARM_UP_STEPS)
+    start = time.perf_counter()
+    loss = train(options.steps)
     rate = options.steps * GLOBAL_BATCH / (time.perf_counter() - start)
     if rank == 0:
-        print(json.dumps({"samples_per_second": rate, "loss": last_loss}))
+        print(json.dumps({"samples_per_second": rate, "loss": loss}))
     if ranks > 1:
         dist.destroy_process_group()
 

@@ -37,5 +37,6 @@ absl::StatusOr<int> ShowJobs(const CommandLine& line);
 absl::StatusOr<int> ShowWorkers(const CommandLine& line);
 absl::StatusOr<int> ShowLogs(const CommandLine& line);
 absl::StatusOr<int> Cancel(const CommandLine& line);
+absl::StatusOr<int> Doctor(const CommandLine& line);
 
 }  // namespace ddp

@@ -72,9 +72,37 @@ std::string DescribeDevices(const v1::Job& job) {
   const auto format = [](std::string* out, const auto& entry) {
     absl::StrAppend(out, entry.second, " × ", entry.first);
   };
-  return Line("device: ", absl::StrJoin(counts, ", ", format),
-              job.members_size() > 1 ? "; gradients travel over " + job.plan().transport() : "",
-              job.exact() ? "" : "; fingerprints differ, so the result is not exact");
+  const v1::JobSpec& spec = job.spec();
+  std::string text =
+      Line("device: ", absl::StrJoin(counts, ", ", format),
+           job.plan().precision() == "fp32" ? "" : ", " + job.plan().precision(),
+           job.members_size() > 1 ? "; gradients travel over " + job.plan().transport() : "");
+  if (spec.device() == "auto" && job.members_size() > 0 && !job.members(0).why_cpu().empty()) {
+    text += Line("no GPU: ", job.members(0).why_cpu());
+  }
+  if (job.plan().precision() != spec.precision())
+    text += Line("the CPU computes in fp32, not ", spec.precision());
+  if (!job.exact()) {
+    text += Line("not exact: ", spec.reduction() == "fast" ? "reduction is fast"
+                                                           : "the workers' fingerprints differ");
+  }
+  return text;
+}
+
+std::string DescribeHealth(const v1::GpuHealth& health) {
+  Row parts;
+  if (health.has_memory_used_bytes()) {
+    parts.push_back(FormatBytes(health.memory_used_bytes()) + " of " +
+                    FormatBytes(health.memory_total_bytes()));
+  }
+  if (health.has_utilization_percent())
+    parts.push_back(absl::StrCat(health.utilization_percent(), "% busy"));
+  if (health.has_temperature_celsius())
+    parts.push_back(absl::StrCat(health.temperature_celsius(), "°C"));
+  if (health.has_ecc_errors()) parts.push_back(Count(health.ecc_errors(), "ECC error"));
+  if (!health.xid_errors().empty())
+    parts.push_back("Xid " + absl::StrJoin(health.xid_errors(), " "));
+  return absl::StrJoin(parts, ", ");
 }
 
 }  // namespace
@@ -152,10 +180,11 @@ std::string JobTable(const google::protobuf::RepeatedPtrField<v1::Job>& jobs) {
 
 std::string WorkerTable(const google::protobuf::RepeatedPtrField<v1::Worker>& workers) {
   if (workers.empty()) return "no workers; start one with ddp-worker\n";
-  std::vector<Row> rows = {{"NAME", "STATE", "JOB", "HOST", "ADDRESS", "DEVICE"}};
+  std::vector<Row> rows = {{"NAME", "STATE", "JOB", "HOST", "ADDRESS", "DEVICE", "GPU HEALTH"}};
   for (const v1::Worker& worker : workers) {
     rows.push_back({worker.name(), v1::Worker::State_Name(worker.state()), worker.job_id(),
-                    worker.host(), worker.address(), worker.device().description()});
+                    worker.host(), worker.address(), worker.device().description(),
+                    DescribeHealth(worker.gpu_health())});
   }
   return Table(std::move(rows));
 }

@@ -5,47 +5,78 @@
 #include <csignal>
 #include <thread>
 
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
 #include <google/protobuf/util/json_util.h>
 
 #include "client/coordinator_client.h"
 #include "common/cores.h"
+#include "common/gpu_probe.h"
 #include "common/range.h"
+#include "common/text.h"
 
 namespace ddp {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
+constexpr int kMostWorkersHere = 256;
 constexpr auto kTimeToJoin = std::chrono::seconds(60);
 constexpr auto kTimeToLeave = std::chrono::seconds(4);
 constexpr auto kPollInterval = std::chrono::milliseconds(5);
 
 // Workers get cores of their own if there are enough. Under a quota they are left unpinned: the
 // machine is probably shared, and the kernel knows better which cores are free.
-std::vector<std::string> DeviceFlags(const LocalOptions& options, int index) {
+std::vector<std::string> CpuFlags(int workers, int threads, int index) {
   const std::vector<int> cores = AllowedCores();
   const int usable = UsableCores();
-  const Range share = EvenShare({0, usable}, options.workers, index);
-  const int64_t threads =
-      options.threads > 0 ? options.threads : std::max<int64_t>(share.size(), 1);
+  const Range share = EvenShare({0, usable}, workers, index);
   std::string device = "cpu";
-  if (usable == std::ssize(cores) && options.workers * std::max(options.threads, 1) <= usable) {
+  if (usable == std::ssize(cores) && workers * std::max(threads, 1) <= usable) {
     device += ":" + absl::StrJoin(cores.begin() + share.first, cores.begin() + share.end, ",");
   }
-  return {"--device", device, "--threads", absl::StrCat(threads)};
+  return {"--device", device, "--threads",
+          absl::StrCat(threads > 0 ? threads : std::max<int64_t>(share.size(), 1))};
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const LocalOptions& options) {
+absl::StatusOr<LocalPlan> LocalPlan::Make(const LocalOptions& options, const std::string& device) {
+  int workers = 0;
+  if (options.workers != "auto" &&
+      (!absl::SimpleAtoi(options.workers, &workers) || workers < 1 || workers > kMostWorkersHere)) {
+    return BadInput("--local takes auto or a number from 1 to ", kMostWorkersHere, ", not ",
+                    Quoted(options.workers), ".");
+  }
+  LocalPlan plan;
+  if (device != "cpu") {
+    const absl::StatusOr<std::vector<v1::Gpu>> gpus = UsableGpus();
+    if (gpus.ok() && workers <= std::ssize(*gpus)) {
+      for (int index = 0; index < (workers > 0 ? workers : std::ssize(*gpus)); ++index) {
+        plan.worker_flags.push_back({"--device", (*gpus)[index].uuid()});
+      }
+      return plan;
+    }
+    plan.why_cpu =
+        gpus.ok() ? absl::StrCat("--local ", workers, " needs a GPU a worker, and this host has ",
+                                 gpus->size(), ". Try --local auto")
+                  : std::string(gpus.status().message());
+    if (device == "cuda") return BadInput("device is cuda, but ", plan.why_cpu, ".");
+  }
+  workers = std::max(workers, 1);
+  for (int index = 0; index < workers; ++index)
+    plan.worker_flags.push_back(CpuFlags(workers, options.threads, index));
+  return plan;
+}
+
+absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const LocalPlan& plan) {
   auto cluster = std::make_unique<LocalCluster>();
   DDP_RETURN_IF_ERROR(cluster->StartCoordinator());
-  for (int index = 0; index < options.workers; ++index) {
+  for (int index = 0; index < std::ssize(plan.worker_flags); ++index) {
     std::vector<std::string> command = {
         BesideProgram("ddp-worker"),   "--quiet", "--coordinator",
         cluster->endpoint_.ToString(), "--name",  absl::StrCat("local-", index)};
-    for (const std::string& flag : DeviceFlags(options, index)) command.push_back(flag);
+    for (const std::string& flag : plan.worker_flags[index]) command.push_back(flag);
     DDP_ASSIGN_OR_RETURN(auto worker, Subprocess::Start(command, {}));
     cluster->workers_.push_back(std::move(worker));
   }

@@ -11,15 +11,24 @@ namespace ddp {
 class CoordinatorClient;
 
 struct LocalOptions {
-  int workers = 0;
-  int threads = 0;  // A worker; 0 shares out the cores.
+  std::string workers;  // A number, "auto", or empty for no local cluster.
+  int threads = 0;      // A worker; 0 shares out the cores.
+};
+
+// The workers of a local cluster.
+struct LocalPlan {
+  // `device` is the job's.
+  static absl::StatusOr<LocalPlan> Make(const LocalOptions& options, const std::string& device);
+
+  std::vector<std::vector<std::string>> worker_flags;
+  std::string why_cpu;
 };
 
 // A private coordinator and workers, as real processes that end with this object or this process.
 // Use it on the main thread.
 class LocalCluster {
  public:
-  static absl::StatusOr<std::unique_ptr<LocalCluster>> Start(const LocalOptions& options);
+  static absl::StatusOr<std::unique_ptr<LocalCluster>> Start(const LocalPlan& plan);
 
   ~LocalCluster();
 

@@ -12,7 +12,6 @@ namespace ddp {
 namespace {
 
 constexpr int kUsageError = 2;
-constexpr int kMostLocalWorkers = 256;
 
 using Command = absl::StatusOr<int> (*)(const CommandLine&);
 
@@ -27,6 +26,7 @@ class Parser {
         .add_option("JOB", line_.job_id, "A job's id");
     Add("jobs", "List the jobs", ShowJobs);
     Add("workers", "List the workers", ShowWorkers);
+    Add("doctor", "Check this host's GPUs and their libraries", Doctor);
     CLI::App& logs = Add("logs", "Print a job's log", ShowLogs);
     logs.add_option("JOB", line_.job_id, "A job's id")->required();
     logs.add_flag("-f,--follow", line_.follow, "Keep printing until the job ends");
@@ -59,11 +59,11 @@ class Parser {
                     "Override a key, such as optimizer.lr=0.1; may be repeated")
         ->type_name("KEY=VALUE")
         ->allow_extra_args(false);
-    CLI::Option* local = submit
-                             .add_option("--local", line_.local.workers,
-                                         "Run on a private cluster of N workers on this host")
-                             ->type_name("N")
-                             ->check(CLI::Range(1, kMostLocalWorkers));
+    CLI::Option* local =
+        submit
+            .add_option("--local", line_.local.workers,
+                        "Run on a private cluster on this host: N workers, or auto for one a GPU")
+            ->type_name("N|auto");
     submit
         .add_option("--threads", line_.local.threads,
                     "Threads for each local worker (default: its share of the cores)")

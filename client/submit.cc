@@ -46,22 +46,25 @@ class Interruption {
   StopSignals signals_{[this](int signal) { OnSignal(signal); }};
 };
 
-absl::StatusOr<v1::JobSpec> LoadSpec(const CommandLine& line) {
+// --local decides the number of workers, unless --set says otherwise.
+absl::StatusOr<v1::JobSpec> SpecForLocal(const CommandLine& line, int64_t local) {
   std::vector<std::string> overrides = line.overrides;
-  const int local = line.local.workers;
-  if (local > 0) overrides.insert(overrides.begin(), absl::StrCat("workers=", local));
+  overrides.insert(overrides.begin(), absl::StrCat("workers=", local));
   DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(line.job_file, overrides));
-  if (local > 0 && spec.workers().min() > local) {
+  if (spec.workers().min() > local) {
     return BadInput("the job asks for ", Count(spec.workers().min(), "worker"),
                     ", but --local starts ", local, ". Leave workers to --local.");
   }
   return spec;
 }
 
-absl::StatusOr<v1::Job> Follow(const CoordinatorClient& client, const std::string& id, int fd) {
+absl::StatusOr<v1::Job> Follow(const CoordinatorClient& client, const std::string& id, int fd,
+                               const std::string& why_cpu) {
   ProgressView view(fd);
   return client.Watch(id, [&](const v1::JobUpdate& update) {
-    view.Show(update.job());
+    v1::Job job = update.job();
+    if (!why_cpu.empty() && job.members_size() > 0) job.mutable_members(0)->set_why_cpu(why_cpu);
+    view.Show(job);
     return true;
   });
 }
@@ -69,12 +72,15 @@ absl::StatusOr<v1::Job> Follow(const CoordinatorClient& client, const std::strin
 }  // namespace
 
 absl::StatusOr<int> Submit(const CommandLine& line) {
-  DDP_ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadSpec(line));
+  DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(line.job_file, line.overrides));
   BlockStopSignals();
   Interruption interruption;
   std::unique_ptr<LocalCluster> local;
-  if (line.local.workers > 0) {
-    DDP_ASSIGN_OR_RETURN(local, LocalCluster::Start(line.local));
+  LocalPlan plan;
+  if (!line.local.workers.empty()) {
+    DDP_ASSIGN_OR_RETURN(plan, LocalPlan::Make(line.local, spec.device()));
+    DDP_ASSIGN_OR_RETURN(spec, SpecForLocal(line, std::ssize(plan.worker_flags)));
+    DDP_ASSIGN_OR_RETURN(local, LocalCluster::Start(plan));
   }
   DDP_ASSIGN_OR_RETURN(const Endpoint endpoint, local ? local->coordinator() : CoordinatorOf(line));
   const CoordinatorClient client(endpoint);
@@ -90,7 +96,8 @@ absl::StatusOr<int> Submit(const CommandLine& line) {
   // With --json, standard output holds one object and nothing else.
   std::ostream& narration = line.json ? std::cerr : std::cout;
   if (!local) narration << "submitted job " << job.id() << "; Ctrl-C cancels it" << std::endl;
-  DDP_ASSIGN_OR_RETURN(job, Follow(client, job.id(), line.json ? STDERR_FILENO : STDOUT_FILENO));
+  DDP_ASSIGN_OR_RETURN(
+      job, Follow(client, job.id(), line.json ? STDERR_FILENO : STDOUT_FILENO, plan.why_cpu));
 
   const bool succeeded = job.state() == v1::Job::succeeded;
   Print(line, job, succeeded ? DescribeResult(job) : "");

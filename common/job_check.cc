@@ -16,7 +16,6 @@ namespace {
 
 // Counts are summed as floats, which are exact up to here.
 constexpr int64_t kLargestBatch = int64_t{1} << 24;
-constexpr int64_t kMostPieces = 65536;
 constexpr int64_t kMostEpochs = 1'000'000'000;
 constexpr int64_t kMostSteps = 1'000'000'000'000;
 constexpr int kMostChannels = 4096;
@@ -104,9 +103,9 @@ void CheckBatches(Checker& check, const v1::JobSpec& spec) {
   if (spec.has_micro_batch()) {
     check.Between("micro_batch", spec.micro_batch(), 1, kLargestBatch);
     if (check.problem()) return;
-    check.Require(DivideUp(spec.global_batch(), spec.micro_batch()) <= kMostPieces, "micro_batch",
-                  "cuts the batch into more than ", WithCommas(kMostPieces),
-                  " pieces. Use at least ", DivideUp(spec.global_batch(), kMostPieces), ".");
+    check.Require(DivideUp(spec.global_batch(), spec.micro_batch()) <= kMostMicroBatches,
+                  "micro_batch", "cuts the batch into more than ", WithCommas(kMostMicroBatches),
+                  " pieces. Use at least ", DivideUp(spec.global_batch(), kMostMicroBatches), ".");
   }
   check.Require(spec.has_epochs() || spec.has_steps(), "epochs",
                 "is missing. Give either epochs or steps.");
@@ -143,6 +142,8 @@ std::optional<JobProblem> CheckJob(v1::JobSpec& spec) {
   if (!spec.has_shuffle()) spec.set_shuffle(true);
   CheckWorkers(check, *spec.mutable_workers());
   check.Choose("device", *spec.mutable_device(), {"auto", "cpu", "cuda"});
+  check.Choose("precision", *spec.mutable_precision(), {"fp32", "tf32", "bf16"});
+  check.Choose("reduction", *spec.mutable_reduction(), {"exact", "fast"});
   check.Path("output", spec.output(), "a folder for the results");
   return check.problem();
 }

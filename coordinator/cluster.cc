@@ -29,6 +29,7 @@ void Cluster::OnMessage(ConnectionId connection, const v1::WorkerMessage& messag
     return;
   }
   found->second.last_seen = turn.now;
+  if (message.has_gpu_health()) found->second.gpu_health = message.gpu_health();
   if (message.has_report()) OnReport(found->second, message.report(), turn);
 }
 
@@ -46,6 +47,14 @@ absl::Status Cluster::Admit(ConnectionId connection, const v1::Hello& hello, Tur
     }
     turn.effects.closes.push_back({old, absl::AbortedError("the worker connected again")});
     Drop(old, "its connection broke", turn);
+  }
+  for (const auto& [id, other] : workers_) {
+    // Containers on one host do not see each other's locks.
+    if (hello.device().uuid().empty()) break;
+    if (other.seat.hello.device().uuid() != hello.device().uuid()) continue;
+    return absl::AlreadyExistsError(absl::StrCat("worker ", other.seat.hello.name(),
+                                                 " already owns ", hello.device().uuid(),
+                                                 ". Run one worker a GPU"));
   }
   workers_[connection] = {.seat = {connection, hello}, .last_seen = turn.now};
   by_name_[hello.name()] = connection;
@@ -212,6 +221,7 @@ v1::Worker Cluster::Describe(const Worker& worker) {
   *described.mutable_device() = hello.device();
   if (worker.job != nullptr) described.set_job_id(worker.job->job().id());
   described.set_last_seen_time(worker.last_seen);
+  if (worker.gpu_health) *described.mutable_gpu_health() = *worker.gpu_health;
   return described;
 }
 

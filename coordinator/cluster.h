@@ -33,6 +33,7 @@ class Cluster {
     Seconds last_seen = 0;
     JobRun* job = nullptr;
     int rank = 0;
+    std::optional<v1::GpuHealth> gpu_health;
   };
 
   static v1::Worker Describe(const Worker& worker);

@@ -16,7 +16,7 @@ JobRun::JobRun(const std::string& id, const v1::JobSpec& spec, Turn& turn) {
   job_.set_state(v1::Job::queued);
   *job_.mutable_spec() = spec;
   job_.set_submit_time(turn.now);
-  job_.set_exact(true);
+  job_.set_exact(spec.reduction() == "exact");
   Log(std::nullopt, "submitted as " + spec.name(), turn);
 }
 
@@ -56,6 +56,7 @@ void JobRun::Start(const std::vector<const Seat*>& seats, Turn& turn) {
     member.set_worker(hello.name());
     member.set_host(hello.host());
     member.set_device(hello.device().description());
+    member.set_why_cpu(hello.device().why_cpu());
 
     v1::Assignment& assignment = *turn.effects.CommandFor(seats[rank]->connection).mutable_start();
     assignment.set_job_id(job_.id());

@@ -18,3 +18,7 @@ set_target_properties(ddp-unit-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE
 
 include(GoogleTest)
 gtest_discover_tests(ddp-unit-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+
+if(DDP_HAS_CUDA)
+  add_subdirectory(cuda_stand_in)
+endif()

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 
@@ -6,6 +7,21 @@ import pytest
 
 from harness import LENET, Cluster, Job, write_idx
 from network import Network
+
+VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+@pytest.fixture(autouse=True)
+def no_gpus(monkeypatch):
+    """Tests run on the CPU unless they ask for `all_gpus`."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def all_gpus(no_gpus, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    if VISIBLE_GPUS is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE_GPUS)
 
 
 @pytest.fixture

@@ -13,7 +13,9 @@ import pytest
 from harness import BIN, FOREVER, ddpctl, is_gone, wait_for
 
 
-@pytest.mark.parametrize("command", ["submit", "status", "jobs", "workers", "logs", "cancel"])
+@pytest.mark.parametrize(
+    "command", ["submit", "status", "jobs", "workers", "logs", "cancel", "doctor"]
+)
 def test_help(command):
     assert command in ddpctl("--help").stdout
     done = ddpctl(command, "--help")
@@ -24,7 +26,7 @@ def test_help(command):
 def test_usage_errors(job):
     assert ddpctl().returncode == 2
     assert ddpctl("sumbit").returncode == 2
-    assert job.run(0).returncode == 2
+    assert "--local takes auto or a number" in job.run(0).stderr
     assert "--detach" in json.loads(job.run(flags=["--detach", "--json"]).stdout)["error"]
     assert "--local starts 1" in job.run(1, {"workers": 2}).stderr
 

@@ -50,3 +50,12 @@ def test_lenet_over_tcp_equals_lenet_over_shared_memory(lenet, network, empty_cl
     done = cluster.ask(*lenet.arguments(settings))
     assert done["plan"]["transport"] == "tcp"
     assert summary(done["result"]) == summary(expected)
+
+
+def test_fast_reduction_is_close_and_says_that_it_is_not_exact(job):
+    exact = job.train(1)
+    for workers in (3, 7):
+        done = job.run(workers, {"reduction": "fast", "precision": "bf16"})
+        assert "not exact: reduction is fast" in done.stdout
+        assert "the CPU computes in fp32, not bf16" in done.stdout
+        assert job.result()["test_loss"] == pytest.approx(exact["test_loss"], rel=1e-5)

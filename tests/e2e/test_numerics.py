@@ -1,56 +1,18 @@
 """Operators and their gradients, judged by PyTorch."""
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
-import oracle
-from harness import Job, summary, write_idx
+from harness import summary
 from models import MODELS, Flattening, classifier
-
-SGD = {"lr": 0.02, "momentum": 0.9}
-BATCH, STEPS, SAMPLES = 53, 4, 130
+from oracle import assert_matches, prepare
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def prepare(folder, model, shape, sgd=SGD, floats=False, **export):
-    """Writes a job, trains `model` on the same data in PyTorch, and returns the job and scores."""
-    random = np.random.default_rng(1)
-    stored = random.integers(0, 256, (SAMPLES, *shape), np.uint8)
-    inputs = torch.from_numpy(stored) / 255
-    labels = random.integers(0, 5, SAMPLES, np.int32)
-    write_idx(folder / "x", inputs.numpy() if floats else stored)
-    write_idx(folder / "y", labels)
-    mean, std = random.uniform(0.3, 0.6, (2, shape[0], *[1] * (len(shape) - 1))).astype(np.float32)
-    inputs, labels = (inputs - torch.tensor(mean)) / torch.tensor(std), torch.tensor(labels).long()
-    oracle.export(model, inputs[:2], folder / "model.onnx", **export)
-
-    files = {"inputs": "x", "labels": "y"}
-    normalize = {"mean": mean.flatten().tolist(), "std": std.flatten().tolist()}
-    spec = {
-        "model": "model.onnx",
-        "data": {"train": files, "test": dict(files), "normalize": normalize},
-        "optimizer": sgd,
-        "global_batch": BATCH,
-        "micro_batch": 35,
-        "steps": STEPS,
-        "shuffle": False,
-        "output": "out",
-    }
-    losses = oracle.train(model, inputs, labels, BATCH, STEPS, **sgd)
-    return Job.write(folder, spec), [*losses, oracle.evaluate(model, inputs, labels)[0]]
-
-
-def assert_matches(job, model, losses):
-    ours = [line["loss"] for line in job.metrics()] + [job.result()["test_loss"]]
-    assert ours == pytest.approx(losses, rel=2e-5)
-    oracle.assert_same_weights(model, job.output, 2e-5)
 
 
 @pytest.mark.parametrize("name", MODELS)

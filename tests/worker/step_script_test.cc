@@ -28,12 +28,15 @@ class Simulation {
  public:
   Simulation(BatchSplit split, int world_size, std::mt19937& random)
       : split_(split), random_(random) {
+    // Here a stage's "nodes" are the sums that it writes.
+    std::vector<Stage> stages = {{{0, kSumsSize}, {0, kSumsSize}}};
+    if (random() % 2 == 0) stages = {{{128, kSumsSize}, {128, kSumsSize}}, {{0, 128}, {0, 128}}};
     for (int rank = 0; rank < world_size; ++rank) {
       StepRecipe recipe = {.split = split,
                            .rank = rank,
                            .world_size = world_size,
                            .streams = static_cast<int>(random() % 4) + 1,
-                           .sums_size = kSumsSize,
+                           .stages = stages,
                            .update = SgdUpdate{}};
       for (int64_t size = 1; size <= split.micro_batch; ++size) recipe.programs[size] = &program_;
       Rank& added = ranks_.emplace_back(Rank{BuildStepScript(recipe)});
@@ -100,7 +103,7 @@ class Simulation {
     const Progress before = std::exchange(rank.progress[index], kDone);
     if (const auto* run = std::get_if<RunProgram>(&work)) {
       const int64_t share = split_.PiecesOf(number, static_cast<int>(ranks_.size())).first;
-      std::fill_n(at(run->sums), kSumsSize,
+      std::fill_n(at(run->sums + run->nodes.first), run->nodes.size(),
                   absl::StrCat(share + run->first_sample / split_.micro_batch));
     } else if (const auto* add = std::get_if<AddVectors>(&work)) {
       std::transform(at(add->left), at(add->left + add->count), at(add->right), at(add->out),

@@ -116,6 +116,10 @@ class CpuRoutine : public Routine {
     return machine_.group->Exchange(sends_, receives_);
   }
 
+  static absl::Status Do(const AllReduce& /*reduce*/) {
+    return absl::InternalError("a script needs an all-reduce, which this device does not offer");
+  }
+
   absl::Status Do(const SgdUpdate& update) {
     Sgd(update, machine_.At(0));
     return absl::OkStatus();

@@ -70,6 +70,9 @@ absl::Status RunDaemon(const WorkerOptions& options) {
       Within("--coordinator", ParseEndpoint(options.coordinator, kDefaultRpcPort)));
   DDP_ASSIGN_OR_RETURN(Identity identity, Identity::Establish(options));
   spdlog::info("worker {} owns {}", identity.hello.name(), identity.hello.device().description());
+  if (options.device == "auto" && identity.hello.device().kind() == "cpu") {
+    spdlog::info("no GPU: {}", identity.hello.device().why_cpu());
+  }
   if (!options.advertise.empty()) {
     if (const absl::Status usable = CheckCanListen({options.advertise, 0}); !usable.ok()) {
       spdlog::warn("--advertise: {}. Jobs that span hosts will fail on this worker.",

@@ -5,13 +5,10 @@
 #include <climits>
 #include <filesystem>
 
-#include <absl/strings/ascii.h>
-#include <absl/strings/strip.h>
-
-#include "common/cores.h"
 #include "common/digest.h"
-#include "common/subprocess.h"
+#include "common/gpu_probe.h"
 #include "common/text.h"
+#include "worker/daemon/device_claim.h"
 
 namespace ddp {
 namespace {
@@ -32,31 +29,18 @@ std::string HostId(const std::string& host) {
       .Hex();
 }
 
-absl::Status TakeDevice(const std::string& choice) {
-  const std::string lower = absl::AsciiStrToLower(choice);
-  absl::string_view device = lower;
-  if (device == "auto" || device == "cpu") return absl::OkStatus();
-  if (!absl::ConsumePrefix(&device, "cpu:")) {
-    return BadInput(Quoted(choice), " is not a device of this build. Use auto, cpu or cpu:0-3.");
-  }
-  DDP_ASSIGN_OR_RETURN(const std::vector<int> cores, ParseCoreList(device));
-  return PinToCores(cores);
-}
-
 }  // namespace
 
 absl::StatusOr<Identity> Identity::Establish(const WorkerOptions& options) {
-  DDP_RETURN_IF_ERROR(Within("--device", TakeDevice(options.device)));
-  const std::string threads = absl::StrCat(options.threads > 0 ? options.threads : UsableCores());
-  const std::string trainer = BesideProgram("ddp-trainer");
-  DDP_ASSIGN_OR_RETURN(const std::string device,
-                       Subprocess::Output({trainer, "describe", threads}));
-
-  Identity identity = {.trainer_command = {trainer, "train", threads}};
+  DDP_ASSIGN_OR_RETURN(DeviceClaim claim,
+                       Within("--device " + options.device, ClaimDevice(options)));
+  Identity identity = {.trainer_command = {TrainerPath(), "train", claim.trainer_device},
+                       .gpu_lock = std::move(claim.lock)};
   v1::Hello& hello = identity.hello;
-  if (!hello.mutable_device()->ParseFromString(device)) {
-    return absl::InternalError(trainer + " does not belong to this version. Install both again.");
-  }
+  DDP_ASSIGN_OR_RETURN(*hello.mutable_device(), DescribeDevice(claim.trainer_device));
+  hello.mutable_device()->set_uuid(claim.uuid);
+  hello.mutable_device()->set_why_cpu(claim.why_cpu);
+  if (!claim.uuid.empty()) identity.gpu_monitor = GpuMonitor::Open(claim.uuid);
   hello.set_host(options.host.empty() ? HostName() : Printable(options.host));
   hello.set_host_id(HostId(hello.host()));
   hello.set_name(options.name.empty() ? absl::StrCat(hello.host(), "-", getpid())

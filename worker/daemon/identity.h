@@ -3,8 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "common/status.h"
+#include "common/files.h"
 #include "ddp/v1/worker.pb.h"
+#include "worker/daemon/gpu_monitor.h"
 #include "worker/daemon/options.h"
 
 namespace ddp {
@@ -17,6 +18,8 @@ struct Identity {
   // Its address is empty unless the user gave one.
   v1::Hello hello;
   std::vector<std::string> trainer_command;
+  UniqueFd gpu_lock;
+  std::unique_ptr<GpuMonitor> gpu_monitor;  // Null without a GPU or without NVML.
 };
 
 }  // namespace ddp

@@ -11,7 +11,8 @@ int main(int argc, char** argv) {
   app.add_option("--coordinator", options.coordinator, "The coordinator's HOST:PORT")
       ->envname("DDP_COORDINATOR")
       ->capture_default_str();
-  app.add_option("--device", options.device, "auto, cpu, or cpu:CORES such as cpu:0-3")
+  app.add_option("--device", options.device,
+                 "auto (a free GPU, else the CPU), cuda:N, a GPU's UUID, cpu, or cpu:0-3")
       ->capture_default_str();
   app.add_option("--threads", options.threads,
                  "CPU threads (default: its cores, within the cgroup's quota)")

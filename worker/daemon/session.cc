@@ -62,7 +62,11 @@ void Session::Serve() {
   absl::Notification ended;
   std::thread heartbeats([&] {
     const absl::Duration interval = absl::FromChrono(patience_) / kHeartbeatsPerTimeout;
-    while (!ended.WaitForNotificationWithTimeout(interval)) Send({});
+    do {
+      v1::WorkerMessage heartbeat;
+      if (identity_.gpu_monitor) *heartbeat.mutable_gpu_health() = identity_.gpu_monitor->Latest();
+      Send(heartbeat);
+    } while (!ended.WaitForNotificationWithTimeout(interval));
   });
   for (v1::CoordinatorMessage message; stream_->Read(&message);) {
     if (message.command().has_start()) {

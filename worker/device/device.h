@@ -42,6 +42,11 @@ struct DeviceTraits {
   int streams = 1;
   // How many launches may await Collect.
   int queue_depth = 1;
+  // Whether it can run a program in stages, and move one stage's sums during the next.
+  bool overlaps_transfers = false;
+  bool has_all_reduce = false;
+  // Otherwise it computes in float32 whatever a graph asks for.
+  bool has_reduced_precision = false;
 };
 
 // A back end: kernels, memory and the links to the other ranks. The host never sees its memory,
@@ -65,7 +70,7 @@ class Device {
   // The most that Reserve could take now.
   virtual absl::StatusOr<int64_t> FreeBytes() = 0;
 
-  // Makes the addresses below `end` valid and zero. Call it once, before any that follow.
+  // Makes the addresses below `end` valid and zero. Earlier routines become invalid.
   virtual absl::Status Reserve(Address end) = 0;
 
   // Both act after every earlier launch.

@@ -15,9 +15,10 @@ class Program;
 // their need for memory is known before any is taken.
 using Address = int64_t;
 
-// One micro-batch: the launch's samples from `first_sample` on.
+// A stage of one micro-batch: the launch's samples from `first_sample` on.
 struct RunProgram {
   const Program* program = nullptr;
+  Range nodes;  // All of them, unless the device overlaps transfers.
   int64_t first_sample = 0;
   Address weights = 0;
   Address sums = 0;
@@ -48,6 +49,13 @@ struct Exchange {
   std::vector<Transfer> receives;
 };
 
+// The library's own sum over all ranks, in place and in an order of its choice.
+struct AllReduce {
+  Address data = 0;
+  int64_t count = 0;
+  bool contributes = true;  // Otherwise this rank's data counts as zeros.
+};
+
 struct SgdOptions {
   float learning_rate = 0;
   float momentum = 0;
@@ -66,7 +74,7 @@ struct SgdUpdate {
 };
 
 struct Command {
-  using Work = std::variant<RunProgram, AddVectors, Exchange, SgdUpdate>;
+  using Work = std::variant<RunProgram, AddVectors, Exchange, AllReduce, SgdUpdate>;
 
   // A stream runs its commands in order: it is a thread on a CPU, a CUDA stream on a GPU.
   int stream = 0;

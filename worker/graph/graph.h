@@ -100,9 +100,13 @@ struct Node {
   bool relu = false;
 };
 
+// Of the operands of convolutions and matrix products. Weights and sums are always float32.
+enum class Precision { kFp32, kTf32, kBf16 };
+
 // The computation on one micro-batch, with every size fixed and the nodes in running order.
 struct Graph {
   int64_t samples = 0;
+  Precision precision = Precision::kFp32;
   std::vector<Value> values;
   std::vector<Node> nodes;
   ValueId logits = kNoValue;
@@ -124,5 +128,15 @@ struct Graph {
 
 // Multiply-adds of the forward pass, for one sample.
 int64_t ForwardMultiplyAdds(const Graph& graph);
+
+// A run of nodes, and the part of the sums that is complete after it.
+struct Stage {
+  Range nodes;
+  Range sums;
+};
+
+// Cuts a graph wherever `bucket_floats` more of its sums are complete. The backward pass completes
+// them from the end, so they can travel while it goes on.
+std::vector<Stage> CutIntoStages(const Graph& graph, int64_t bucket_floats);
 
 }  // namespace ddp

@@ -1,8 +1,8 @@
 ddp_library(ddp_train
-  SOURCES journal.cc open_device.cc output_folder.cc replica.cc safetensors.cc step_script.cc
-          trainer.cc workload.cc
+  SOURCES journal.cc open_device.cc output_folder.cc replica.cc safetensors.cc self_test.cc
+          step_script.cc trainer.cc workload.cc
   PUBLIC ddp_device
-  PRIVATE ddp_cpu nlohmann_json::nlohmann_json)
+  PRIVATE ddp_cpu nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
-add_executable(ddp-trainer daemon_link.cc main.cc)
+add_executable(ddp-trainer daemon_link.cc main.cc supervised.cc)
 target_link_libraries(ddp-trainer PRIVATE ddp_train)

@@ -30,18 +30,19 @@ int64_t PeakMemoryBytes() {
 
 }  // namespace
 
-Journal::Journal(std::string fingerprint, Send send) : send_(std::move(send)) {
+Journal::Journal(Send send) : send_(std::move(send)) {
   constexpr size_t kRoomForRecords = 4096;
   queue_.reserve(kRoomForRecords);
   draining_.reserve(kRoomForRecords);
   result_.set_format_version(kResultFormat);
-  result_.set_fingerprint(std::move(fingerprint));
 }
 
-absl::Status Journal::Begin(const std::string& output, const v1::TrainingPlan& plan) {
+absl::Status Journal::Begin(const std::string& output, const v1::TrainingPlan& plan,
+                            const std::string& fingerprint) {
   const std::lock_guard lock(mutex_);
   DDP_ASSIGN_OR_RETURN(folder_, OutputFolder::Claim(output));
   *result_.mutable_plan() = plan;
+  result_.set_fingerprint(fingerprint);
   v1::TrainerEvent event;
   *event.mutable_plan() = plan;
   send_(event);

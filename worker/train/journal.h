@@ -29,10 +29,11 @@ class Journal {
  public:
   using Send = std::function<void(const v1::TrainerEvent&)>;
 
-  Journal(std::string fingerprint, Send send);
+  explicit Journal(Send send);
 
   // Claims the output folder, and starts the clock.
-  absl::Status Begin(const std::string& output, const v1::TrainingPlan& plan);
+  absl::Status Begin(const std::string& output, const v1::TrainingPlan& plan,
+                     const std::string& fingerprint);
 
   // This is on the step's path. It only queues the record.
   void Record(const StepRecord& record);

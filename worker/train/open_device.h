@@ -3,11 +3,17 @@
 #include <memory>
 #include <string>
 
+#include "ddp/v1/cluster.pb.h"
 #include "worker/device/device.h"
+
+// The GPU library is ../lib/libddp_cuda.so from the program, or DDP_CUDA_LIBRARY.
 
 namespace ddp {
 
-absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int threads);
+// `name` is "cpu:THREADS" or "cuda:INDEX".
+absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const std::string& name);
+
+v1::GpuInventory TakeGpuInventory();
 
 // The device's numerics fingerprint, with this build of the engine.
 std::string FullFingerprint(const Device& device);

@@ -5,11 +5,10 @@
 #include <vector>
 
 #include "worker/device/device.h"
+#include "worker/train/step_script.h"
 #include "worker/train/workload.h"
 
 namespace ddp {
-
-enum class Phase { kTrain, kTest };
 
 // One rank's copy of the model on its device, with a routine for each size of batch that the job
 // will meet. The device and the workload must outlive it.
@@ -35,15 +34,20 @@ class Replica {
 
   int64_t weights_size() const { return std::ssize(workload_.model.initial_weights()); }
 
-  absl::Status PlanPhase(Phase phase, const Dataset& data, const Membership& membership);
+  using Passes = std::map<Key, Pass>;
+
+  // Takes as many streams as fit in memory. Their number changes no result.
+  absl::Status Plan(const Membership& membership);
+  absl::StatusOr<Passes> PlanPasses(const Membership& membership, int64_t micro_batch, int streams);
+  absl::StatusOr<Pass> PlanPass(Phase phase, StepRecipe recipe);
   absl::StatusOr<const Program*> ProgramFor(Phase phase, int64_t samples);
-  absl::Status Allocate();
+  absl::Status OutOfMemory(const Membership& membership, int64_t needed, int64_t free);
 
   Device& device_;
   const Workload& workload_;
-  std::vector<std::unique_ptr<Feed>> feeds_;
+  std::map<Phase, std::unique_ptr<Feed>> feeds_;
   std::map<Key, std::unique_ptr<Program>> programs_;
-  std::map<Key, Pass> passes_;
+  Passes passes_;
 };
 
 }  // namespace ddp

@@ -8,15 +8,23 @@
 
 namespace ddp {
 
+enum class Reduction {
+  kExact,
+  kRankTotals,  // Each rank adds all that it has, and sends one vector.
+  kAllReduce,   // The same, summed by the device's library.
+};
+
 struct StepRecipe {
   BatchSplit split;
   int rank = 0;
   int world_size = 1;
-  int streams = 1;
+  int streams = 1;  // For micro-batches.
   const Feed* feed = nullptr;
   // By micro-batch size, for every size in this rank's share.
   std::map<int64_t, const Program*> programs;
-  int64_t sums_size = 0;
+  // With several, stream 0 is kept for sums, which then travel while later stages run.
+  std::vector<Stage> stages;
+  Reduction reduction = Reduction::kExact;
   Address weights = 0;
   // Memory from here on is the script's own while it runs.
   Address scratch = 0;

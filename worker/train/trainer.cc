@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "common/text.h"
+#include "worker/train/open_device.h"
 #include "worker/train/replica.h"
 
 namespace ddp {
@@ -116,7 +117,8 @@ absl::Status RunJob(const v1::JobSpec& spec, const Membership& membership, Devic
     v1::TrainingPlan plan = workload.Plan();
     plan.set_workers(membership.size);
     plan.set_transport(transport);
-    DDP_RETURN_IF_ERROR(journal.Begin(spec.output(), plan));
+    plan.set_precision(device.traits().has_reduced_precision ? spec.precision() : "fp32");
+    DDP_RETURN_IF_ERROR(journal.Begin(spec.output(), plan, FullFingerprint(device)));
   }
   Trainer trainer(workload, *replica, device, leads ? &journal : nullptr);
   DDP_RETURN_IF_ERROR(trainer.Train());

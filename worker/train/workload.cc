@@ -1,5 +1,7 @@
 #include "worker/train/workload.h"
 
+#include "worker/graph/passes.h"
+
 namespace ddp {
 namespace {
 
@@ -38,6 +40,16 @@ absl::StatusOr<Workload> Workload::Load(const v1::JobSpec& spec) {
                                   : DefaultMicroBatch(spec.global_batch(), uses_per_weight);
   return Workload{spec,        std::move(model), std::move(train), std::move(test),
                   input_shape, schedule,         micro_batch};
+}
+
+absl::StatusOr<Graph> Workload::GraphFor(Phase phase, int64_t samples) const {
+  DDP_ASSIGN_OR_RETURN(Graph graph, model.Forward(samples, input_shape));
+  if (spec.precision() == "tf32") graph.precision = Precision::kTf32;
+  if (spec.precision() == "bf16") graph.precision = Precision::kBf16;
+  FuseRelus(graph);
+  phase == Phase::kTrain ? AppendLossAndGradients(graph, std::ssize(model.initial_weights()))
+                         : AppendLoss(graph);
+  return graph;
 }
 
 std::string Workload::ContentDigest() const {

@@ -9,10 +9,15 @@
 
 namespace ddp {
 
+enum class Phase { kTrain, kTest };
+
 // A job's files, read and checked against each other: all that defines its math.
 struct Workload {
   // `spec` has passed CheckJob.
   static absl::StatusOr<Workload> Load(const v1::JobSpec& spec);
+
+  // What a device runs for a micro-batch of this size.
+  absl::StatusOr<Graph> GraphFor(Phase phase, int64_t samples) const;
 
   // Equal on two workers if they read the same model and data.
   std::string ContentDigest() const;

@@ -12,7 +12,8 @@ namespace {
 constexpr int64_t kLongestSizeList = 64;
 
 Tensor List(std::vector<int64_t> integers) {
-  return {.shape = {std::ssize(integers)}, .integers = std::move(integers)};
+  const int64_t length = std::ssize(integers);
+  return {.shape = {length}, .integers = std::move(integers)};
 }
 
 // ONNX counts negative positions from the end.

@@ -1,0 +1,47 @@
+"""What the benchmarks share: running the PyTorch peer, and printing medians and ratios."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+STEPS_AN_EPOCH = 235
+
+Figures = dict[str, float]
+Runs = dict[str, list[Figures]]
+
+
+def run_peer(arguments: list[str], steps: int) -> Figures:
+    command = [sys.executable, *arguments, "--steps", str(steps)]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    if done.returncode != 0:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
+    figures: Figures = json.loads(done.stdout.splitlines()[-1])
+    return figures
+
+
+def spread(values: list[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def rates_of(runs: Runs, name: str) -> list[float]:
+    return [run["samples_per_second"] for run in runs[name]]
+
+
+def print_rates(runs: Runs) -> dict[str, float]:
+    """Returns each set-up's median."""
+    print("| Set-up | Samples a second: median (range) |\n|---|---|")
+    for name in runs:
+        print(f"| {name} | {spread(rates_of(runs, name), ',.0f')} |")
+    print()
+    return {name: statistics.median(rates_of(runs, name)) for name in runs}
+
+
+def print_ratio(runs: Runs, ours: str, other: str) -> None:
+    """Ratios are taken within a round, since a shared machine's speed drifts."""
+    pairs = zip(rates_of(runs, ours), rates_of(runs, other), strict=True)
+    print(f"{ours} against {other}: {spread([a / b for a, b in pairs], '.2f')} times")

@@ -1,0 +1,22 @@
+# A host stand-in for the NVIDIA calls that the CUDA back end makes. It checks wiring, says
+# nothing about a GPU, and is never installed.
+add_library(ddp_stand_in OBJECT
+  cublas.cc cudnn.cc cudnn_math.cc kernel_host.cc kernels_on_host.cc machine.cc nccl.cc runtime.cc)
+target_include_directories(ddp_stand_in SYSTEM PUBLIC ${DDP_CUDA_INCLUDES})
+find_package(Boost CONFIG REQUIRED COMPONENTS context)
+target_link_libraries(ddp_stand_in PUBLIC ddp_common Boost::context)
+
+add_library(ddp_cuda_stand_in MODULE)
+target_link_libraries(ddp_cuda_stand_in PRIVATE ddp_cuda_host ddp_stand_in)
+target_link_options(ddp_cuda_stand_in PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+
+add_library(ddp_nvml_stand_in MODULE nvml.cc)
+set_target_properties(ddp_nvml_stand_in PROPERTIES OUTPUT_NAME nvidia-ml SUFFIX .so.1)
+
+add_executable(ddp-stand-in-tests stand_in_test.cc)
+target_link_libraries(ddp-stand-in-tests PRIVATE ddp_cuda_host ddp_stand_in ddp_cpu GTest::gmock_main)
+
+set_target_properties(ddp_cuda_stand_in ddp_nvml_stand_in ddp-stand-in-tests PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}
+  RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+gtest_discover_tests(ddp-stand-in-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)

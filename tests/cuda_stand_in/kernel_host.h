@@ -1,0 +1,38 @@
+#pragma once
+
+// Lets a .cu file compile for the host. Include it first.
+
+#include <math.h>  // NOLINT(modernize-deprecated-headers): CUDA code uses the global names.
+
+#include <bit>
+#include <functional>
+#include <span>
+
+#include <cuda_runtime.h>
+
+// NOLINTBEGIN(bugprone-reserved-identifier): they are CUDA's names.
+#undef __shared__
+#define __shared__ static  // Blocks run one after another.
+#define cudaLaunchKernelEx stand_in::LaunchKernel
+
+inline uint3 threadIdx;
+inline uint3 blockIdx;
+inline dim3 blockDim;
+
+void __syncthreads();
+inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+// NOLINTEND(bugprone-reserved-identifier)
+
+namespace stand_in {
+
+cudaError_t LaunchGrid(const cudaLaunchConfig_t& config, std::span<const std::byte> arguments,
+                       std::function<void()> thread);
+
+template <typename Arguments>
+cudaError_t LaunchKernel(const cudaLaunchConfig_t* config, void (*kernel)(Arguments),
+                         const Arguments& arguments) {
+  return LaunchGrid(*config, std::as_bytes(std::span(&arguments, 1)), [=] { kernel(arguments); });
+}
+
+}  // namespace stand_in

@@ -1,0 +1,107 @@
+// A wiring check is worth only what it can catch.
+
+#include <unistd.h>
+
+#include "common/subprocess.h"
+#include "tests/support/helpers.h"
+#include "worker/cpu/lower.h"
+#include "worker/cuda/conv.h"
+#include "worker/cuda/gpu.h"
+#include "worker/cuda/lower.h"
+#include "worker/cuda/matmul.h"
+
+namespace ddp::cuda {
+namespace {
+
+TEST(BackEnds, HaveKernelsForTheSameOperators) {
+  std::vector<Op> on_cpu;
+  for (const auto& [op, lowering] : cpu::KernelTable()) on_cpu.push_back(op);
+  EXPECT_EQ(KernelTable(), on_cpu);
+  EXPECT_EQ(std::ssize(on_cpu), static_cast<int>(Op::kCount));
+}
+
+class StandIn : public ::testing::Test {
+ protected:
+  void SetUp() override { ASSERT_EQ(gpu_->Reserve(kFloats), absl::OkStatus()); }
+  void BeginCapture() { cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal); }
+  float* memory() const { return gpu_->memory(); }
+
+  // Joins a forked twin as rank 0 or 1.
+  static std::unique_ptr<NcclGroup> JoinTwin(int& rank) {
+    struct OneId : Mailbox {
+      void Send(int /*peer*/, const std::string& content) override {
+        WriteAll(pipe.write.get(), "", content).IgnoreError();
+      }
+      absl::StatusOr<std::string> Receive(int /*peer*/) override {
+        std::string id(sizeof(ncclUniqueId), '\0');
+        id.resize(read(pipe.read.get(), id.data(), id.size()));
+        return id;
+      }
+      Pipe pipe = Pipe::Create().value();
+    } mailbox;
+    rank = fork() == 0 ? 1 : 0;
+    setenv("DDP_STAND_IN_GPUS", "2", 1);
+    cudaSetDevice(rank);
+    return NcclGroup::Join({.rank = rank, .size = 2, .mailbox = &mailbox}).value();
+  }
+
+  static constexpr int64_t kFloats = 4096;
+  std::unique_ptr<Gpu> gpu_ = Gpu::Open(0).value();
+  cudaStream_t stream_ = gpu_->main_stream();
+};
+
+TEST_F(StandIn, RejectsHostMemoryAsDeviceMemoryAndTheReverse) {
+  std::vector<float> host(64);
+  EXPECT_DEATH(Launch(Add{host.data(), memory(), memory(), 64}, stream_), "host pointer");
+  const Matmul matmul = Matmul::Plan(gpu_->cublas(), {4, 4, 4}).value();
+  EXPECT_DEATH(
+      matmul.Run(stream_, host.data(), memory(), nullptr, memory(), memory()).IgnoreError(),
+      "not device memory");
+  EXPECT_DEATH(*static_cast<volatile float*>(memory()) = 1, "");
+}
+
+TEST_F(StandIn, RejectsAShortWorkspace) {
+  float* near_the_end = memory() + kFloats - 64;
+  const Matmul matmul = Matmul::Plan(gpu_->cublas(), {4, 4, 4}).value();
+  EXPECT_DEATH(
+      matmul.Run(stream_, memory(), memory(), nullptr, memory(), near_the_end).IgnoreError(),
+      "past the end");
+  const Lane lane = gpu_->LaneAt(0).value();
+  const CudnnConv conv = CudnnConv::Plan(lane.cudnn, {.window = {1, 1}, .samples = 1}).value();
+  EXPECT_DEATH(
+      conv.Run(lane.cudnn, memory(), memory(), nullptr, memory(), near_the_end).IgnoreError(),
+      "past the end");
+}
+
+TEST_F(StandIn, RejectsWhatACaptureForbids) {
+  EXPECT_DEATH((BeginCapture(), gpu_->Reserve(1).IgnoreError()), "during a capture");
+  EXPECT_DEATH((BeginCapture(), cudaStreamQuery(stream_)), "synchronisation during a capture");
+  cudaStream_t branch = gpu_->LaneAt(1)->stream;
+  Event fork;
+  ASSERT_EQ(CreateEvent(fork), absl::OkStatus());
+  const auto leave_a_branch_open = [&] {
+    BeginCapture();
+    cudaEventRecord(fork.get(), stream_);
+    cudaStreamWaitEvent(branch, fork.get(), 0);
+    cudaMemsetAsync(memory(), 0, 4, branch);
+    cudaGraph_t graph = nullptr;
+    cudaStreamEndCapture(stream_, &graph);
+  };
+  EXPECT_DEATH(leave_a_branch_open(), "did not rejoin");
+}
+
+TEST_F(StandIn, RejectsUnmatchedSends) {
+  const auto send_more_than_is_received = [&] {
+    int rank = 0;
+    const auto group = JoinTwin(rank);
+    group
+        ->Enqueue(rank == 0 ? Exchange{.sends = {{1, 0, 8}}} : Exchange{.receives = {{0, 0, 7}}},
+                  memory(), stream_)
+        .IgnoreError();
+    gpu_->AwaitIdle().IgnoreError();
+  };
+  EXPECT_DEATH(send_more_than_is_received(), "do not match");
+}
+
+}  // namespace
+}  // namespace ddp::cuda

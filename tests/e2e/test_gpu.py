@@ -1,0 +1,192 @@
+"""The CUDA back end: on real GPUs where there are any, and always against the host stand-in.
+
+A pass against the stand-in is a wiring check. It is no GPU result.
+"""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from harness import BIN, FOREVER, ROOT, ddpctl, summary, wait_for, write_idx
+from models import MODELS
+from oracle import assert_matches, assert_same_weights, prepare
+
+STAND_IN = BIN.parent / "tests" / "cuda_stand_in"
+LIBRARY = BIN.parent / "lib" / "libddp_cuda.so"
+CUDA = {"device": "cuda"}
+
+
+@pytest.fixture
+def stand_in(all_gpus, monkeypatch):
+    if not LIBRARY.exists():
+        pytest.skip("built without the CUDA toolkit")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("DDP_CUDA_LIBRARY", str(STAND_IN / "libddp_cuda_stand_in.so"))
+    monkeypatch.setenv("DDP_STAND_IN_GPUS", "3")
+
+
+@pytest.fixture(params=["stand_in", "real_gpu"])
+def gpus(request, all_gpus):
+    """How many ranks the tests may use."""
+    if request.param == "stand_in":
+        request.getfixturevalue("stand_in")
+        return 3
+    if not (LIBRARY.exists() and torch.cuda.is_available()):
+        pytest.skip("this host has no GPU")
+    return min(torch.cuda.device_count(), 3)
+
+
+def test_doctor_finds_every_kernel_in_agreement_with_the_cpu(gpus):
+    done = ddpctl("doctor", "--json")
+    tests = json.loads(done.stdout)["self_tests"]
+    assert len(tests) >= gpus
+    assert all(test["passed"] for test in tests), tests
+    assert "agrees with the CPU" in ddpctl("doctor", env={"CUDA_VISIBLE_DEVICES": "0"}).stdout
+
+
+def test_lenet_gives_one_result_on_any_number_of_ranks(gpus, job):
+    settings = {"epochs": 1}
+    job.train(1, {**settings, "device": "cpu"})
+    on_cpu = load_file(job.output / "model.safetensors")
+    results = [job.train(ranks, {**settings, **CUDA}) for ranks in [1, *range(1, gpus + 1)]]
+    assert all(summary(result) == summary(results[0]) for result in results)
+    assert results[-1]["plan"]["transport"] == ("NCCL" if gpus > 1 else "none")
+    torch.testing.assert_close(
+        load_file(job.output / "model.safetensors"), on_cpu, rtol=0, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["branching", "wide", "one_dimension", "same_padding", "random1"])
+def test_model_matches_pytorch_and_is_exact(gpus, tmp_path, name):
+    torch.manual_seed(0)
+    model, shape = MODELS[name]()
+    job, losses = prepare(tmp_path, model, shape)
+    expected = summary(job.train(1, {**CUDA, "micro_batch": 5}))
+    assert_matches(job, model, losses)
+    # "wide" has several buckets, which travel during the backward pass.
+    assert summary(job.train(min(gpus, 2), {**CUDA, "micro_batch": 5})) == expected
+
+
+@pytest.mark.parametrize("setting", ["precision=tf32", "precision=bf16", "reduction=fast"])
+def test_cheaper_arithmetic_stays_close(gpus, tmp_path, setting):
+    torch.manual_seed(0)
+    model, shape = MODELS["wide"]()
+    job, _ = prepare(tmp_path, model, shape)
+    exact = job.train(1, CUDA)
+    key, value = setting.split("=")
+    result = job.train(gpus, {**CUDA, key: value})
+    assert_same_weights(model, job.output, 2e-5 if key == "reduction" else 2e-3)
+    if value == "bf16":
+        assert result["weights_digest"] != exact["weights_digest"]
+
+
+def test_data_that_does_not_fit_is_streamed_to_the_same_result(stand_in, lenet):
+    settings = {**CUDA, "steps": 5, "global_batch": 24, "micro_batch": 5, "data.test": ""}
+    expected = lenet.train(2, settings)["weights_digest"]
+    smaller_than_the_data = {"DDP_STAND_IN_MEMORY": "30000000"}
+    assert lenet.train(2, settings, env=smaller_than_the_data)["weights_digest"] == expected
+
+
+def test_out_of_memory_names_a_micro_batch_that_fits(stand_in, job):
+    small = {"DDP_STAND_IN_MEMORY": "3000000"}
+    done = job.run(1, {**CUDA, "global_batch": 200, "micro_batch": 200}, env=small)
+    found = re.search(
+        r"needs [\d,]+ bytes, and [\d,]+ are free. It fits with micro_batch: (\d+)", done.stderr
+    )
+    assert found, done.stderr
+    assert not job.output.exists()
+    settings = {**CUDA, "global_batch": 200, "micro_batch": found[1], "steps": 1}
+    # With little memory there are fewer branches, and the same bits.
+    assert summary(job.train(1, settings, env=small)) == summary(job.train(1, settings))
+
+
+def test_local_auto_starts_a_worker_for_each_visible_gpu(stand_in, job):
+    done = job.run("auto", {"steps": 1}, env={"CUDA_VISIBLE_DEVICES": "0,2"})
+    assert "device: 2 \N{MULTIPLICATION SIGN} stand-in" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("environment", "reason"),
+    [
+        ({"DDP_STAND_IN_DRIVER": "11080"}, "the NVIDIA driver supports CUDA 11.8, but"),
+        ({"CUDA_VISIBLE_DEVICES": ""}, "CUDA_VISIBLE_DEVICES= leaves no GPU"),
+        ({"DDP_STAND_IN_GPUS": "1"}, "--local 2 needs a GPU a worker, and this host has 1"),
+        ({"DDP_CUDA_LIBRARY": "/no/libddp_cuda.so"}, "/no/libddp_cuda.so is missing"),
+    ],
+)
+def test_auto_says_why_it_fell_back_and_cuda_refuses(stand_in, job, environment, reason):
+    assert f"no GPU: {reason}" in job.run(2, {"steps": 1}, env=environment).stdout
+    assert f"device is cuda, but {reason}" in job.run(2, CUDA, env=environment).stderr
+
+
+def test_the_real_library_loads_or_names_what_it_lacks(stand_in, tmp_path):
+    def diagnose(library):
+        done = ddpctl("doctor", "--json", env={"DDP_CUDA_LIBRARY": str(library)})
+        return json.loads(done.stdout)["cuda"]
+
+    assert int(diagnose(LIBRARY)["cudnn"].split(".")[0]) >= 9
+    broken = tmp_path / "libddp_cuda.so"
+    broken.write_bytes(LIBRARY.read_bytes().replace(b"libnccl.so", b"libgone.so"))
+    assert re.search(r"libgone\.so.*Install that library", diagnose(broken)["problem"])
+
+
+def test_one_daemon_a_gpu_with_its_health(stand_in, cluster):
+    nvml = {"LD_LIBRARY_PATH": str(STAND_IN)}
+    uuid = cluster.start_worker("a", "--device", "cuda:1", env=nvml)["device"]["uuid"]
+    assert uuid == "GPU-02020202-0202-0202-0202-020202020202"
+    cluster.start_worker("twin", "--device", uuid, wait=False, stderr=subprocess.PIPE)
+    assert "another ddp-worker already owns cuda:1" in cluster.workers["twin"].stderr.read()
+    assert cluster.workers["twin"].wait() == 1
+    others = {cluster.start_worker(name)["device"]["uuid"] for name in "bc"}
+    assert len(others | {uuid}) == 3
+    health = "2.0 GB of 80.0 GB, 97% busy, 61°C, 2 ECC errors, Xid 79"
+    wait_for(lambda: health in cluster.run("workers").stdout, "NVML's readings")
+
+
+def test_a_fault_ends_the_trainer_but_not_the_daemon(stand_in, cluster, job):
+    cluster.start_worker("a", env={"DDP_STAND_IN_FAULT_AT": "3"})
+    error = cluster.await_end(cluster.submit(job))["error"]
+    assert "worker a" in error
+    assert "illegal memory access" in error
+    assert cluster.ask(*job.arguments({"steps": 2, "data.test": ""}))["state"] == "succeeded"
+
+
+def test_a_dead_peer_gives_an_abort_and_no_hang(stand_in, cluster, job):
+    cluster.start_workers("a", "b")
+    job_id = cluster.submit(job, {**FOREVER, "workers": 2})
+    cluster.await_progress(job_id)
+    survivor = cluster.trainer_of("a")
+    cluster.coordinator.send_signal(signal.SIGSTOP)  # Frozen, so only NCCL can tell the survivor.
+    cluster.trainer_of("b").kill()
+    wait_for(lambda: not survivor.is_running(), "the survivor to give up")
+    assert "lost the connection to a peer" in job.result()["error"]
+
+
+def test_the_bundle_is_small_and_runs_by_itself(stand_in, tmp_path):
+    subprocess.run([ROOT / "scripts" / "gpu-bundle", BIN.parent], check=True)
+    archive = BIN.parent / "ddp-gpu-bundle.tar.gz"
+    assert archive.stat().st_size < 48 * 2**20
+    with tarfile.open(archive) as bundle:
+        assert not [name for name in bundle.getnames() if "grpc" in name or "stand_in" in name]
+    subprocess.run(["tar", "-xzf", archive], cwd=tmp_path, check=True)
+    command = [sys.executable, "ddp-gpu-bundle/bench/gpu.py", "--rounds=0", "--precisions=fp32"]
+    small = tmp_path / "ddp-gpu-bundle" / "data"
+    write_few_test_samples(small)
+    done = subprocess.run(
+        [*command, "--set=global_batch=8"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "checks passed on: cuda, stand-in" in done.stdout, done.stderr
+
+
+def write_few_test_samples(folder):
+    """The stand-in would take a minute over all 10,000."""
+    write_idx(folder / "t10k-images-idx3-ubyte.gz", np.zeros((9, 28, 28), np.uint8))
+    write_idx(folder / "t10k-labels-idx1-ubyte.gz", np.zeros(9, np.uint8))

@@ -1,0 +1,83 @@
+#include "worker/cuda/cuda_device.h"
+
+#include "worker/cuda/feed.h"
+#include "worker/cuda/lower.h"
+#include "worker/cuda/routine.h"
+
+namespace ddp::cuda {
+namespace {
+
+constexpr int kBranches = 8;
+
+// Kept back for what the libraries and the graphs allocate on first use.
+constexpr int64_t kHeadroom = int64_t{768} << 20;
+
+class CudaDevice : public Device {
+ public:
+  CudaDevice(std::unique_ptr<Gpu> gpu, DeviceTraits traits)
+      : gpu_(std::move(gpu)), traits_(std::move(traits)) {}
+
+  const DeviceTraits& traits() const override { return traits_; }
+
+  absl::StatusOr<std::string> Join(const Membership& membership) override {
+    DDP_RETURN_IF_ERROR(gpu_->Connect(membership));
+    return membership.size == 1 ? "none" : "NCCL";
+  }
+
+  absl::StatusOr<std::unique_ptr<Program>> Compile(const Graph& graph) override {
+    DDP_ASSIGN_OR_RETURN(const Lane lane, gpu_->LaneAt(0));
+    return Lower(graph, lane.cudnn, gpu_->cublas());
+  }
+
+  absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Dataset& data,
+                                                 int64_t most_samples) override {
+    DDP_ASSIGN_OR_RETURN(const int64_t free, FreeBytes());
+    return CudaFeed::Open(*gpu_, data, most_samples, free);
+  }
+
+  absl::StatusOr<int64_t> FreeBytes() override {
+    size_t free = 0;
+    size_t total = 0;
+    DDP_CUDA(cudaMemGetInfo(&free, &total));
+    const int64_t headroom = std::min(kHeadroom, static_cast<int64_t>(total) / 8);
+    return std::max<int64_t>(static_cast<int64_t>(free) + reserved_bytes_ - headroom, 0);
+  }
+
+  absl::Status Reserve(Address end) override {
+    reserved_bytes_ = end * int64_t{sizeof(float)};
+    return gpu_->Reserve(end);
+  }
+
+  absl::Status Write(Address to, std::span<const float> values) override {
+    return gpu_->Copy(gpu_->memory() + to, values.data(), values.size_bytes());
+  }
+
+  absl::Status Read(Address from, std::span<float> values) override {
+    return gpu_->Copy(values.data(), gpu_->memory() + from, values.size_bytes());
+  }
+
+  absl::StatusOr<std::unique_ptr<Routine>> Record(const Script& script) override {
+    return RecordRoutine(*gpu_, script);
+  }
+
+  absl::StatusOr<Totals> Collect() override { return gpu_->Collect(); }
+
+ private:
+  std::unique_ptr<Gpu> gpu_;
+  DeviceTraits traits_;
+  int64_t reserved_bytes_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int index, DeviceTraits identity) {
+  DDP_ASSIGN_OR_RETURN(std::unique_ptr<Gpu> gpu, Gpu::Open(index));
+  identity.streams = kBranches;
+  identity.queue_depth = kQueueDepth;
+  identity.overlaps_transfers = true;
+  identity.has_all_reduce = true;
+  identity.has_reduced_precision = true;
+  return std::make_unique<CudaDevice>(std::move(gpu), std::move(identity));
+}
+
+}  // namespace ddp::cuda

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "worker/device/device.h"
+
+namespace ddp::cuda {
+
+// `identity` has the GPU's kind, description and fingerprint.
+absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int index, DeviceTraits identity);
+
+}  // namespace ddp::cuda

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <map>
+#include <memory>
+
+#include "worker/cuda/handles.h"
+#include "worker/cuda/nccl_group.h"
+#include "worker/cuda/program.h"
+
+namespace ddp::cuda {
+
+// Launches in flight. The host prepares one while the GPU runs the other, so whatever a launch
+// needs in pinned memory exists twice.
+inline constexpr int kQueueDepth = 2;
+
+// One GPU's streams, memory and communicator, and the launches in flight on it.
+class Gpu {
+ public:
+  using GraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+
+  static absl::StatusOr<std::unique_ptr<Gpu>> Open(int index);
+  ~Gpu() { Disconnect(); }
+
+  // Lane 0 is the main one: launches, copies and NCCL are ordered on it.
+  absl::StatusOr<Lane> LaneAt(int index);
+  cudaStream_t main_stream() const { return lanes_[0].stream.get(); }
+  cublasLtHandle_t cublas() const { return cublas_.get(); }
+
+  absl::Status Reserve(Address end);
+  float* memory() const { return static_cast<float*>(memory_.get()); }
+
+  // Zeroed.
+  absl::Status Allocate(DeviceMemory& memory, int64_t bytes);
+  // In either direction, after all earlier launches. Returns when the copy is complete.
+  absl::Status Copy(void* to, const void* from, int64_t bytes);
+
+  absl::Status Connect(const Membership& membership);
+  // Null without peers, and after a failure.
+  NcclGroup* nccl() const { return nccl_.get(); }
+
+  // Graphs belong to the communicator that they captured, and end with it.
+  std::map<const Routine*, GraphExec>& graphs() { return graphs_; }
+
+  // The kernel that ends a launch whose Totals are at `totals`.
+  Conclude Conclusion(Address totals) const;
+  // Which of the kQueueDepth copies the next launch uses.
+  int next_slot() const { return static_cast<int>(launched_ % kQueueDepth); }
+  absl::Status Launch(const Routine& routine);
+  absl::StatusOr<Totals> Collect();
+
+  absl::Status AwaitIdle();
+
+ private:
+  struct OwnedLane {
+    Stream stream;
+    Owned<cudnnHandle_t, cudnnDestroy> cudnn;
+  };
+  struct Pinned {
+    volatile int32_t aborted;
+    Outcome outcomes[kQueueDepth];
+  };
+
+  Pinned& pinned() const { return *static_cast<Pinned*>(pinned_.get()); }
+  // Waits for `query`, and aborts the communicator if that fails meanwhile.
+  absl::Status Await(const std::function<cudaError_t()>& query);
+  void Disconnect();
+
+  std::deque<OwnedLane> lanes_;
+  Owned<cublasLtHandle_t, cublasLtDestroy> cublas_;
+  DeviceMemory memory_;
+  DeviceMemory outcome_;
+  PinnedMemory pinned_;
+  void* pinned_on_device_ = nullptr;
+  std::array<Event, kQueueDepth> finished_;
+  int64_t launched_ = 0;
+  int64_t collected_ = 0;
+  std::unique_ptr<NcclGroup> nccl_;
+  absl::Status nccl_failure_;
+  std::map<const Routine*, GraphExec> graphs_;
+};
+
+}  // namespace ddp::cuda

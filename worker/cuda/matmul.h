@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+
+#include "worker/cuda/handles.h"
+#include "worker/graph/graph.h"
+
+namespace ddp::cuda {
+
+// out[rows][columns] = left[rows][depth] times right[depth][columns], all row-major.
+struct MatmulProblem {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t depth = 0;
+  bool left_transposed = false;
+  bool right_transposed = false;
+  Precision precision = Precision::kFp32;  // With kBf16, `left` and `right` are bfloat16.
+  bool bias = false;                       // One a column.
+  bool relu = false;
+};
+
+class Matmul {
+ public:
+  // Takes the heuristic's first algorithm within a fixed workspace.
+  static absl::StatusOr<Matmul> Plan(cublasLtHandle_t handle, const MatmulProblem& problem);
+
+  int64_t workspace_bytes() const { return static_cast<int64_t>(choice_.workspaceSize); }
+
+  // Every pointer is 256-byte aligned, as the heuristic assumes.
+  absl::Status Run(cudaStream_t stream, const void* left, const void* right, const float* bias,
+                   float* out, void* workspace) const;
+
+ private:
+  using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+
+  struct Parts {
+    Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation;
+    Layout a, b, d;
+  };
+
+  absl::Status Describe(const MatmulProblem& problem);
+
+  template <typename T>
+  absl::Status Set(cublasLtMatmulDescAttributes_t attribute, const T& value) const;
+
+  cublasLtHandle_t handle_ = nullptr;
+  std::shared_ptr<Parts> parts_ = std::make_shared<Parts>();
+  cublasLtMatmulHeuristicResult_t choice_ = {};
+};
+
+}  // namespace ddp::cuda

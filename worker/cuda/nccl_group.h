@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "worker/collective/membership.h"
+#include "worker/cuda/errors.h"
+#include "worker/device/script.h"
+
+namespace ddp::cuda {
+
+// Polls until `poll` says true or fails. Nothing here blocks in a library, where a dead peer
+// would hold it for ever.
+absl::Status PollUntil(const std::function<absl::StatusOr<bool>()>& poll);
+
+// A non-blocking NCCL communicator for one generation.
+class NcclGroup {
+ public:
+  // Every rank must call it, with its GPU current.
+  static absl::StatusOr<std::unique_ptr<NcclGroup>> Join(const Membership& membership);
+
+  // Aborts whatever is in flight. NCCL waits here for the graphs that captured this communicator,
+  // so destroy those first.
+  ~NcclGroup();
+
+  // Both return once the work is on `stream`. `memory` is what the addresses count from.
+  absl::Status Enqueue(const Exchange& exchange, float* memory, cudaStream_t stream);
+  absl::Status Enqueue(const AllReduce& reduce, float* memory, cudaStream_t stream);
+
+  // Fails once the communicator has. Otherwise says whether it is ready for another call.
+  absl::StatusOr<bool> Poll();
+
+ private:
+  absl::Status AwaitReady() {
+    return PollUntil([this] { return Poll(); });
+  }
+
+  ncclComm_t communicator_ = nullptr;
+};
+
+}  // namespace ddp::cuda

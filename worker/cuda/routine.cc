@@ -1,0 +1,121 @@
+#include "worker/cuda/routine.h"
+
+#include "worker/cuda/feed.h"
+
+namespace ddp::cuda {
+namespace {
+
+class CudaRoutine : public Routine {
+ public:
+  CudaRoutine(Gpu& gpu, const CudaFeed& feed) : gpu_(gpu), feed_(feed) {}
+  ~CudaRoutine() override { gpu_.graphs().erase(this); }
+
+  absl::Status Launch(std::span<const int64_t> samples) override {
+    DDP_RETURN_IF_ERROR(feed_.Select(samples));
+    return gpu_.Launch(*this);
+  }
+
+ private:
+  Gpu& gpu_;
+  const CudaFeed& feed_;
+};
+
+// Puts a script's commands on their streams, for real or into a capture.
+class Issuer {
+ public:
+  Issuer(Gpu& gpu, const Script& script)
+      : gpu_(gpu), script_(script), source_(static_cast<const CudaFeed*>(script.feed)->source()) {}
+
+  // Creates all that Issue needs, since a capture allows no allocation.
+  absl::Status Prepare() {
+    DDP_ASSIGN_OR_RETURN(lanes_[0], gpu_.LaneAt(0));
+    for (const Command& command : script_.commands) {
+      DDP_ASSIGN_OR_RETURN(lanes_[command.stream], gpu_.LaneAt(command.stream));
+      for (const int earlier : command.after) DDP_RETURN_IF_ERROR(CreateEvent(finished_[earlier]));
+    }
+    return CreateEvent(handover_);
+  }
+
+  absl::Status Issue(bool update) {
+    const cudaStream_t main = gpu_.main_stream();
+    for (const auto& [index, lane] : lanes_) DDP_RETURN_IF_ERROR(Order(main, lane.stream));
+    const SgdUpdate* sgd = nullptr;
+    for (int index = 0; index < std::ssize(script_.commands); ++index) {
+      const Command& command = script_.commands[index];
+      const Lane lane = lanes_[command.stream];
+      for (const int earlier : command.after)
+        DDP_CUDA(cudaStreamWaitEvent(lane.stream, finished_[earlier].get(), 0));
+      DDP_RETURN_IF_ERROR(
+          std::visit([&](const auto& work) { return Do(work, lane); }, command.work));
+      if (finished_.contains(index)) DDP_CUDA(cudaEventRecord(finished_[index].get(), lane.stream));
+      if (update) sgd = std::get_if<SgdUpdate>(&command.work);
+    }
+    for (const auto& [index, lane] : lanes_) DDP_RETURN_IF_ERROR(Order(lane.stream, main));
+    const Conclude conclusion = gpu_.Conclusion(script_.totals);
+    DDP_CUDA(Launch(conclusion, main));
+    if (sgd == nullptr) return absl::OkStatus();
+    const SgdOptions& options = sgd->options;
+    DDP_CUDA(Launch(Sgd{conclusion.outcome, At(sgd->sums), At(sgd->weights), At(sgd->velocity),
+                        static_cast<int32_t>(sgd->count), options.nesterov, sgd->samples,
+                        options.learning_rate, options.momentum, options.weight_decay},
+                    main));
+    return absl::OkStatus();
+  }
+
+ private:
+  float* At(Address address) const { return gpu_.memory() + address; }
+
+  absl::Status Order(cudaStream_t first, cudaStream_t second) {
+    if (first == second) return absl::OkStatus();
+    DDP_CUDA(cudaEventRecord(handover_.get(), first));
+    DDP_CUDA(cudaStreamWaitEvent(second, handover_.get(), 0));
+    return absl::OkStatus();
+  }
+
+  absl::Status Do(const RunProgram& run, Lane lane) {
+    return static_cast<const CudaProgram*>(run.program)->Enqueue(run, gpu_.memory(), source_, lane);
+  }
+  absl::Status Do(const AddVectors& add, Lane lane) {
+    DDP_CUDA(Launch(Add{At(add.left), At(add.right), At(add.out), add.count}, lane.stream));
+    return absl::OkStatus();
+  }
+  // It is a script's last command, and Issue puts it after the conclusion.
+  static absl::Status Do(const SgdUpdate& /*update*/, Lane /*lane*/) { return absl::OkStatus(); }
+
+  template <typename Collective>
+  absl::Status Do(const Collective& collective, Lane lane) {
+    if (gpu_.nccl() == nullptr) return PeerLost("the communicator was aborted");
+    return gpu_.nccl()->Enqueue(collective, gpu_.memory(), lane.stream);
+  }
+
+  Gpu& gpu_;
+  const Script& script_;
+  SampleSource source_;
+  std::map<int, Lane> lanes_;
+  std::map<int, Event> finished_;
+  Event handover_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Routine>> RecordRoutine(Gpu& gpu, const Script& script) {
+  Issuer issuer(gpu, script);
+  DDP_RETURN_IF_ERROR(issuer.Prepare());
+  // The libraries load kernels and connect to peers on first use, which a capture forbids.
+  DDP_RETURN_IF_ERROR(issuer.Issue(/*update=*/false));
+  DDP_RETURN_IF_ERROR(gpu.AwaitIdle());
+
+  // Thread-local, because NCCL's own threads go on making calls.
+  DDP_CUDA(cudaStreamBeginCapture(gpu.main_stream(), cudaStreamCaptureModeThreadLocal));
+  const absl::Status issued = issuer.Issue(/*update=*/true);
+  Owned<cudaGraph_t, cudaGraphDestroy> graph;
+  const cudaError_t captured = cudaStreamEndCapture(gpu.main_stream(), Into(graph));
+  DDP_RETURN_IF_ERROR(issued);
+  DDP_RETURN_IF_ERROR(ToStatus(captured, "cudaStreamEndCapture"));
+
+  auto routine = std::make_unique<CudaRoutine>(gpu, *static_cast<const CudaFeed*>(script.feed));
+  DDP_CUDA(cudaGraphInstantiate(Into(gpu.graphs()[routine.get()]), graph.get(), 0));
+  return routine;
+}
+
+}  // namespace ddp::cuda
