@@ -44,6 +44,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--channels-last", action="store_true")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument(
+        "--announce", action="store_true", help="rank 1 prints its pid after a step"
+    )
     parser.add_argument("--cuda", action="store_true")
     parser.add_argument("--cuda-graph", action="store_true", help="capture the whole step")
     return parser.parse_args()
@@ -116,6 +119,9 @@ def main() -> None:
             loss = step(batches[number % len(batches)])
         return loss.item()  # Waits for a GPU.
 
+    train(1)
+    if options.announce and rank == 1:
+        print(os.getpid(), flush=True)
     train(WARM_UP_STEPS)
     start = time.perf_counter()
     loss = train(options.steps)

@@ -2,9 +2,13 @@
 
 #include <iostream>
 
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
+
 #include "client/coordinator_client.h"
 #include "client/describe.h"
 #include "common/json.h"
+#include "common/text.h"
 
 namespace ddp {
 namespace {
@@ -12,6 +16,14 @@ namespace {
 absl::StatusOr<CoordinatorClient> Connect(const CommandLine& line) {
   DDP_ASSIGN_OR_RETURN(const Endpoint endpoint, CoordinatorOf(line));
   return CoordinatorClient(endpoint);
+}
+
+int PrintState(const CommandLine& line, const v1::Job& job) {
+  Print(line, job,
+        Printable(absl::StrCat("job ", job.id(), " ", v1::Job::State_Name(job.state()),
+                               job.waiting_for().empty() ? "" : ": it needs ", job.waiting_for())) +
+            "\n");
+  return 0;
 }
 
 }  // namespace
@@ -70,7 +82,45 @@ absl::StatusOr<int> Cancel(const CommandLine& line) {
   DDP_RETURN_IF_ERROR(client.Cancel(line.job_id).status());
   DDP_ASSIGN_OR_RETURN(const v1::Job job,
                        client.Watch(line.job_id, [](const v1::JobUpdate&) { return true; }));
-  Print(line, job, absl::StrCat("job ", job.id(), " ", v1::Job::State_Name(job.state()), "\n"));
+  return PrintState(line, job);
+}
+
+absl::StatusOr<int> Scale(const CommandLine& line) {
+  const std::vector<std::string> ends = absl::StrSplit(line.workers, '-');
+  int least = 0;
+  int most = 0;
+  if (ends.size() > 2 || !absl::SimpleAtoi(ends.front(), &least) ||
+      !absl::SimpleAtoi(ends.back(), &most)) {
+    return BadInput(Quoted(line.workers), " is not a number of workers. Write it like 4 or 2-8.");
+  }
+  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, Connect(line));
+  DDP_ASSIGN_OR_RETURN(const v1::Job job, client.Scale(line.job_id, least, most));
+  return PrintState(line, job);
+}
+
+absl::StatusOr<int> Pause(const CommandLine& line) {
+  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, Connect(line));
+  DDP_RETURN_IF_ERROR(client.Pause(line.job_id).status());
+  const auto until_paused = [](const v1::JobUpdate& update) {
+    return update.job().state() != v1::Job::paused;
+  };
+  DDP_ASSIGN_OR_RETURN(const v1::Job job, client.Watch(line.job_id, until_paused));
+  return PrintState(line, job);
+}
+
+absl::StatusOr<int> Resume(const CommandLine& line) {
+  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, Connect(line));
+  DDP_ASSIGN_OR_RETURN(const v1::Job job, client.Resume(line.job_id));
+  return PrintState(line, job);
+}
+
+absl::StatusOr<int> Drain(const CommandLine& line) {
+  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, Connect(line));
+  DDP_ASSIGN_OR_RETURN(const v1::Worker worker, client.Drain(line.worker_name, line.undo));
+  Print(line, worker,
+        Printable(
+            absl::StrCat("worker ", worker.name(), " ", v1::Worker::State_Name(worker.state()))) +
+            "\n");
   return 0;
 }
 

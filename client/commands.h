@@ -22,6 +22,10 @@ struct CommandLine {
   bool detach = false;
   std::string job_id;
   bool follow = false;
+  bool resume = false;
+  std::string workers;  // "4" or "2-8".
+  std::string worker_name;
+  bool undo = false;
 };
 
 // Prints `message` if JSON was asked for, otherwise `words`.
@@ -37,6 +41,10 @@ absl::StatusOr<int> ShowJobs(const CommandLine& line);
 absl::StatusOr<int> ShowWorkers(const CommandLine& line);
 absl::StatusOr<int> ShowLogs(const CommandLine& line);
 absl::StatusOr<int> Cancel(const CommandLine& line);
+absl::StatusOr<int> Scale(const CommandLine& line);
+absl::StatusOr<int> Pause(const CommandLine& line);
+absl::StatusOr<int> Resume(const CommandLine& line);
+absl::StatusOr<int> Drain(const CommandLine& line);
 absl::StatusOr<int> Doctor(const CommandLine& line);
 
 }  // namespace ddp

@@ -1,6 +1,11 @@
 #include "client/coordinator_client.h"
 
+#include <iostream>
+#include <thread>
+
+#include "common/digest.h"
 #include "common/rpc.h"
+#include "common/stopwatch.h"
 #include "common/text.h"
 #include "ddp/v1/job_service.grpc.pb.h"
 
@@ -9,6 +14,7 @@ namespace {
 
 using Jobs = v1::JobService;
 
+constexpr auto kRetryPause = std::chrono::milliseconds(100);
 constexpr auto kCallTimeout = std::chrono::seconds(10);
 
 absl::Status Explain(const grpc::Status& status, const Endpoint& coordinator) {
@@ -30,8 +36,8 @@ Request About(const std::string& id) {
 
 }  // namespace
 
-CoordinatorClient::CoordinatorClient(const Endpoint& coordinator)
-    : coordinator_(coordinator), channel_(DialCoordinator(coordinator)) {}
+CoordinatorClient::CoordinatorClient(const Endpoint& coordinator, double patience)
+    : coordinator_(coordinator), patience_(patience), channel_(DialCoordinator(coordinator)) {}
 
 template <typename Service, typename Method, typename Request, typename Response>
 absl::StatusOr<Response> CoordinatorClient::Call(Method method, const Request& request,
@@ -46,7 +52,46 @@ absl::StatusOr<Response> CoordinatorClient::Call(Method method, const Request& r
 absl::StatusOr<v1::Job> CoordinatorClient::Submit(const v1::JobSpec& spec) const {
   v1::SubmitJobRequest request;
   *request.mutable_spec() = spec;
-  return Call<Jobs>(&Jobs::Stub::SubmitJob, request, v1::Job());
+  request.set_request_id(absl::StrCat(absl::Hex(RandomBits()), absl::Hex(RandomBits())));
+  DDP_RETURN_IF_ERROR(Status().status());  // One that was never there is not worth waiting for.
+  while (true) {
+    absl::StatusOr<v1::Job> job = Call<Jobs>(&Jobs::Stub::SubmitJob, request, v1::Job());
+    if (!absl::IsUnavailable(job.status())) return job;
+    DDP_RETURN_IF_ERROR(AwaitReturn("submitting; `ddpctl jobs` will show whether the job arrived"));
+  }
+}
+
+absl::Status CoordinatorClient::AwaitReturn(const std::string& during) const {
+  const std::string news =
+      absl::StrCat("lost the coordinator at ", coordinator_.ToString(), " while ", during);
+  if (patience_ > 0) std::cerr << news << "; waiting for it to return\n";
+  for (const Stopwatch watch; watch.Seconds() < patience_;
+       std::this_thread::sleep_for(kRetryPause)) {
+    if (Status().ok()) return absl::OkStatus();
+  }
+  return absl::UnavailableError(news + ".");
+}
+
+absl::StatusOr<v1::Job> CoordinatorClient::Scale(const std::string& id, int least, int most) const {
+  auto request = About<v1::ScaleJobRequest>(id);
+  request.mutable_workers()->set_min(least);
+  request.mutable_workers()->set_max(most);
+  return Call<Jobs>(&Jobs::Stub::ScaleJob, request, v1::Job());
+}
+
+absl::StatusOr<v1::Job> CoordinatorClient::Pause(const std::string& id) const {
+  return Call<Jobs>(&Jobs::Stub::PauseJob, About<v1::PauseJobRequest>(id), v1::Job());
+}
+
+absl::StatusOr<v1::Job> CoordinatorClient::Resume(const std::string& id) const {
+  return Call<Jobs>(&Jobs::Stub::ResumeJob, About<v1::ResumeJobRequest>(id), v1::Job());
+}
+
+absl::StatusOr<v1::Worker> CoordinatorClient::Drain(const std::string& name, bool undo) const {
+  v1::DrainWorkerRequest request;
+  request.set_name(Printable(name));
+  request.set_undo(undo);
+  return Call<v1::ClusterService>(&v1::ClusterService::Stub::DrainWorker, request, v1::Worker());
 }
 
 absl::StatusOr<v1::Job> CoordinatorClient::Get(const std::string& id) const {
@@ -68,20 +113,29 @@ absl::StatusOr<v1::ClusterStatus> CoordinatorClient::Status() const {
 
 absl::StatusOr<v1::Job> CoordinatorClient::Watch(
     const std::string& id, const std::function<bool(const v1::JobUpdate&)>& on_update) const {
-  DDP_RETURN_IF_ERROR(Get(id).status());  // Unlike the stream, this has a deadline.
-  grpc::ClientContext context;
-  const auto stream = Jobs::NewStub(channel_)->WatchJob(&context, About<v1::WatchJobRequest>(id));
-  v1::Job job;
-  for (v1::JobUpdate update; stream->Read(&update);) {
-    job = update.job();
-    if (on_update(update)) continue;
-    context.TryCancel();
-    stream->Finish();
-    return job;
+  DDP_ASSIGN_OR_RETURN(v1::Job job, Get(id));  // Unlike the stream, this has a deadline.
+  const double submit_time = job.submit_time();
+  for (double seen_until = 0;;) {
+    grpc::ClientContext context;
+    const auto stream = Jobs::NewStub(channel_)->WatchJob(&context, About<v1::WatchJobRequest>(id));
+    const double repeats_until = seen_until;  // A new stream begins with the whole log.
+    bool wanted = true;
+    for (v1::JobUpdate update; wanted && stream->Read(&update);) {
+      auto& log = *update.mutable_log();
+      if (!log.empty()) seen_until = log.rbegin()->time();
+      while (!log.empty() && log[0].time() <= repeats_until) log.erase(log.begin());
+      job = update.job();
+      wanted = job.submit_time() == submit_time && on_update(update);
+    }
+    if (!wanted) context.TryCancel();
+    const absl::Status ending = FromGrpc(stream->Finish());
+    if (absl::IsNotFound(ending) || job.submit_time() != submit_time) {
+      return absl::NotFoundError(absl::StrCat("the coordinator came back without job ", id,
+                                              ". Start it with its earlier --state."));
+    }
+    if (!wanted || ending.ok()) return job;
+    DDP_RETURN_IF_ERROR(AwaitReturn("watching job " + id));
   }
-  if (stream->Finish().ok()) return job;
-  return absl::UnavailableError(absl::StrCat("lost the coordinator at ", coordinator_.ToString(),
-                                             " while watching job ", id, "."));
 }
 
 }  // namespace ddp

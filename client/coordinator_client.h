@@ -15,11 +15,16 @@ namespace ddp {
 // The coordinator's API, with errors worded for people. Thread-safe.
 class CoordinatorClient {
  public:
-  explicit CoordinatorClient(const Endpoint& coordinator);
+  // Submit and Watch wait up to `patience` for a coordinator that went away to come back.
+  explicit CoordinatorClient(const Endpoint& coordinator, double patience = 600);
 
   absl::StatusOr<v1::Job> Submit(const v1::JobSpec& spec) const;
   absl::StatusOr<v1::Job> Get(const std::string& id) const;
   absl::StatusOr<v1::Job> Cancel(const std::string& id) const;
+  absl::StatusOr<v1::Job> Scale(const std::string& id, int least, int most) const;
+  absl::StatusOr<v1::Job> Pause(const std::string& id) const;
+  absl::StatusOr<v1::Job> Resume(const std::string& id) const;
+  absl::StatusOr<v1::Worker> Drain(const std::string& name, bool undo) const;
   absl::StatusOr<v1::ListJobsResponse> List() const;
   absl::StatusOr<v1::ClusterStatus> Status() const;
 
@@ -31,7 +36,10 @@ class CoordinatorClient {
   template <typename Service, typename Method, typename Request, typename Response>
   absl::StatusOr<Response> Call(Method method, const Request& request, Response response) const;
 
+  absl::Status AwaitReturn(const std::string& during) const;
+
   Endpoint coordinator_;
+  double patience_;
   std::shared_ptr<grpc::Channel> channel_;
 };
 

@@ -89,6 +89,15 @@ std::string DescribeDevices(const v1::Job& job) {
   return text;
 }
 
+std::string DescribeTimes(const v1::RankTimes& times) {
+  const double total = times.compute_seconds() + times.load_seconds() + times.wait_seconds();
+  if (total == 0) return "";
+  return absl::StrFormat(", %s a step; %.0f%% computing, %.0f%% loading data, %.0f%% waiting",
+                         Count(times.micro_batches(), "micro-batch"),
+                         100 * times.compute_seconds() / total, 100 * times.load_seconds() / total,
+                         100 * times.wait_seconds() / total);
+}
+
 std::string DescribeHealth(const v1::GpuHealth& health) {
   Row parts;
   if (health.has_memory_used_bytes()) {
@@ -124,7 +133,8 @@ std::string DescribePlan(const v1::Job& job) {
   return Line(job.spec().name(), ": ", Count(plan.parameters(), "parameter"), ", ",
               Count(plan.train_samples(), "training sample"), ", ",
               Count(plan.total_steps(), "step")) +
-         Line(DescribeSplit(plan)) + DescribeDevices(job);
+         Line(DescribeSplit(plan)) + DescribeDevices(job) +
+         (plan.first_step() > 0 ? Line("continuing after step ", plan.first_step()) : "");
 }
 
 std::string ProgressLine(const v1::Job& job) {
@@ -154,7 +164,8 @@ std::string DescribeJob(const v1::Job& job) {
   if (!job.waiting_for().empty()) text += Line("waiting for ", job.waiting_for());
   if (job.has_plan()) text += DescribePlan(job);
   for (const v1::Member& member : job.members()) {
-    text += Line("  rank ", member.rank(), ": ", member.worker(), " on ", member.host());
+    text += Line("  rank ", member.rank(), ": ", member.worker(), " on ", member.host(),
+                 DescribeTimes(member.times()));
   }
   if (job.state() == v1::Job::succeeded) return text + DescribeResult(job);
   if (job.has_progress()) text += Line(ProgressLine(job));

@@ -26,6 +26,18 @@ class Parser {
         .add_option("JOB", line_.job_id, "A job's id");
     Add("jobs", "List the jobs", ShowJobs);
     Add("workers", "List the workers", ShowWorkers);
+    CLI::App& scale = Add("scale", "Change a job's number of workers", Scale);
+    scale.add_option("JOB", line_.job_id, "A job's id")->required();
+    scale.add_option("WORKERS", line_.workers, "A number, or a range such as 2-8")->required();
+    Add("pause", "Checkpoint a job and free its workers", Pause)
+        .add_option("JOB", line_.job_id, "A job's id")
+        ->required();
+    Add("resume", "Continue a paused job", Resume)
+        .add_option("JOB", line_.job_id, "A job's id")
+        ->required();
+    CLI::App& drain = Add("drain", "Move work off a worker, and keep it off", Drain);
+    drain.add_option("WORKER", line_.worker_name, "A worker's name")->required();
+    drain.add_flag("--undo", line_.undo, "Let a drained or quarantined worker work again");
     Add("doctor", "Check this host's GPUs and their libraries", Doctor);
     CLI::App& logs = Add("logs", "Print a job's log", ShowLogs);
     logs.add_option("JOB", line_.job_id, "A job's id")->required();
@@ -69,6 +81,7 @@ class Parser {
                     "Threads for each local worker (default: its share of the cores)")
         ->check(CLI::Range(1, 1024))
         ->needs(local);
+    submit.add_flag("--resume", line_.resume, "Continue from the checkpoints in the job's output");
     submit.add_flag("--detach", line_.detach, "Return once the job is queued")->excludes(local);
   }
 

@@ -29,7 +29,12 @@ int Columns(int fd) {
 
 ProgressView::ProgressView(int fd) : fd_(fd), terminal_(IsCapableTerminal(fd)) {}
 
-void ProgressView::Show(const v1::Job& job) {
+void ProgressView::Show(const v1::Job& job,
+                        const google::protobuf::RepeatedPtrField<v1::LogLine>& log) {
+  for (const v1::LogLine& line : log) {
+    const bool is_news = plan_shown_ && !line.has_rank() && line.time() != job.end_time();
+    if (is_news || line.text().starts_with("warning: ")) Write(Printable(line.text()) + "\n");
+  }
   if (std::exchange(waiting_for_, job.waiting_for()) != job.waiting_for() &&
       !waiting_for_.empty()) {
     Write(Printable(absl::StrCat("job ", job.id(), " is waiting for ", waiting_for_)) + "\n");

@@ -14,7 +14,8 @@ class ProgressView {
   // Erases the bar.
   ~ProgressView() { Write(""); }
 
-  void Show(const v1::Job& job);
+  // Of `log`, it shows warnings, and what the coordinator says once training has begun.
+  void Show(const v1::Job& job, const google::protobuf::RepeatedPtrField<v1::LogLine>& log);
 
  private:
   void DrawBar(const v1::Job& job);

@@ -49,7 +49,7 @@ class Interruption {
 // --local decides the number of workers, unless --set says otherwise.
 absl::StatusOr<v1::JobSpec> SpecForLocal(const CommandLine& line, int64_t local) {
   std::vector<std::string> overrides = line.overrides;
-  overrides.insert(overrides.begin(), absl::StrCat("workers=", local));
+  overrides.insert(overrides.begin(), absl::StrCat("workers={min: 1, max: ", local, "}"));
   DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(line.job_file, overrides));
   if (spec.workers().min() > local) {
     return BadInput("the job asks for ", Count(spec.workers().min(), "worker"),
@@ -58,14 +58,23 @@ absl::StatusOr<v1::JobSpec> SpecForLocal(const CommandLine& line, int64_t local)
   return spec;
 }
 
+bool EnoughWorkers(const CoordinatorClient& client, const v1::Job& job) {
+  const auto workers = client.Status().value_or(v1::ClusterStatus()).workers();
+  const auto usable = [](const v1::Worker& worker) {
+    return worker.state() == v1::Worker::idle || worker.state() == v1::Worker::busy;
+  };
+  return std::count_if(workers.begin(), workers.end(), usable) >= job.spec().workers().min();
+}
+
 absl::StatusOr<v1::Job> Follow(const CoordinatorClient& client, const std::string& id, int fd,
-                               const std::string& why_cpu) {
+                               const std::string& why_cpu, bool local) {
   ProgressView view(fd);
   return client.Watch(id, [&](const v1::JobUpdate& update) {
     v1::Job job = update.job();
     if (!why_cpu.empty() && job.members_size() > 0) job.mutable_members(0)->set_why_cpu(why_cpu);
-    view.Show(job);
-    return true;
+    view.Show(job, update.log());
+    // Nobody will start another worker for a private cluster.
+    return !local || job.state() != v1::Job::waiting || EnoughWorkers(client, job);
   });
 }
 
@@ -82,8 +91,10 @@ absl::StatusOr<int> Submit(const CommandLine& line) {
     DDP_ASSIGN_OR_RETURN(spec, SpecForLocal(line, std::ssize(plan.worker_flags)));
     DDP_ASSIGN_OR_RETURN(local, LocalCluster::Start(plan));
   }
+  if (line.resume) spec.set_resume(true);
   DDP_ASSIGN_OR_RETURN(const Endpoint endpoint, local ? local->coordinator() : CoordinatorOf(line));
-  const CoordinatorClient client(endpoint);
+  const CoordinatorClient client =
+      local ? CoordinatorClient(endpoint, /*patience=*/0) : CoordinatorClient(endpoint);
   if (local) DDP_RETURN_IF_ERROR(local->AwaitWorkers(client));
 
   DDP_ASSIGN_OR_RETURN(v1::Job job, interruption.Submit(client, spec));
@@ -96,8 +107,10 @@ absl::StatusOr<int> Submit(const CommandLine& line) {
   // With --json, standard output holds one object and nothing else.
   std::ostream& narration = line.json ? std::cerr : std::cout;
   if (!local) narration << "submitted job " << job.id() << "; Ctrl-C cancels it" << std::endl;
-  DDP_ASSIGN_OR_RETURN(
-      job, Follow(client, job.id(), line.json ? STDERR_FILENO : STDOUT_FILENO, plan.why_cpu));
+  DDP_ASSIGN_OR_RETURN(job, Follow(client, job.id(), line.json ? STDERR_FILENO : STDOUT_FILENO,
+                                   plan.why_cpu, local != nullptr));
+  if (job.state() == v1::Job::waiting)
+    return BadInput("too few local workers are left. Continue with --resume.");
 
   const bool succeeded = job.state() == v1::Job::succeeded;
   Print(line, job, succeeded ? DescribeResult(job) : "");

@@ -22,7 +22,7 @@ absl::Status TooLarge(absl::string_view name, int64_t limit) {
 
 absl::Status WriteAndSync(const std::string& path, absl::string_view name,
                           absl::string_view content) {
-  const UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  const UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
   if (!file.valid()) return SystemError(absl::StrCat("cannot write ", name));
   DDP_RETURN_IF_ERROR(WriteAll(file.get(), name, content));
   if (fsync(file.get()) != 0) return SystemError(absl::StrCat("cannot write ", name));
@@ -88,14 +88,28 @@ absl::Status WriteAll(int fd, absl::string_view name, absl::string_view content)
   return absl::OkStatus();
 }
 
-absl::Status WriteFileAtomically(const std::string& path, absl::string_view content) {
-  const std::string draft = absl::StrCat(path, ".", getpid(), ".tmp");
+absl::Status WriteFileAtomically(const std::string& path, const std::string& draft,
+                                 absl::string_view content) {
   absl::Status status = WriteAndSync(draft, path, content);
   if (status.ok() && rename(draft.c_str(), path.c_str()) != 0) {
     status = SystemError("cannot write " + path);
   }
   if (!status.ok()) unlink(draft.c_str());
+  // The new name is safe from a power cut only once its folder is.
+  const UniqueFd folder(
+      open(std::filesystem::path(path).parent_path().c_str(), O_RDONLY | O_CLOEXEC));
+  if (status.ok()) fsync(folder.get());
   return status;
+}
+
+std::vector<std::string> ListFolder(const std::string& path) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(path, error), end; !error && entry != end;
+       entry.increment(error)) {
+    names.push_back(entry->path().filename());
+  }
+  return names;
 }
 
 std::string BesideProgram(absl::string_view name) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "common/status.h"
 
@@ -50,7 +51,12 @@ std::string ReadSystemFile(const std::string& path);
 absl::Status WriteAll(int fd, absl::string_view name, absl::string_view content);
 
 // After a crash, `path` holds either what it held before or all of `content`.
-absl::Status WriteFileAtomically(const std::string& path, absl::string_view content);
+// It is first written to `draft`, on the same file system.
+absl::Status WriteFileAtomically(const std::string& path, const std::string& draft,
+                                 absl::string_view content);
+
+// The names in a folder. None if it cannot be read.
+std::vector<std::string> ListFolder(const std::string& path);
 
 // The path of `name`, relative to the folder of the running program.
 std::string BesideProgram(absl::string_view name);

@@ -120,6 +120,22 @@ void CheckWorkers(Checker& check, v1::WorkerRange& workers) {
   check.Between("workers.max", workers.max(), workers.min(), kMostWorkers);
 }
 
+void CheckFaultTolerance(Checker& check, v1::JobSpec& spec) {
+  constexpr int kMany = 1'000'000;
+  v1::CheckpointSpec& checkpoint = *spec.mutable_checkpoint();
+  if (!checkpoint.has_every_seconds()) checkpoint.set_every_seconds(60);
+  if (!checkpoint.has_keep()) checkpoint.set_keep(2);
+  if (!spec.has_max_restarts()) spec.set_max_restarts(3);
+  check.Between("checkpoint.every_steps", checkpoint.every_steps(), 0, kMostSteps);
+  check.NotNegative("checkpoint.every_seconds", checkpoint.every_seconds());
+  check.Between("checkpoint.keep", checkpoint.keep(), 1, kMany);
+  check.Between("max_restarts", spec.max_restarts(), 0, kMany);
+  check.Require(spec.verify() >= 0 && spec.verify() <= 1, "verify", "is ", spec.verify(),
+                ". Use a share from 0 to 1, such as 0.01.");
+  check.Require(spec.verify() == 0 || !spec.mix_fingerprints(), "verify",
+                "needs workers that compute alike. Remove mix_fingerprints.");
+}
+
 }  // namespace
 
 std::string FoldSpelling(const std::string& word) {
@@ -144,6 +160,7 @@ std::optional<JobProblem> CheckJob(v1::JobSpec& spec) {
   check.Choose("device", *spec.mutable_device(), {"auto", "cpu", "cuda"});
   check.Choose("precision", *spec.mutable_precision(), {"fp32", "tf32", "bf16"});
   check.Choose("reduction", *spec.mutable_reduction(), {"exact", "fast"});
+  CheckFaultTolerance(check, spec);
   check.Path("output", spec.output(), "a folder for the results");
   return check.problem();
 }

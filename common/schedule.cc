@@ -1,12 +1,28 @@
 #include "common/schedule.h"
 
 #include <numeric>
+#include <set>
 
 #include "common/sampler.h"
 #include "common/text.h"
 #include "ddp/v1/job_spec.pb.h"
 
 namespace ddp {
+
+std::vector<Range> BatchSplit::ShareOut(const std::vector<double>& costs) const {
+  // Each piece goes to the rank that would finish it first.
+  std::set<std::pair<double, size_t>> offers;
+  for (size_t rank = 0; rank < costs.size(); ++rank) offers.emplace(costs[rank], rank);
+  std::vector<int64_t> counts(costs.size());
+  for (int64_t piece = 0; piece < pieces(); ++piece) {
+    const size_t rank = offers.extract(offers.begin()).value().second;
+    offers.emplace(static_cast<double>(++counts[rank] + 1) * costs[rank], rank);
+  }
+  std::vector<Range> shares;
+  int64_t first = 0;
+  for (const int64_t count : counts) first = shares.emplace_back(Range{first, first + count}).end;
+  return shares;
+}
 
 absl::StatusOr<Schedule> Schedule::Create(const v1::JobSpec& spec, int64_t samples) {
   Schedule schedule;

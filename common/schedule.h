@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "common/range.h"
 #include "common/status.h"
@@ -23,9 +24,9 @@ struct BatchSplit {
   Range SamplesOf(Range run) const {
     return {std::min(run.first * micro_batch, samples), std::min(run.end * micro_batch, samples)};
   }
-  Range PiecesOf(int rank, int world_size) const {
-    return EvenShare({0, pieces()}, world_size, rank);
-  }
+  // Contiguous runs that finish soonest, for ranks that take `costs` for one piece. Equal costs
+  // give even shares.
+  std::vector<Range> ShareOut(const std::vector<double>& costs) const;
 };
 
 // One step: a run of positions in one epoch's order. Steps and epochs count from 0.
@@ -44,6 +45,11 @@ class Schedule {
   int64_t total_steps() const { return total_steps_; }
 
   StepPlan Plan(int64_t step) const;
+
+  // Trained on in the first `steps` steps.
+  int64_t SamplesIn(int64_t steps) const {
+    return steps / steps_per_epoch() * used_samples_ + steps % steps_per_epoch() * global_batch_;
+  }
 
   // Fills `samples` with the sample numbers at `first_position` and after.
   void SamplesAt(int64_t epoch, int64_t first_position, std::span<int64_t> samples) const;

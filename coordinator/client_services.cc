@@ -13,25 +13,55 @@ using Context = grpc::ServerContext;
 // How soon a watch notices that its client has left.
 constexpr auto kWatchPatience = std::chrono::milliseconds(200);
 
+template <typename Response, typename Event>
+grpc::Status Answer(Hub& hub, Response* response, const Event& event) {
+  absl::StatusOr<Response> answer;
+  hub.Apply([&](Cluster& cluster, Turn& turn) { answer = event(cluster, turn); });
+  if (answer.ok()) *response = *answer;
+  return ToGrpc(answer.status());
+}
+
 class JobService : public v1::JobService::Service {
  public:
   explicit JobService(Hub& hub) : hub_(hub) {}
 
   grpc::Status SubmitJob(Context* /*context*/, const v1::SubmitJobRequest* request,
                          v1::Job* job) override {
-    return Answer(
-        job, [&](Cluster& cluster, Turn& turn) { return cluster.Submit(request->spec(), turn); });
+    return Answer(hub_, job,
+                  [&](Cluster& cluster, Turn& turn) { return cluster.Submit(*request, turn); });
   }
 
   grpc::Status CancelJob(Context* /*context*/, const v1::CancelJobRequest* request,
                          v1::Job* job) override {
-    return Answer(
-        job, [&](Cluster& cluster, Turn& turn) { return cluster.Cancel(request->id(), turn); });
+    return Answer(hub_, job, [&](Cluster& cluster, Turn& turn) {
+      return cluster.Cancel(request->id(), turn);
+    });
+  }
+
+  grpc::Status ScaleJob(Context* /*context*/, const v1::ScaleJobRequest* request,
+                        v1::Job* job) override {
+    return Answer(hub_, job, [&](Cluster& cluster, Turn& turn) {
+      return cluster.Scale(request->id(), request->workers(), turn);
+    });
+  }
+
+  grpc::Status PauseJob(Context* /*context*/, const v1::PauseJobRequest* request,
+                        v1::Job* job) override {
+    return Answer(hub_, job, [&](Cluster& cluster, Turn& turn) {
+      return cluster.SetPaused(request->id(), true, turn);
+    });
+  }
+
+  grpc::Status ResumeJob(Context* /*context*/, const v1::ResumeJobRequest* request,
+                         v1::Job* job) override {
+    return Answer(hub_, job, [&](Cluster& cluster, Turn& turn) {
+      return cluster.SetPaused(request->id(), false, turn);
+    });
   }
 
   grpc::Status GetJob(Context* /*context*/, const v1::GetJobRequest* request,
                       v1::Job* job) override {
-    return Answer(job, [&](Cluster& cluster, Turn&) -> absl::StatusOr<v1::Job> {
+    return Answer(hub_, job, [&](Cluster& cluster, Turn&) -> absl::StatusOr<v1::Job> {
       DDP_ASSIGN_OR_RETURN(const JobRun* run, cluster.Find(request->id()));
       return run->job();
     });
@@ -56,20 +86,19 @@ class JobService : public v1::JobService::Service {
   }
 
  private:
-  grpc::Status Answer(v1::Job* job,
-                      const std::function<absl::StatusOr<v1::Job>(Cluster&, Turn&)>& event) {
-    absl::StatusOr<v1::Job> answer;
-    hub_.Apply([&](Cluster& cluster, Turn& turn) { answer = event(cluster, turn); });
-    if (answer.ok()) *job = *answer;
-    return ToGrpc(answer.status());
-  }
-
   Hub& hub_;
 };
 
 class ClusterService : public v1::ClusterService::Service {
  public:
   explicit ClusterService(Hub& hub) : hub_(hub) {}
+
+  grpc::Status DrainWorker(Context* /*context*/, const v1::DrainWorkerRequest* request,
+                           v1::Worker* worker) override {
+    return Answer(hub_, worker, [&](Cluster& cluster, Turn& turn) {
+      return cluster.Drain(request->name(), request->undo(), turn);
+    });
+  }
 
   grpc::Status GetClusterStatus(Context* /*context*/,
                                 const v1::GetClusterStatusRequest* /*request*/,

@@ -1,17 +1,17 @@
 #include "coordinator/cluster.h"
 
 #include <algorithm>
-#include <set>
 
 #include <absl/strings/numbers.h>
 
 #include "common/job_check.h"
 #include "common/text.h"
+#include "coordinator/scheduler.h"
 
 namespace ddp {
 namespace {
 
-constexpr size_t kMostQueuedJobs = 1000;
+constexpr size_t kMostUnfinishedJobs = 1000;
 constexpr size_t kMostKeptJobs = 2000;
 constexpr size_t kMostLostWorkers = 100;
 constexpr size_t kLargestHello = 4096;
@@ -19,7 +19,24 @@ constexpr size_t kLargestHello = 4096;
 // Ticks further apart than this mean that the coordinator itself was suspended.
 constexpr Seconds kLongestTick = 1;
 
+// Workers that join in a crowd are scheduled together, which keeps the cost of a crowd linear.
+constexpr Seconds kShortestScheduleGap = 0.05;
+
+std::optional<int64_t> NumberOf(const std::string& id) {
+  int64_t number = 0;
+  return absl::SimpleAtoi(id, &number) ? std::optional(number) : std::nullopt;
+}
+
 }  // namespace
+
+Cluster::Cluster(Seconds heartbeat_timeout, StoredCluster stored, Seconds now)
+    : heartbeat_timeout_(heartbeat_timeout), benched_(std::move(stored.benched)), newcomers_(true) {
+  for (v1::StoredJob& row : stored.jobs) {
+    const int64_t number = NumberOf(row.job().id()).value_or(0);
+    JobRun& run = jobs_.try_emplace(number, std::move(row), now + heartbeat_timeout).first->second;
+    if (!IsFinal(run.job().state())) unfinished_.push_back(&run);
+  }
+}
 
 void Cluster::OnMessage(ConnectionId connection, const v1::WorkerMessage& message, Turn& turn) {
   const auto found = workers_.find(connection);
@@ -28,9 +45,15 @@ void Cluster::OnMessage(ConnectionId connection, const v1::WorkerMessage& messag
     if (!admitted.ok()) turn.effects.closes.push_back({connection, admitted});
     return;
   }
-  found->second.last_seen = turn.now;
-  if (message.has_gpu_health()) found->second.gpu_health = message.gpu_health();
-  if (message.has_report()) OnReport(found->second, message.report(), turn);
+  Worker& worker = found->second;
+  worker.last_seen = turn.now;
+  if (message.has_gpu_health()) worker.gpu_health = message.gpu_health();
+  if (message.has_report()) OnReport(worker, message.report(), turn);
+  if (message.leaving()) {
+    worker.leaving = true;
+    if (worker.job != nullptr) worker.job->Dismiss(connection, turn);
+    Reschedule(turn);
+  }
 }
 
 absl::Status Cluster::Admit(ConnectionId connection, const v1::Hello& hello, Turn& turn) {
@@ -39,8 +62,9 @@ absl::Status Cluster::Admit(ConnectionId connection, const v1::Hello& hello, Tur
     return BadInput("a worker must first send a Hello with its name, host and device, in at most ",
                     kLargestHello, " bytes");
   }
-  if (const auto namesake = by_name_.find(hello.name()); namesake != by_name_.end()) {
-    const ConnectionId old = namesake->second;
+  const bool replaces = by_name_.contains(hello.name());
+  if (replaces) {
+    const ConnectionId old = by_name_.at(hello.name());
     if (workers_.at(old).seat.hello.incarnation() != hello.incarnation()) {
       return absl::AlreadyExistsError(absl::StrCat(
           "another worker is called ", Quoted(hello.name()), ". Choose another --name"));
@@ -56,35 +80,58 @@ absl::Status Cluster::Admit(ConnectionId connection, const v1::Hello& hello, Tur
                                                  " already owns ", hello.device().uuid(),
                                                  ". Run one worker a GPU"));
   }
-  workers_[connection] = {.seat = {connection, hello}, .last_seen = turn.now};
+  Worker& worker = workers_[connection] = {.seat = {connection, hello, hello.incumbent().ticket()},
+                                           .last_seen = turn.now};
   by_name_[hello.name()] = connection;
   std::erase_if(lost_, [&](const v1::Worker& lost) { return lost.name() == hello.name(); });
   v1::CoordinatorMessage welcome;
   welcome.mutable_welcome()->set_heartbeat_timeout_seconds(heartbeat_timeout_);
+  const size_t welcome_at = turn.effects.sends.size();
   turn.effects.sends.push_back({connection, welcome});
+  bool concerns_a_job = false;
+  for (JobRun* run : unfinished_) {
+    concerns_a_job |=
+        run->awaits_its_workers() || run->stored().run_id() == hello.incumbent().run_id();
+    if (run->Adopt(worker.seat, IsUsable(worker), turn)) worker.job = run;
+  }
+  turn.effects.sends[welcome_at].message.mutable_welcome()->set_keep_trainer(worker.job != nullptr);
   turn.effects.notes.push_back(absl::StrCat("worker ", hello.name(), " joined from ",
                                             hello.address(), " with ",
                                             hello.device().description()));
-  StartJobs(turn);
+  newcomers_ = true;
+  if (turn.now - last_schedule_ >= kShortestScheduleGap) {
+    Reschedule(turn);
+  } else if (concerns_a_job || replaces) {
+    Settle(turn);
+  }
   return absl::OkStatus();
 }
 
 void Cluster::OnReport(Worker& worker, const v1::Report& report, Turn& turn) {
   JobRun* run = worker.job;
-  if (run == nullptr || report.job_id() != run->job().id() ||
-      report.generation() != run->generation())
-    return;
-  run->OnEvent(worker.rank, report.event(), turn);
-  if (!report.event().has_exit()) return;
-  worker.job = nullptr;
-  // An elastic job should get all of the ending job's workers, not just the first to leave it.
-  if (IsFinal(run->job().state())) StartJobs(turn);
+  if (run == nullptr || report.ticket() != worker.seat.ticket) return;
+  const v1::TrainerEvent& event = report.event();
+  for (const ConnectionId culprit : run->OnEvent(worker.seat.connection, event, turn)) {
+    Bench(workers_.at(culprit), v1::Worker::quarantined, turn);
+  }
+  if (event.has_exit()) worker.job = nullptr;
+  // An elastic job should get all of an ending job's workers, not just the first to leave it.
+  const bool frees_a_worker = event.has_exit() && run->stored().outcome() == v1::Job::unknown;
+  if (frees_a_worker || event.has_dispute()) return Reschedule(turn);
+  run->Settle(turn);
+  if (IsFinal(run->job().state())) Reschedule(turn);
+}
+
+void Cluster::Bench(Worker& worker, v1::Worker::State state, Turn& turn) {
+  benched_[worker.seat.hello.name()] = state;
+  turn.effects.benches.emplace_back(worker.seat.hello.name(), state);
+  if (worker.job != nullptr) worker.job->Dismiss(worker.seat.connection, turn);
 }
 
 void Cluster::OnDisconnect(ConnectionId connection, Turn& turn) {
   if (!workers_.contains(connection)) return;
   Drop(connection, "its connection closed", turn);
-  StartJobs(turn);
+  Reschedule(turn);
 }
 
 void Cluster::OnTick(Turn& turn) {
@@ -100,11 +147,15 @@ void Cluster::OnTick(Turn& turn) {
         {connection, absl::DeadlineExceededError("dropped because " + how)});
     Drop(connection, how, turn);
   }
-  if (!silent.empty()) StartJobs(turn);
+  for (JobRun* run : unfinished_) {
+    newcomers_ |= run->awaits_its_workers();
+    run->OnTick(turn);
+  }
+  !silent.empty() || newcomers_ ? Reschedule(turn) : Settle(turn);
 }
 
 void Cluster::Drop(ConnectionId connection, const std::string& how, Turn& turn) {
-  const Worker worker = std::move(workers_.extract(connection).mapped());
+  const Worker& worker = workers_.at(connection);
   by_name_.erase(worker.seat.hello.name());
   if (lost_.size() == kMostLostWorkers) lost_.pop_front();
   lost_.push_back(Describe(worker));
@@ -112,12 +163,11 @@ void Cluster::Drop(ConnectionId connection, const std::string& how, Turn& turn) 
   lost_.back().clear_job_id();
   turn.effects.notes.push_back(
       absl::StrCat("worker ", worker.seat.hello.name(), " is lost: ", how));
-  if (worker.job != nullptr) worker.job->OnLost(worker.rank, how, turn);
+  if (worker.job != nullptr) worker.job->OnLost(connection, how, turn);
+  workers_.erase(connection);
 }
 
-absl::StatusOr<v1::Job> Cluster::Submit(v1::JobSpec spec, Turn& turn) {
-  spec.DiscardUnknownFields();
-  if (const std::optional<JobProblem> problem = CheckJob(spec)) return BadInput(problem->message);
+absl::Status Cluster::CheckRoomFor(const v1::JobSpec& spec) const {
   const auto has_gpu = [](const auto& entry) {
     return entry.second.seat.hello.device().kind() == "cuda";
   };
@@ -126,95 +176,142 @@ absl::StatusOr<v1::Job> Cluster::Submit(v1::JobSpec spec, Turn& turn) {
         "device is cuda, but no worker has a GPU. Start a worker on one, or set device to auto or "
         "cpu.");
   }
-  if (queue_.size() >= kMostQueuedJobs) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "the queue is full at ", WithCommas(kMostQueuedJobs), " jobs. Cancel some, or wait."));
+  for (const JobRun* run : unfinished_) {
+    if (!spec.resume() || run->job().spec().output() != spec.output()) continue;
+    return absl::FailedPreconditionError(absl::StrCat("output: job ", run->job().id(),
+                                                      " is still using ", spec.output(),
+                                                      ". Cancel it first, or let it finish."));
   }
-  ForgetOldJobs();
-  const int64_t number = ++last_job_number_;
-  JobRun& run = jobs_.try_emplace(number, absl::StrCat(number), spec, turn).first->second;
-  queue_.push_back(&run);
-  StartJobs(turn);
+  if (unfinished_.size() < kMostUnfinishedJobs) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the queue is full at ", WithCommas(kMostUnfinishedJobs), " jobs. Cancel some, or wait."));
+}
+
+absl::StatusOr<v1::Job> Cluster::Submit(const v1::SubmitJobRequest& request, Turn& turn) {
+  if (request.request_id().size() > kLargestHello)
+    return BadInput("request_id is longer than ", kLargestHello, " bytes.");
+  for (const auto& [number, run] : jobs_) {
+    if (!request.request_id().empty() && run.stored().request_id() == request.request_id())
+      return run.job();
+  }
+  v1::StoredJob row;
+  v1::Job& job = *row.mutable_job();
+  v1::JobSpec& spec = *job.mutable_spec() = request.spec();
+  spec.DiscardUnknownFields();
+  if (const std::optional<JobProblem> problem = CheckJob(spec)) return BadInput(problem->message);
+  DDP_RETURN_IF_ERROR(CheckRoomFor(spec));
+
+  const int64_t number = jobs_.empty() ? 1 : jobs_.rbegin()->first + 1;
+  job.set_id(absl::StrCat(number));
+  job.set_state(v1::Job::queued);
+  job.set_submit_time(turn.now);
+  job.set_exact(spec.reduction() == "exact");
+  row.set_request_id(request.request_id());
+  row.set_run_id(absl::StrCat(number, ".", static_cast<int64_t>(turn.now * 1e6)));
+  JobRun& run = jobs_.try_emplace(number, std::move(row), turn.now).first->second;
+  run.Log(std::nullopt, "submitted as " + run.job().spec().name(), turn);
+  unfinished_.push_back(&run);
+  ForgetOldJobs(turn);
+  Reschedule(turn);
   return run.job();
+}
+
+absl::StatusOr<JobRun*> Cluster::FindUnfinished(const std::string& id) {
+  DDP_ASSIGN_OR_RETURN(const JobRun* run, Find(id));
+  const auto found = std::find(unfinished_.begin(), unfinished_.end(), run);
+  if (found != unfinished_.end()) return *found;
+  return absl::FailedPreconditionError(
+      absl::StrCat("job ", id, run->job().state() == v1::Job::cancelled ? " was " : " has already ",
+                   v1::Job::State_Name(run->job().state()), "."));
 }
 
 absl::StatusOr<v1::Job> Cluster::Cancel(const std::string& id, Turn& turn) {
   DDP_ASSIGN_OR_RETURN(const JobRun* found, Find(id));
-  auto* run = const_cast<JobRun*>(found);
-  const v1::Job::State state = run->job().state();
-  if (IsFinal(state) && state != v1::Job::cancelled) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("job ", id, " has already ", v1::Job::State_Name(state), "."));
-  }
+  if (found->job().state() == v1::Job::cancelled) return found->job();
+  DDP_ASSIGN_OR_RETURN(JobRun * run, FindUnfinished(id));
   run->Cancel(turn);
-  std::erase(queue_, run);
-  StartJobs(turn);
+  Reschedule(turn);
   return run->job();
 }
 
-// First come, first served. A job that this cluster is too small for holds up nobody.
-void Cluster::StartJobs(Turn& turn) {
-  if (queue_.empty()) return;
-  std::vector<const Seat*> all;
-  std::vector<const Seat*> idle;
-  for (const auto& [connection, worker] : workers_) {
-    all.push_back(&worker.seat);
-    if (worker.job == nullptr) idle.push_back(&worker.seat);
-  }
-  for (JobRun* run : queue_) {
-    const v1::JobSpec& spec = run->job().spec();
-    const int needed = spec.workers().min();
-    const std::vector<const Seat*> possible = Place(spec, all);
-    if (std::ssize(possible) < needed) {
-      const bool differ = std::ssize(all) >= needed;
-      run->SetWaitingFor(absl::StrCat(Count(needed, "worker"),
-                                      differ ? " with one fingerprint and the right device" : "",
-                                      "; the cluster has ", possible.size()),
-                         turn);
-      continue;
-    }
-    const std::vector<const Seat*> seats = Place(spec, idle);
-    if (std::ssize(seats) < needed) {
-      run->SetWaitingFor(absl::StrCat(Count(needed, "free worker"), "; ", seats.size(), " of ",
-                                      all.size(), " can be had now"),
-                         turn);
-    } else if (const absl::Status reachable = CheckReachable(seats); !reachable.ok()) {
-      run->Fail(std::string(reachable.message()), turn);
-      continue;
-    } else {
-      run->Start(seats, turn);
-      for (int rank = 0; rank < std::ssize(seats); ++rank) {
-        Worker& worker = workers_.at(seats[rank]->connection);
-        worker.job = run;
-        worker.rank = rank;
-      }
-    }
-    // A job that waits keeps the workers that it has gathered from the jobs behind it.
-    const std::set<const Seat*> taken(seats.begin(), seats.end());
-    std::erase_if(idle, [&](const Seat* seat) { return taken.contains(seat); });
-  }
-  std::erase_if(queue_, [](const JobRun* run) { return run->job().state() != v1::Job::queued; });
+absl::StatusOr<v1::Job> Cluster::Scale(const std::string& id, const v1::WorkerRange& workers,
+                                       Turn& turn) {
+  DDP_ASSIGN_OR_RETURN(JobRun * run, FindUnfinished(id));
+  v1::JobSpec spec = run->job().spec();
+  *spec.mutable_workers() = workers;
+  if (const std::optional<JobProblem> problem = CheckJob(spec)) return BadInput(problem->message);
+  run->Scale(spec.workers(), turn);
+  Reschedule(turn);
+  return run->job();
 }
 
-void Cluster::ForgetOldJobs() {
-  for (auto entry = jobs_.begin(); entry != jobs_.end() && jobs_.size() >= kMostKeptJobs;) {
-    entry = IsFinal(entry->second.job().state()) ? jobs_.erase(entry) : std::next(entry);
+absl::StatusOr<v1::Job> Cluster::SetPaused(const std::string& id, bool paused, Turn& turn) {
+  DDP_ASSIGN_OR_RETURN(JobRun * run, FindUnfinished(id));
+  run->SetPaused(paused, turn);
+  Reschedule(turn);
+  return run->job();
+}
+
+absl::StatusOr<v1::Worker> Cluster::Drain(const std::string& name, bool undo, Turn& turn) {
+  if (!by_name_.contains(name)) {
+    return absl::NotFoundError(
+        absl::StrCat("there is no worker ", Quoted(name), ". `ddpctl workers` lists the names."));
+  }
+  Worker& worker = workers_.at(by_name_.at(name));
+  if (undo) {
+    benched_.erase(name);
+    turn.effects.benches.emplace_back(name, v1::Worker::idle);
+  } else if (!benched_.contains(name)) {
+    Bench(worker, v1::Worker::drained, turn);
+  }
+  Reschedule(turn);
+  return Describe(worker);
+}
+
+void Cluster::Reschedule(Turn& turn) {
+  newcomers_ = false;
+  last_schedule_ = turn.now;
+  const auto wants_more = [](const JobRun* run) {
+    return run->active() && run->size() < run->most_workers();
+  };
+  if (std::any_of(unfinished_.begin(), unfinished_.end(), wants_more)) {
+    std::vector<Offer> offers;
+    for (auto& [connection, worker] : workers_) {
+      if (IsUsable(worker)) offers.push_back({&worker.seat, &worker.job});
+    }
+    ScheduleJobs(unfinished_, offers, turn);
+  }
+  Settle(turn);
+}
+
+void Cluster::Settle(Turn& turn) {
+  for (JobRun* run : unfinished_) run->Settle(turn);
+  newcomers_ |=
+      std::erase_if(unfinished_, [](const JobRun* run) { return IsFinal(run->job().state()); }) > 0;
+}
+
+// The newest job always stays, so that no id is used twice.
+void Cluster::ForgetOldJobs(Turn& turn) {
+  for (auto entry = jobs_.begin(); entry != jobs_.end() && jobs_.size() > kMostKeptJobs;) {
+    const bool over = IsFinal(entry->second.job().state());
+    if (over) turn.effects.forgotten_jobs.push_back(entry->first);
+    entry = over ? jobs_.erase(entry) : std::next(entry);
   }
 }
 
 absl::StatusOr<const JobRun*> Cluster::Find(const std::string& id) const {
-  int64_t number = 0;
-  const auto found = absl::SimpleAtoi(id, &number) ? jobs_.find(number) : jobs_.end();
+  const auto found = jobs_.find(NumberOf(id).value_or(-1));
   if (found != jobs_.end()) return &found->second;
   return absl::NotFoundError(
       absl::StrCat("there is no job ", Quoted(id), ". `ddpctl jobs` lists the ids."));
 }
 
-v1::Worker Cluster::Describe(const Worker& worker) {
+v1::Worker Cluster::Describe(const Worker& worker) const {
   const v1::Hello& hello = worker.seat.hello;
   v1::Worker described;
   described.set_name(hello.name());
   described.set_state(worker.job == nullptr ? v1::Worker::idle : v1::Worker::busy);
+  if (benched_.contains(hello.name())) described.set_state(benched_.at(hello.name()));
   described.set_host(hello.host());
   described.set_address(hello.address());
   described.set_pid(hello.pid());

@@ -8,20 +8,29 @@
 
 namespace ddp {
 
+// What a coordinator finds in its database.
+struct StoredCluster {
+  std::vector<v1::StoredJob> jobs;
+  std::map<std::string, v1::Worker::State> benched;  // Drained or quarantined, by name.
+};
+
 // The coordinator's core: membership, health and the queue. It is a pure state machine, without
 // threads, sockets or clocks. Each event comes with a Turn, which has the time and takes the
-// effects.
+// effects. What is to be stored must be stored before anything is sent.
 class Cluster {
  public:
-  explicit Cluster(Seconds heartbeat_timeout) : heartbeat_timeout_(heartbeat_timeout) {}
+  Cluster(Seconds heartbeat_timeout, StoredCluster stored, Seconds now);
 
   void OnMessage(ConnectionId connection, const v1::WorkerMessage& message, Turn& turn);
   void OnDisconnect(ConnectionId connection, Turn& turn);
   // Call it several times a second.
   void OnTick(Turn& turn);
 
-  absl::StatusOr<v1::Job> Submit(v1::JobSpec spec, Turn& turn);
+  absl::StatusOr<v1::Job> Submit(const v1::SubmitJobRequest& request, Turn& turn);
   absl::StatusOr<v1::Job> Cancel(const std::string& id, Turn& turn);
+  absl::StatusOr<v1::Job> Scale(const std::string& id, const v1::WorkerRange& workers, Turn& turn);
+  absl::StatusOr<v1::Job> SetPaused(const std::string& id, bool paused, Turn& turn);
+  absl::StatusOr<v1::Worker> Drain(const std::string& name, bool undo, Turn& turn);
 
   // Valid until the next event.
   absl::StatusOr<const JobRun*> Find(const std::string& id) const;
@@ -32,26 +41,36 @@ class Cluster {
     Seat seat;
     Seconds last_seen = 0;
     JobRun* job = nullptr;
-    int rank = 0;
+    bool leaving = false;
     std::optional<v1::GpuHealth> gpu_health;
   };
 
-  static v1::Worker Describe(const Worker& worker);
+  v1::Worker Describe(const Worker& worker) const;
+  bool IsUsable(const Worker& worker) const {
+    return !worker.leaving && !benched_.contains(worker.seat.hello.name());
+  }
 
   absl::Status Admit(ConnectionId connection, const v1::Hello& hello, Turn& turn);
   void OnReport(Worker& worker, const v1::Report& report, Turn& turn);
   void Drop(ConnectionId connection, const std::string& how, Turn& turn);
-  void StartJobs(Turn& turn);
-  void ForgetOldJobs();
+  void Bench(Worker& worker, v1::Worker::State state, Turn& turn);
+  absl::Status CheckRoomFor(const v1::JobSpec& spec) const;
+  absl::StatusOr<JobRun*> FindUnfinished(const std::string& id);
+  // Ends every event that changed who could run what.
+  void Reschedule(Turn& turn);
+  void Settle(Turn& turn);
+  void ForgetOldJobs(Turn& turn);
 
   const Seconds heartbeat_timeout_;
   Seconds last_tick_ = 0;
   std::map<ConnectionId, Worker> workers_;
   std::map<std::string, ConnectionId> by_name_;
+  std::map<std::string, v1::Worker::State> benched_;
   std::deque<v1::Worker> lost_;
   std::map<int64_t, JobRun> jobs_;
-  std::vector<JobRun*> queue_;
-  int64_t last_job_number_ = 0;
+  std::vector<JobRun*> unfinished_;  // Oldest first.
+  bool newcomers_ = false;           // Workers that the scheduler has not seen yet.
+  Seconds last_schedule_ = 0;
 };
 
 }  // namespace ddp

@@ -6,6 +6,7 @@
 
 #include <absl/status/status.h>
 
+#include "ddp/v1/stored.pb.h"
 #include "ddp/v1/worker.pb.h"
 
 namespace ddp {
@@ -31,6 +32,9 @@ struct Effects {
     return *sends.emplace_back(Send{connection, {}}).message.mutable_command();
   }
 
+  std::vector<v1::StoredJob> stores;
+  std::vector<int64_t> forgotten_jobs;
+  std::vector<std::pair<std::string, v1::Worker::State>> benches;  // `idle` lifts one.
   std::vector<Send> sends;
   std::vector<Close> closes;
   std::vector<std::string> notes;  // For the coordinator's log.

@@ -8,9 +8,10 @@ namespace ddp {
 
 using Duration = std::chrono::duration<Seconds>;
 
-Hub::Hub(Seconds heartbeat_timeout)
+Hub::Hub(Seconds heartbeat_timeout, Store store, StoredCluster stored)
     : start_time_(Duration(std::chrono::system_clock::now().time_since_epoch()).count()),
-      cluster_(heartbeat_timeout) {}
+      store_(std::move(store)),
+      cluster_(heartbeat_timeout, std::move(stored), Now()) {}
 
 // Setting the system's clock must not look like a silence.
 Seconds Hub::Now() const {
@@ -21,6 +22,11 @@ void Hub::Apply(const std::function<void(Cluster&, Turn&)>& event) {
   const std::lock_guard lock(mutex_);
   Turn turn = {.now = Now()};
   event(cluster_, turn);
+  if (const absl::Status stored = store_.Apply(turn.effects); !stored.ok()) {
+    // Going on would promise what a restart forgets. Training does not need us meanwhile.
+    spdlog::error("{}", Printable(stored.message()));
+    std::_Exit(1);
+  }
   deliver_(turn.effects);
   for (const std::string& note : turn.effects.notes) spdlog::info("{}", Printable(note));
   if (turn.effects.jobs_changed) jobs_changed_.notify_all();

@@ -5,7 +5,7 @@
 #include <functional>
 #include <mutex>
 
-#include "coordinator/cluster.h"
+#include "coordinator/store.h"
 
 namespace ddp {
 
@@ -14,7 +14,7 @@ class Hub {
  public:
   using Deliver = std::function<void(Effects&)>;
 
-  explicit Hub(Seconds heartbeat_timeout);
+  Hub(Seconds heartbeat_timeout, Store store, StoredCluster stored);
 
   // `deliver` is called under the lock, so workers get their messages in the order of events.
   void SetDelivery(Deliver deliver) { deliver_ = std::move(deliver); }
@@ -42,6 +42,7 @@ class Hub {
   Deliver deliver_;
   std::mutex mutex_;
   std::condition_variable jobs_changed_;
+  Store store_;
   Cluster cluster_;
 };
 

@@ -1,4 +1,8 @@
+// A job's members and outcome. Its generations are in job_generations.cc.
+
 #include "coordinator/job_run.h"
+
+#include <algorithm>
 
 #include "common/job_check.h"
 #include "common/text.h"
@@ -11,160 +15,272 @@ constexpr size_t kLongestLogLine = 2000;
 
 }  // namespace
 
-JobRun::JobRun(const std::string& id, const v1::JobSpec& spec, Turn& turn) {
-  job_.set_id(id);
-  job_.set_state(v1::Job::queued);
-  *job_.mutable_spec() = spec;
-  job_.set_submit_time(turn.now);
-  job_.set_exact(spec.reduction() == "exact");
-  Log(std::nullopt, "submitted as " + spec.name(), turn);
+JobRun::JobRun(v1::StoredJob stored, Seconds deadline)
+    : stored_(std::move(stored)),
+      unstored_(!IsFinal(job().state())),
+      log_(stored_.log().begin(), stored_.log().end()),
+      expected_(stored_.workers().begin(), stored_.workers().end()),
+      expected_until_(deadline) {
+  stored_.clear_log();
 }
 
 void JobRun::Describe(int64_t& next_line, v1::JobUpdate& update) const {
-  *update.mutable_job() = job_;
+  *update.mutable_job() = job();
   for (next_line = std::max(next_line, dropped_lines_);
        next_line < dropped_lines_ + std::ssize(log_); ++next_line) {
     *update.add_log() = log_[next_line - dropped_lines_];
   }
 }
 
-void JobRun::SetWaitingFor(const std::string& reason, Turn& turn) {
-  if (job_.waiting_for() == reason) return;
-  job_.set_waiting_for(reason);
-  Changed(turn);
+bool JobRun::Accepts(const Seat& seat) const {
+  const v1::Device& device = seat.hello.device();
+  if (barred_.contains(seat.hello.name())) return false;
+  if (!stored_.has_placement())
+    return job().spec().device() == "auto" || job().spec().device() == device.kind();
+  return device.kind() == stored_.placement().kind() &&
+         (job().spec().mix_fingerprints() ||
+          device.fingerprint() == stored_.placement().fingerprint());
 }
 
-void JobRun::Start(const std::vector<const Seat*>& seats, Turn& turn) {
-  ++generation_;
-  job_.set_state(v1::Job::starting);
-  job_.clear_waiting_for();
-  job_.set_start_time(turn.now);
-  live_trainers_ = static_cast<int>(seats.size());
-  int host_first = 0;
-  int host_end = 0;
-  for (int rank = 0; rank < live_trainers_; ++rank) {
-    const v1::Hello& hello = seats[rank]->hello;
-    if (rank == host_end) host_first = rank;
-    while (host_end < live_trainers_ && seats[host_end]->hello.host_id() == hello.host_id())
-      ++host_end;
-    trainers_.emplace_back(seats[rank]->connection);
-    if (hello.device().fingerprint() != seats[0]->hello.device().fingerprint())
-      job_.set_exact(false);
-
-    v1::Member& member = *job_.add_members();
-    member.set_rank(rank);
-    member.set_worker(hello.name());
-    member.set_host(hello.host());
-    member.set_device(hello.device().description());
-    member.set_why_cpu(hello.device().why_cpu());
-
-    v1::Assignment& assignment = *turn.effects.CommandFor(seats[rank]->connection).mutable_start();
-    assignment.set_job_id(job_.id());
-    assignment.set_generation(generation_);
-    *assignment.mutable_spec() = job_.spec();
-    assignment.set_rank(rank);
-    assignment.set_world_size(live_trainers_);
-    assignment.set_host_first_rank(host_first);
-    assignment.set_host_size(host_end - host_first);
-    assignment.set_address(hello.address());
+JobRun::Member& JobRun::Enrol(const Seat& seat) {
+  const v1::Device& device = seat.hello.device();
+  if (!stored_.has_placement()) {
+    stored_.mutable_placement()->set_kind(device.kind());
+    stored_.mutable_placement()->set_fingerprint(device.fingerprint());
   }
-  Log(std::nullopt, "starting on " + Count(live_trainers_, "worker"), turn);
+  if (device.fingerprint() != stored_.placement().fingerprint()) mutable_job().set_exact(false);
+  ++loading_;
+  unstored_ = true;
+  return members_[seat.connection] = {.seat = &seat};
 }
 
-void JobRun::OnEvent(int rank, const v1::TrainerEvent& event, Turn& turn) {
-  switch (event.kind_case()) {
-    case v1::TrainerEvent::kLetter:
-      if (const int peer = event.letter().peer();
-          peer >= 0 && peer < std::ssize(trainers_) && trainers_[peer]) {
-        v1::Letter& letter = *turn.effects.CommandFor(*trainers_[peer]).mutable_letter() =
-            event.letter();
-        letter.set_peer(rank);
-      }
-      return;
-    case v1::TrainerEvent::kPlan:
-      *job_.mutable_plan() = event.plan();
-      if (job_.state() == v1::Job::starting) job_.set_state(v1::Job::running);
-      return Changed(turn);
-    case v1::TrainerEvent::kProgress:
-      if (!job_.has_first_step_time()) job_.set_first_step_time(turn.now);
-      *job_.mutable_progress() = event.progress();
-      return Changed(turn);
-    case v1::TrainerEvent::kLog:
-      return Log(rank, event.log(), turn);
-    case v1::TrainerEvent::kExit:
-      return OnExit(rank, event.exit(), turn);
-    case v1::TrainerEvent::KIND_NOT_SET:
-      return;
-  }
+void JobRun::Remove(ConnectionId connection) {
+  const Member member = members_.extract(connection).mapped();
+  leaving_ -= member.leaving ? 1 : 0;
+  loading_ -= member.ready || member.leaving ? 0 : 1;
+  broken_ |= member.rank.has_value();
 }
 
-void JobRun::OnLost(int rank, const std::string& how, Turn& turn) {
-  v1::TrainerExit exit;
-  exit.set_cause(v1::TrainerExit::crashed);
-  exit.set_error(how);
-  OnExit(rank, exit, turn);
+void JobRun::Add(Seat& seat, Turn& turn) {
+  if (!has_begun()) mutable_job().set_start_time(turn.now);
+  Enrol(seat);
+  v1::Prepare& prepare = *turn.effects.CommandFor(seat.connection).mutable_prepare();
+  prepare.set_job_id(job().id());
+  prepare.set_run_id(stored_.run_id());
+  *prepare.mutable_spec() = job().spec();
+  prepare.set_ticket(++seat.ticket);
 }
 
-void JobRun::OnExit(int rank, const v1::TrainerExit& exit, Turn& turn) {
-  trainers_[rank].reset();
-  --live_trainers_;
-  if (exit.has_result()) *job_.mutable_result() = exit.result();
-  if (exit.result().state() == v1::Job::succeeded) {
-    // The model is on disk, whatever else happened meanwhile.
-    outcome_ = v1::Job::succeeded;
-    error_is_symptom_ = false;
-    job_.clear_error();
-  } else if (exit.cause() == v1::TrainerExit::job_error) {
-    // A file may be wrong on one host only.
-    const bool one_host = job_.members(0).host() == job_.members().rbegin()->host();
-    Fail(one_host ? exit.error() : absl::StrCat(exit.error(), " (seen by ", Who(rank), ")"), turn);
-  } else if (exit.cause() != v1::TrainerExit::finished) {
-    const bool symptom = exit.cause() != v1::TrainerExit::crashed;
-    Stop(v1::Job::failed, absl::StrCat(Who(rank), " failed: ", exit.error()), symptom, turn);
-  }
-  EndIfEmpty(turn);
-}
-
-void JobRun::Stop(v1::Job::State outcome, const std::string& error, bool symptom, Turn& turn) {
-  if (outcome_ != v1::Job::unknown) {
-    if (error_is_symptom_ && !symptom && outcome == v1::Job::failed) {
-      job_.set_error(error);
-      error_is_symptom_ = false;
+bool JobRun::Adopt(const Seat& seat, bool usable, Turn& turn) {
+  const v1::Incumbent& incumbent = seat.hello.incumbent();
+  const bool was_expected = expected_.erase(seat.hello.name()) > 0;
+  if (incumbent.run_id() != stored_.run_id() || stored_.outcome() != v1::Job::unknown) return false;
+  if (incumbent.has_exit()) {
+    // It ended while nobody listened.
+    if (was_expected || incumbent.exit().result().state() == v1::Job::succeeded) {
+      Enrol(seat);
+      OnExit(seat.connection, incumbent.exit(), turn);
     }
+    return false;
+  }
+  if (!usable || !active() || !Accepts(seat) || size() >= most_workers()) return false;
+  Member& member = Enrol(seat);
+  member.has_state = incumbent.has_state();
+  // It may still be in a generation that is over.
+  broken_ |= member.has_state && ranks_.empty();
+  if (!incumbent.ready().empty()) OnReady(member, incumbent.ready(), turn);
+  return true;
+}
+
+void JobRun::Dismiss(ConnectionId connection, Turn& turn) {
+  Member& member = members_.at(connection);
+  if (std::exchange(member.leaving, true)) return;
+  ++leaving_;
+  loading_ -= member.ready ? 0 : 1;
+  broken_ |= member.rank.has_value();
+  v1::Stop& stop = *turn.effects.CommandFor(connection).mutable_stop();
+  stop.set_outcome(stored_.outcome());
+  stop.set_reason(stored_.outcome() == v1::Job::cancelled ? "the job was cancelled"
+                                                          : job().error());
+  const auto keeps_state = [](const auto& entry) {
+    return entry.second.has_state && !entry.second.leaving;
+  };
+  if (stored_.outcome() != v1::Job::unknown || !member.has_state ||
+      std::any_of(members_.begin(), members_.end(), keeps_state))
+    return;
+  member.saving = true;
+  mutable_job().set_generation(job().generation() + 1);
+  stop.set_save(true);
+  stop.set_generation(job().generation());
+  Changed(turn, true);
+}
+
+// Those that have not begun go first, and rank 0 last.
+void JobRun::ShrinkTo(int workers, Turn& turn) {
+  if (size() <= workers) return;
+  std::multimap<int, ConnectionId, std::greater<>> by_rank;
+  for (const auto& [connection, member] : members_)
+    by_rank.emplace(member.rank.value_or(kMostWorkers), connection);
+  for (auto next = by_rank.begin(); size() > workers; ++next) Dismiss(next->second, turn);
+}
+
+std::vector<ConnectionId> JobRun::OnEvent(ConnectionId connection, const v1::TrainerEvent& event,
+                                          Turn& turn) {
+  Member& member = members_.at(connection);
+  if (event.has_log()) Log(member.rank, event.log(), turn);
+  if (event.has_ready()) OnReady(member, event.ready(), turn);
+  if (event.has_exit()) OnExit(connection, event.exit(), turn);
+  if (event.has_exit() || event.generation() != job().generation() || !member.rank) return {};
+
+  if (const int peer = event.letter().peer();
+      event.has_letter() && !broken_ && peer >= 0 && peer < std::ssize(ranks_)) {
+    (*turn.effects.CommandFor(ranks_[peer]).mutable_letter() = event.letter())
+        .set_peer(*member.rank);
+  } else if (event.has_plan()) {
+    *mutable_job().mutable_plan() = event.plan();
+    if (event.plan().mixed_history()) mutable_job().set_exact(false);
+    for (auto& [id, other] : members_) other.has_state |= other.rank.has_value();
+    if (job().state() == v1::Job::starting) SetState(v1::Job::running, turn);
+    Changed(turn, false);
+  } else if (event.has_progress()) {
+    OnProgress(event.progress(), turn);
+  } else if (event.has_times() && event.times().ranks_size() == job().members_size()) {
+    for (v1::Member& listed : *mutable_job().mutable_members())
+      *listed.mutable_times() = event.times().ranks(listed.rank());
+  } else if (event.has_stalled() && !stalled_since_) {
+    stalled_since_ = turn.now;
+    last_symptom_ = absl::StrCat(Who(member), " ", event.stalled());
+  } else if (event.has_dispute() && !broken_) {
+    return OnDispute(event.dispute(), turn);
+  }
+  return {};
+}
+
+void JobRun::OnReady(Member& member, const std::string& digest, Turn& turn) {
+  if (member.ready || member.leaving) return;
+  if (stored_.content_digest().empty()) stored_.set_content_digest(digest);
+  if (digest == stored_.content_digest()) {
+    member.ready = true;
+    --loading_;
     return;
   }
-  outcome_ = outcome;
-  error_is_symptom_ = symptom;
-  job_.set_state(v1::Job::stopping);
-  job_.clear_waiting_for();
-  if (outcome == v1::Job::failed) job_.set_error(error);
-  for (const std::optional<ConnectionId>& trainer : trainers_) {
-    if (!trainer) continue;
-    v1::Stop& stop = *turn.effects.CommandFor(*trainer).mutable_stop();
-    stop.set_outcome(outcome);
-    stop.set_reason(error);
-  }
-  Changed(turn);
-  EndIfEmpty(turn);
+  const std::string problem = absl::StrCat(
+      Who(member), " has other model or data files under the job's paths than the job began with. ",
+      "Copy the same files to every host.");
+  if (job().generation() == 0) return Fail(problem, turn);
+  Bar(member, problem, turn);
+  Dismiss(member.seat->connection, turn);
 }
 
-void JobRun::EndIfEmpty(Turn& turn) {
-  if (live_trainers_ > 0 || IsFinal(job_.state())) return;
-  if (outcome_ == v1::Job::unknown) return Fail("the trainers ended without a result", turn);
-  job_.set_state(outcome_);
-  job_.set_end_time(turn.now);
-  Log(std::nullopt,
-      absl::StrCat(v1::Job::State_Name(outcome_), job_.error().empty() ? "" : ": ", job_.error()),
+void JobRun::OnProgress(const v1::Progress& progress, Turn& turn) {
+  if (!job().has_first_step_time()) mutable_job().set_first_step_time(turn.now);
+  if (std::exchange(trained_in_, job().generation()) != job().generation() &&
+      job().has_progress()) {
+    Log(std::nullopt, absl::StrCat("training again, at step ", progress.step()), turn);
+  }
+  *mutable_job().mutable_progress() = progress;
+  if (progress.step() > furthest_step_) {
+    furthest_step_ = progress.step();
+    crashes_.clear();
+    setbacks_ = 0;
+    first_cause_.clear();
+  }
+  Changed(turn, false);
+}
+
+void JobRun::OnLost(ConnectionId connection, const std::string& how, Turn& turn) {
+  const Member& member = members_.at(connection);
+  if (!member.leaving) Log(std::nullopt, absl::StrCat(Who(member), " is lost: ", how), turn);
+  Remove(connection);
+}
+
+void JobRun::OnExit(ConnectionId connection, const v1::TrainerExit& exit, Turn& turn) {
+  const Member member = members_.at(connection);
+  Remove(connection);
+  if (exit.has_result()) *mutable_job().mutable_result() = exit.result();
+  if (exit.result().state() == v1::Job::succeeded) {
+    // The model is on disk, whatever else happened meanwhile.
+    stored_.set_outcome(v1::Job::unknown);
+    Decide(v1::Job::succeeded, "", turn);
+  } else if (exit.cause() == v1::TrainerExit::job_error) {
+    // A file may be wrong on one host only, which is no reason to end a job that is under way.
+    const auto elsewhere = [&](const auto& entry) {
+      return entry.second.seat->hello.host() != member.seat->hello.host();
+    };
+    const bool one_host = std::none_of(members_.begin(), members_.end(), elsewhere);
+    const std::string error =
+        one_host ? exit.error() : absl::StrCat(exit.error(), " (seen by ", Who(member), ")");
+    member.ready || job().generation() == 0 ? Fail(error, turn) : Bar(member, error, turn);
+  } else if (exit.cause() == v1::TrainerExit::crashed && !member.leaving) {
+    const std::string cause = absl::StrCat(Who(member), " failed: ", exit.error());
+    Log(std::nullopt, cause, turn);
+    if (first_cause_.empty()) first_cause_ = cause;
+    if (++crashes_[member.seat->hello.name()] > job().spec().max_restarts())
+      Bar(member, first_cause_, turn);
+  }
+}
+
+void JobRun::Bar(const Member& member, const std::string& cause, Turn& turn) {
+  barred_.insert(member.seat->hello.name());
+  if (barred_for_.empty()) barred_for_ = cause;
+  Log(std::nullopt, absl::StrCat("giving up on worker ", member.seat->hello.name(), ": ", cause),
       turn);
 }
 
-std::string JobRun::Who(int rank) const {
-  const v1::Member& member = job_.members(rank);
-  return absl::StrCat("worker ", member.worker(), " (rank ", rank, " on ", member.host(), ")");
+void JobRun::OnShortage(const std::string& waiting_for, bool for_good, Turn& turn) {
+  if (for_good && !barred_.empty()) return Fail(barred_for_, turn);
+  if (job().waiting_for() == waiting_for) return;
+  mutable_job().set_waiting_for(waiting_for);
+  Changed(turn, false);
+}
+
+void JobRun::Scale(const v1::WorkerRange& workers, Turn& turn) {
+  *mutable_job().mutable_spec()->mutable_workers() = workers;
+  Log(std::nullopt,
+      absl::StrCat("scaled to between ", workers.min(), " and ", Count(workers.max(), "worker")),
+      turn);
+  ShrinkTo(most_workers(), turn);
+  Changed(turn, true);
+}
+
+void JobRun::SetPaused(bool paused, Turn& turn) {
+  stored_.set_paused(paused);
+  if (paused) ShrinkTo(0, turn);
+  Changed(turn, true);
+}
+
+// The first outcome stands.
+void JobRun::Decide(v1::Job::State outcome, const std::string& error, Turn& turn) {
+  if (stored_.outcome() != v1::Job::unknown) return;
+  stored_.set_outcome(outcome);
+  mutable_job().set_error(outcome == v1::Job::failed ? error : "");
+  expected_.clear();
+  SetState(v1::Job::stopping, turn);
+  ShrinkTo(0, turn);
+}
+
+void JobRun::SetState(v1::Job::State state, Turn& turn) {
+  if (job().state() == state) return;
+  mutable_job().set_state(state);
+  if (state != v1::Job::queued && state != v1::Job::waiting) mutable_job().clear_waiting_for();
+  if (IsFinal(state)) mutable_job().set_end_time(turn.now);
+  if (IsFinal(state) || state == v1::Job::paused || state == v1::Job::waiting) {
+    Log(std::nullopt,
+        absl::StrCat(v1::Job::State_Name(state), job().error().empty() ? "" : ": ", job().error()),
+        turn);
+  }
+  Changed(turn, true);
+}
+
+std::string JobRun::Who(const Member& member) {
+  const v1::Hello& hello = member.seat->hello;
+  return absl::StrCat("worker ", hello.name(), " (",
+                      member.rank ? absl::StrCat("rank ", *member.rank, " ") : "", "on ",
+                      hello.host(), ")");
 }
 
 void JobRun::Log(std::optional<int> rank, const std::string& text, Turn& turn) {
-  if (log_.size() == kMostLogLines) {
+  if (log_.size() >= kMostLogLines) {
     log_.pop_front();
     ++dropped_lines_;
   }
@@ -174,13 +290,14 @@ void JobRun::Log(std::optional<int> rank, const std::string& text, Turn& turn) {
   if (rank) {
     line.set_rank(*rank);
   } else {
-    turn.effects.notes.push_back(absl::StrCat("job ", job_.id(), " ", line.text()));
+    turn.effects.notes.push_back(absl::StrCat("job ", job().id(), ": ", line.text()));
   }
-  Changed(turn);
+  Changed(turn, false);
 }
 
-void JobRun::Changed(Turn& turn) {
+void JobRun::Changed(Turn& turn, bool store) {
   ++revision_;
+  unstored_ |= store;
   turn.effects.jobs_changed = true;
 }
 

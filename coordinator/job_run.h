@@ -1,54 +1,127 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "coordinator/placement.h"
 #include "ddp/v1/job_service.pb.h"
+#include "ddp/v1/stored.pb.h"
 
 namespace ddp {
 
-// One job's life, from the queue to its outcome.
+// One job's life: its trainers, their generations, and its outcome. The Cluster decides which
+// workers it gets, and calls Settle after each batch of changes.
 class JobRun {
  public:
-  JobRun(const std::string& id, const v1::JobSpec& spec, Turn& turn);
+  // A new job, or one from the database. The latter waits until `deadline` for its workers.
+  JobRun(v1::StoredJob stored, Seconds deadline);
 
-  const v1::Job& job() const { return job_; }
-  int64_t generation() const { return generation_; }
+  const v1::Job& job() const { return stored_.job(); }
+  const v1::StoredJob& stored() const { return stored_; }
   // Rises with every change that a watcher should see.
   int64_t revision() const { return revision_; }
-
   // Adds the job, and the log lines from number `next_line` on. Moves `next_line` past them.
   void Describe(int64_t& next_line, v1::JobUpdate& update) const;
 
-  void SetWaitingFor(const std::string& reason, Turn& turn);
-  void Start(const std::vector<const Seat*>& seats, Turn& turn);
-  void OnEvent(int rank, const v1::TrainerEvent& event, Turn& turn);
-  // The rank's worker is gone.
-  void OnLost(int rank, const std::string& how, Turn& turn);
-  void Fail(const std::string& error, Turn& turn) { Stop(v1::Job::failed, error, false, turn); }
-  void Cancel(Turn& turn) { Stop(v1::Job::cancelled, "the job was cancelled", false, turn); }
+  // Whether it is neither over nor paused.
+  bool active() const { return stored_.outcome() == v1::Job::unknown && !stored_.paused(); }
+  bool awaits_its_workers() const { return !expected_.empty(); }
+  bool has_begun() const { return job().has_start_time(); }
+  int least_workers() const { return job().spec().workers().min(); }
+  // It takes a third worker to settle a dispute between two.
+  int most_workers() const { return std::max(job().spec().workers().max(), disputed_ ? 3 : 0); }
+  // Its workers, without those that are on their way out.
+  int size() const { return static_cast<int>(members_.size()) - leaving_; }
+  bool IsLeaving(ConnectionId connection) const { return members_.at(connection).leaving; }
+  bool Accepts(const Seat& seat) const;
+
+  void Add(Seat& seat, Turn& turn);
+  // Takes a returning worker's trainer back, if it is of use. Returns whether it did.
+  bool Adopt(const Seat& seat, bool usable, Turn& turn);
+  // A clean leave at a step's end, with a checkpoint if nobody else has the state.
+  void Dismiss(ConnectionId connection, Turn& turn);
+  void ShrinkTo(int workers, Turn& turn);
+
+  // Returns the workers that it proves faulty.
+  std::vector<ConnectionId> OnEvent(ConnectionId connection, const v1::TrainerEvent& event,
+                                    Turn& turn);
+  void OnLost(ConnectionId connection, const std::string& how, Turn& turn);
+  void OnTick(Turn& turn);
+
+  void Scale(const v1::WorkerRange& workers, Turn& turn);
+  void SetPaused(bool paused, Turn& turn);
+  void Fail(const std::string& error, Turn& turn) { Decide(v1::Job::failed, error, turn); }
+  void Cancel(Turn& turn) { Decide(v1::Job::cancelled, "the job was cancelled", turn); }
+  // The cluster has too few workers for it. That ends it if its own failures are why.
+  void OnShortage(const std::string& waiting_for, bool for_good, Turn& turn);
+
+  // Issues the next generation if one is due, and has the job stored if it changed.
+  void Settle(Turn& turn);
+
+  void Log(std::optional<int> rank, const std::string& text, Turn& turn);
 
  private:
-  void OnExit(int rank, const v1::TrainerExit& exit, Turn& turn);
-  // The first outcome stands, except that a cause replaces a symptom.
-  void Stop(v1::Job::State outcome, const std::string& error, bool symptom, Turn& turn);
-  void EndIfEmpty(Turn& turn);
-  std::string Who(int rank) const;
-  void Log(std::optional<int> rank, const std::string& text, Turn& turn);
-  void Changed(Turn& turn);
+  struct Member {
+    const Seat* seat = nullptr;
+    bool ready = false;
+    bool has_state = false;
+    bool leaving = false;
+    bool saving = false;
+    std::optional<int> rank;  // In the present generation.
+  };
 
-  v1::Job job_;
-  int64_t generation_ = 0;
+  Member& Enrol(const Seat& seat);
+  void Remove(ConnectionId connection);
+  void OnReady(Member& member, const std::string& digest, Turn& turn);
+  void OnExit(ConnectionId connection, const v1::TrainerExit& exit, Turn& turn);
+  void OnProgress(const v1::Progress& progress, Turn& turn);
+  std::vector<ConnectionId> OnDispute(const v1::Dispute& dispute, Turn& turn);
+  // The generation ended although nobody died.
+  void OnSetback(const std::string& what, Turn& turn);
+  void Bar(const Member& member, const std::string& cause, Turn& turn);
+
+  void Regroup(Turn& turn);
+  void Issue(const std::vector<const Seat*>& seats, Turn& turn);
+  void Decide(v1::Job::State outcome, const std::string& error, Turn& turn);
+  void SetState(v1::Job::State state, Turn& turn);
+  static std::string Who(const Member& member);
+  void Changed(Turn& turn, bool store);
+
+  v1::Job& mutable_job() { return *stored_.mutable_job(); }
+
+  v1::StoredJob stored_;
   int64_t revision_ = 0;
-  // By rank. Empty once that rank's trainer is gone.
-  std::vector<std::optional<ConnectionId>> trainers_;
-  int live_trainers_ = 0;
-  v1::Job::State outcome_ = v1::Job::unknown;
-  bool error_is_symptom_ = false;
+  bool unstored_ = true;
   std::deque<v1::LogLine> log_;
   int64_t dropped_lines_ = 0;
+
+  std::map<ConnectionId, Member> members_;
+  int leaving_ = 0;
+  int loading_ = 0;
+  std::vector<ConnectionId> ranks_;  // Of the present generation.
+  bool broken_ = false;              // It cannot go on.
+  std::optional<Seconds> stalled_since_;
+  std::string last_symptom_;
+  int64_t trained_in_ = 0;  // The latest generation that finished a step.
+  // Rank 0 stays where it was if it can, because the output may be on its host's own disk.
+  std::string writer_name_;
+  std::string writer_host_;
+  std::set<std::string> expected_;  // Workers that had its trainers before a restart.
+  Seconds expected_until_ = 0;
+  bool disputed_ = false;
+  int disputes_ = 0;  // That named nobody.
+
+  // Since the job last got further.
+  int64_t furthest_step_ = 0;
+  std::map<std::string, int> crashes_;
+  int setbacks_ = 0;
+  std::string first_cause_;
+  // Workers that it has given up on, and why it did so first.
+  std::set<std::string> barred_;
+  std::string barred_for_;
 };
 
 }  // namespace ddp

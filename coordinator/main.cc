@@ -17,6 +17,8 @@ int main(int argc, char** argv) {
                  "Seconds of silence after which a worker is lost")
       ->check(CLI::Range(0.5, 86400.0))
       ->capture_default_str();
+  app.add_option("--state", options.state,
+                 "The database (default: ~/.local/state/ddpctl/coordinator-PORT.db)");
   bool quiet = false;
   app.add_flag("--quiet", quiet, "Log only errors");
   CLI11_PARSE(app, argc, argv);

@@ -21,7 +21,7 @@ Seats BestPool(const v1::JobSpec& spec, const Seats& candidates) {
   std::map<std::string, Seats> pools;
   for (const Seat* seat : candidates) {
     const v1::Device& device = seat->hello.device();
-    if (spec.device() != "auto" && spec.device() != device.kind()) continue;
+
     // Even a mix stays within one kind, since the kinds have different collectives.
     pools[spec.mix_fingerprints() ? device.kind() : device.fingerprint()].push_back(seat);
   }
@@ -36,17 +36,23 @@ Seats BestPool(const v1::JobSpec& spec, const Seats& candidates) {
 
 Seats Place(const v1::JobSpec& spec, const Seats& candidates) {
   Seats seats = BestPool(spec, candidates);
-  std::map<std::string, int> on_host;
-  for (const Seat* seat : seats) ++on_host[seat->hello.host_id()];
-  const auto order = [&](const Seat* seat) {
-    const v1::Hello& hello = seat->hello;
-    return std::tuple<int, const std::string&, const std::string&, const std::string&>(
-        -on_host[hello.host_id()], hello.host(), hello.host_id(), hello.name());
-  };
-  std::sort(seats.begin(), seats.end(),
-            [&](const Seat* a, const Seat* b) { return order(a) < order(b); });
-  seats.resize(std::min<size_t>(seats.size(), spec.workers().max()));
+  OrderRanks(seats, "", "");
   return seats;
+}
+
+void OrderRanks(Seats& seats, const std::string& first_name, const std::string& first_host_id) {
+  std::map<absl::string_view, int> on_host;
+  for (const Seat* seat : seats) ++on_host[seat->hello.host_id()];
+  std::map<std::tuple<bool, int, absl::string_view, absl::string_view, bool, absl::string_view>,
+           const Seat*>
+      ordered;
+  for (const Seat* seat : seats) {
+    const v1::Hello& hello = seat->hello;
+    ordered[{hello.host_id() != first_host_id, -on_host[hello.host_id()], hello.host(),
+             hello.host_id(), hello.name() != first_name, hello.name()}] = seat;
+  }
+  std::transform(ordered.begin(), ordered.end(), seats.begin(),
+                 [](const auto& entry) { return entry.second; });
 }
 
 absl::Status CheckReachable(const Seats& seats) {

@@ -11,12 +11,15 @@ namespace ddp {
 struct Seat {
   ConnectionId connection = 0;
   v1::Hello hello;
+  int64_t ticket = 0;  // Of its latest trainer.
 };
 
-// The workers that a job would take from `candidates`, in rank order: as many as it may have of
-// one fingerprint, on as few hosts as possible, with each host's workers adjacent. If there are
-// too few, the largest such set, which the caller must refuse.
+// The best set of `candidates` that a job can use together, with the fullest hosts first.
 std::vector<const Seat*> Place(const v1::JobSpec& spec, const std::vector<const Seat*>& candidates);
+
+// Makes each host's workers adjacent, beginning with the named worker or else the named host.
+void OrderRanks(std::vector<const Seat*>& seats, const std::string& first_name,
+                const std::string& first_host_id);
 
 // Refuses a placement whose hosts could not reach each other.
 absl::Status CheckReachable(const std::vector<const Seat*>& seats);

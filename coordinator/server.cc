@@ -1,5 +1,7 @@
 #include "coordinator/server.h"
 
+#include <sys/resource.h>
+
 #include <iostream>
 
 #include <absl/synchronization/notification.h>
@@ -31,6 +33,25 @@ absl::StatusOr<Endpoint> FreeEndpoint(const std::string& flag, const std::string
   return endpoint;
 }
 
+// Nobody could find a coordinator on a free port again, so it has nothing to remember.
+std::string DefaultState(int port) {
+  if (port == 0) return ":memory:";
+  const char* base = std::getenv("XDG_STATE_HOME");
+  const char* home = std::getenv("HOME");
+  const std::string folder = base != nullptr   ? base
+                             : home != nullptr ? absl::StrCat(home, "/.local/state")
+                                               : ".";
+  return absl::StrCat(folder, "/ddpctl/coordinator-", port, ".db");
+}
+
+// Each worker is a connection, and the usual soft limit is 1,024.
+void AllowManyConnections() {
+  rlimit limit = {};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 void Configure(grpc::ServerBuilder& builder) {
   // Otherwise a second coordinator would share a busy port without an error.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
@@ -52,9 +73,13 @@ void AwaitStopSignal() {
 absl::Status RunCoordinator(const CoordinatorOptions& options) {
   DDP_ASSIGN_OR_RETURN(Endpoint rpc, FreeEndpoint("--listen", options.listen, kDefaultRpcPort));
   DDP_ASSIGN_OR_RETURN(Endpoint web, FreeEndpoint("--http", options.http, kDefaultHttpPort));
-  Hub hub(options.heartbeat_timeout);
+  DDP_ASSIGN_OR_RETURN(Store store,
+                       Store::Open(options.state.empty() ? DefaultState(rpc.port) : options.state));
+  DDP_ASSIGN_OR_RETURN(StoredCluster stored, store.Load());
+  Hub hub(options.heartbeat_timeout, std::move(store), std::move(stored));
   DDP_ASSIGN_OR_RETURN(const auto http, HttpServer::Start(hub, web));
 
+  AllowManyConnections();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;

@@ -10,6 +10,7 @@ namespace ddp {
 struct CoordinatorOptions {
   std::string listen;
   std::string http;
+  std::string state;
   double heartbeat_timeout = 10;
 };
 

@@ -7,6 +7,7 @@ add_executable(ddp-unit-tests
   common/system_test.cc
   common/text_test.cc
   coordinator/cluster_test.cc
+  coordinator/simulation_test.cc
   worker/host_group_test.cc
   worker/idx_test.cc
   worker/memory_plan_test.cc

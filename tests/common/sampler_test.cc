@@ -126,7 +126,7 @@ TEST(Schedule, SharesEveryEpochOutWithoutGapOrOverlap) {
       const StepPlan plan = schedule.Plan(step);
       const BatchSplit split = {plan.positions.size(), micro};
       for (int rank = 0; rank < workers; ++rank) {
-        const Range share = split.SamplesOf(split.PiecesOf(rank, workers));
+        const Range share = split.SamplesOf(split.ShareOut(std::vector<double>(workers, 1))[rank]);
         std::vector<int64_t> mine(share.size());
         schedule.SamplesAt(plan.epoch, plan.positions.first + share.first, mine);
         seen[plan.epoch].insert(seen[plan.epoch].end(), mine.begin(), mine.end());
@@ -135,6 +135,12 @@ TEST(Schedule, SharesEveryEpochOutWithoutGapOrOverlap) {
     EXPECT_EQ(seen[0], Order(samples, 0, 0));
     EXPECT_EQ(seen[1], Order(samples, 0, 1));
   }
+}
+
+TEST(BatchSplit, GivesSlowRanksLess) {
+  const BatchSplit split = {120, 10};
+  EXPECT_THAT(split.ShareOut({1, 2}), ElementsAre(Range{0, 8}, Range{8, 12}));
+  EXPECT_THAT(split.ShareOut({50, 1, 1}), ElementsAre(Range{0, 0}, Range{0, 6}, Range{6, 12}));
 }
 
 TEST(Schedule, DropsTheShortBatchOnlyWhenAsked) {

@@ -5,6 +5,7 @@
 #include <math.h>  // NOLINT(modernize-deprecated-headers): CUDA code uses the global names.
 
 #include <bit>
+#include <chrono>
 #include <functional>
 #include <span>
 
@@ -23,6 +24,10 @@ void __syncthreads();
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 // NOLINTEND(bugprone-reserved-identifier)
+
+inline uint64_t HostNanoseconds() {
+  return std::chrono::steady_clock::now().time_since_epoch().count();
+}
 
 namespace stand_in {
 

@@ -17,6 +17,11 @@ def no_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
+@pytest.fixture(autouse=True)
+def own_state_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
 @pytest.fixture
 def all_gpus(no_gpus, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")

@@ -53,6 +53,10 @@ def ddpctl(*arguments, prefix=(), env=None, **options):
     )
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def summary(result):
     return {key: result[key] for key in SUMMARY}
 

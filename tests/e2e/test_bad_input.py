@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import oracle
-from harness import BIN, ddpctl, write_idx
+from harness import BIN, contents, ddpctl, write_idx
 from models import Flattening
 
 
@@ -153,9 +153,9 @@ def test_unwritable_output(job, tmp_path):
 def test_output_of_another_run_is_left_alone(job):
     job.train()
     earlier = job.output
-    before = {path: path.read_bytes() for path in earlier.iterdir()}
+    before = contents(earlier)
     assert "already holds another run" in refusal(job, {"output": earlier, "seed": 5})
-    assert {path: path.read_bytes() for path in earlier.iterdir()} == before
+    assert contents(earlier) == before
 
 
 def test_cuda_without_a_gpu(job):
@@ -185,7 +185,7 @@ def test_no_room_for_the_model(job):
     assert done.returncode == 1
     assert "cannot write" in done.stderr
     assert job.result()["state"] == "failed"
-    assert {path.name for path in job.output.iterdir()} == {"metrics.jsonl", "result.json"}
+    assert {path.name for path in contents(job.output)} == {"metrics.jsonl", "result.json"}
 
 
 @pytest.mark.parametrize("flag", ["--listen", "--http"])

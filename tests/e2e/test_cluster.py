@@ -2,20 +2,17 @@
 
 import json
 import os
-import signal
 import socket
 import subprocess
 from http.client import HTTPConnection
 
 import grpc
-import psutil
-import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from harness import BIN, FOREVER, is_gone, wait_for
+from harness import BIN, FOREVER
 
 
 def test_workers_and_coordinator_start_in_any_order(empty_cluster, job):
@@ -49,7 +46,7 @@ def test_queue_cancel_and_logs(cluster, job):
     assert "workers: 1 busy, 1 idle" in cluster.run("status").stdout
     assert "endless" in cluster.run("jobs").stdout
     assert "rank 0: a" in cluster.run("status", first).stdout
-    assert "starting on 1 worker" in cluster.run("logs", first).stdout
+    assert "generation 1 on 1 worker" in cluster.run("logs", first).stdout
 
     assert cluster.ask("cancel", first)["state"] == "cancelled"
     assert json.loads((first_output / "result.json").read_text())["state"] == "cancelled"
@@ -121,39 +118,3 @@ def test_worker_flags(cluster):
     confined = cluster.start_worker("confined", prefix=["taskset", "-c", core])
     assert confined["address"] == "127.0.0.1"
     assert "1 thread)" in confined["device"]["description"]
-
-
-@pytest.mark.parametrize("apart", [False, True], ids=["shared_memory", "tcp"])
-@pytest.mark.parametrize("victim", ["a", "c"])
-@pytest.mark.parametrize("what", ["daemon", "trainer"])
-def test_a_dead_worker_fails_the_job_and_is_named(cluster, job, what, victim, apart):
-    cluster.start_workers("a", "b", "c", apart=apart)
-    job_id = cluster.submit(job, {**FOREVER, "workers": 3})
-    cluster.await_progress(job_id)
-    trainers = [cluster.trainer_of(name) for name in "abc"]
-    (cluster.workers[victim] if what == "daemon" else cluster.trainer_of(victim)).kill()
-    ended = cluster.await_end(job_id, timeout=8)  # Sooner than a heartbeat would tell.
-    assert ended["state"] == "failed"
-    assert ended["error"].startswith(f"worker {victim} (rank")
-    assert ("signal 9" if what == "trainer" else "connection closed") in ended["error"]
-    wait_for(lambda: all(map(is_gone, trainers)), "the trainers to end")
-    assert cluster.ask(*job.arguments({"workers": 2}))["state"] == "succeeded"
-
-
-@pytest.mark.parametrize("what", ["daemon", "trainer"])
-def test_a_frozen_worker_fails_the_job_and_is_named(empty_cluster, job, what):
-    cluster = empty_cluster
-    cluster.start_coordinator("--heartbeat-timeout", 2)
-    cluster.start_workers("a", "b")
-    job_id = cluster.submit(job, {**FOREVER, "workers": 2})
-    cluster.await_progress(job_id)
-    frozen = (
-        psutil.Process(cluster.workers["b"].pid) if what == "daemon" else cluster.trainer_of("b")
-    )
-    frozen.send_signal(signal.SIGSTOP)
-    error = cluster.await_end(job_id)["error"]
-    assert error.startswith("worker b (rank 1")
-    assert ("no heartbeat" if what == "daemon" else "frozen") in error
-    if what == "daemon":
-        frozen.send_signal(signal.SIGCONT)
-    cluster.await_worker("b", ["idle"])

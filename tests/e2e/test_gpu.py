@@ -4,8 +4,8 @@ A pass against the stand-in is a wiring check. It is no GPU result.
 """
 
 import json
+import os
 import re
-import signal
 import subprocess
 import sys
 import tarfile
@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from harness import BIN, FOREVER, ROOT, ddpctl, summary, wait_for, write_idx
+from harness import BIN, ROOT, ddpctl, summary, wait_for, write_idx
 from models import MODELS
 from oracle import assert_matches, assert_same_weights, prepare
 
@@ -96,7 +96,7 @@ def test_data_that_does_not_fit_is_streamed_to_the_same_result(stand_in, lenet):
 
 
 def test_out_of_memory_names_a_micro_batch_that_fits(stand_in, job):
-    small = {"DDP_STAND_IN_MEMORY": "3000000"}
+    small = {"DDP_STAND_IN_MEMORY": "3500000"}
     done = job.run(1, {**CUDA, "global_batch": 200, "micro_batch": 200}, env=small)
     found = re.search(
         r"needs [\d,]+ bytes, and [\d,]+ are free. It fits with micro_batch: (\d+)", done.stderr
@@ -153,21 +153,24 @@ def test_one_daemon_a_gpu_with_its_health(stand_in, cluster):
 
 def test_a_fault_ends_the_trainer_but_not_the_daemon(stand_in, cluster, job):
     cluster.start_worker("a", env={"DDP_STAND_IN_FAULT_AT": "3"})
-    error = cluster.await_end(cluster.submit(job))["error"]
+    error = cluster.await_end(cluster.submit(job, {"max_restarts": 1, "global_batch": 4}))["error"]
     assert "worker a" in error
     assert "illegal memory access" in error
     assert cluster.ask(*job.arguments({"steps": 2, "data.test": ""}))["state"] == "succeeded"
 
 
-def test_a_dead_peer_gives_an_abort_and_no_hang(stand_in, cluster, job):
-    cluster.start_workers("a", "b")
-    job_id = cluster.submit(job, {**FOREVER, "workers": 2})
+def test_survivors_of_a_dead_peer_abort_regroup_and_end_with_the_same_bits(gpus, cluster, job):
+    if gpus < 3:
+        pytest.skip("this needs three GPUs")
+    settings = {**CUDA, "global_batch": 6, "micro_batch": 2, "data.test": ""}
+    settings["steps"] = 120 if "DDP_CUDA_LIBRARY" in os.environ else 30_000
+    expected = job.train(1, settings)["weights_digest"], job.metrics()
+    cluster.start_workers("a", "b", "c")
+    job_id = cluster.submit(job, {**settings, "workers": "{min: 1, max: 3}"})
     cluster.await_progress(job_id)
-    survivor = cluster.trainer_of("a")
-    cluster.coordinator.send_signal(signal.SIGSTOP)  # Frozen, so only NCCL can tell the survivor.
-    cluster.trainer_of("b").kill()
-    wait_for(lambda: not survivor.is_running(), "the survivor to give up")
-    assert "lost the connection to a peer" in job.result()["error"]
+    cluster.trainer_of("a").kill()
+    assert cluster.await_end(job_id, timeout=90)["generation"] > 1
+    assert (job.result()["weights_digest"], job.metrics()) == expected
 
 
 def test_the_bundle_is_small_and_runs_by_itself(stand_in, tmp_path):

@@ -26,15 +26,15 @@ struct NoProgram : Program {
 // keeps only to the commands' stated dependencies, so a missing one shows as a wrong formula.
 class Simulation {
  public:
-  Simulation(BatchSplit split, int world_size, std::mt19937& random)
-      : split_(split), random_(random) {
+  Simulation(BatchSplit split, const std::vector<double>& costs, std::mt19937& random)
+      : split_(split), shares_(split.ShareOut(costs)), random_(random) {
     // Here a stage's "nodes" are the sums that it writes.
     std::vector<Stage> stages = {{{0, kSumsSize}, {0, kSumsSize}}};
     if (random() % 2 == 0) stages = {{{128, kSumsSize}, {128, kSumsSize}}, {{0, 128}, {0, 128}}};
-    for (int rank = 0; rank < world_size; ++rank) {
+    for (int rank = 0; rank < std::ssize(costs); ++rank) {
       StepRecipe recipe = {.split = split,
                            .rank = rank,
-                           .world_size = world_size,
+                           .shares = shares_,
                            .streams = static_cast<int>(random() % 4) + 1,
                            .stages = stages,
                            .update = SgdUpdate{}};
@@ -102,7 +102,7 @@ class Simulation {
     const Command::Work& work = rank.script.commands[index].work;
     const Progress before = std::exchange(rank.progress[index], kDone);
     if (const auto* run = std::get_if<RunProgram>(&work)) {
-      const int64_t share = split_.PiecesOf(number, static_cast<int>(ranks_.size())).first;
+      const int64_t share = shares_[number].first;
       std::fill_n(at(run->sums + run->nodes.first), run->nodes.size(),
                   absl::StrCat(share + run->first_sample / split_.micro_batch));
     } else if (const auto* add = std::get_if<AddVectors>(&work)) {
@@ -129,6 +129,7 @@ class Simulation {
   }
 
   BatchSplit split_;
+  std::vector<Range> shares_;
   std::mt19937& random_;
   NoProgram program_;
   std::vector<Rank> ranks_;
@@ -142,7 +143,9 @@ TEST(StepScript, AddsInOneTreeOnAnyNumberOfRanksAndStreams) {
     const std::vector<std::string> expected(kSumsSize, TreeOver(0, pieces));
     for (int world_size = 1; world_size <= 9; ++world_size) {
       const BatchSplit split = {3 * pieces - static_cast<int64_t>(random() % 3), 3};
-      for (const auto& gradient : Simulation(split, world_size, random).Run()) {
+      std::vector<double> costs(world_size);
+      for (double& cost : costs) cost = static_cast<double>(1 + random() % 4);
+      for (const auto& gradient : Simulation(split, costs, random).Run()) {
         ASSERT_EQ(gradient, expected) << pieces << " pieces on " << world_size << " ranks";
       }
     }
@@ -152,7 +155,7 @@ TEST(StepScript, AddsInOneTreeOnAnyNumberOfRanksAndStreams) {
 TEST(StepScript, SendsNoMoreThanARingAllReduceAtPowersOfTwo) {
   std::mt19937 random(2);
   for (const int world_size : {2, 4, 8}) {
-    Simulation simulation({32, 1}, world_size, random);
+    Simulation simulation({32, 1}, std::vector<double>(world_size, 1), random);
     simulation.Run();
     EXPECT_EQ(simulation.floats_sent(), 2 * kSumsSize * (world_size - 1));
   }

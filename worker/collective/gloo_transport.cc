@@ -26,11 +26,18 @@ absl::Status Guarded(const Action& action) {
 
 }  // namespace
 
-GlooTransport::~GlooTransport() = default;
+// Gloo's thread must be done with the connections before their buffers go.
+GlooTransport::~GlooTransport() {
+  const bool interrupted = !sending_.empty() || !receiving_.empty();
+  for (int peer = 0; interrupted && peer < context_->size; ++peer) {
+    if (const auto& pair = context_->getPair(peer)) Guarded([&] { pair->close(); }).IgnoreError();
+  }
+}
 
 absl::StatusOr<std::unique_ptr<GlooTransport>> GlooTransport::Join(const Membership& membership) {
   auto transport = std::make_unique<GlooTransport>();
   transport->host_ranks_ = membership.host_ranks;
+  transport->over_ = membership.over;
   DDP_RETURN_IF_ERROR(transport->Listen(membership));
   DDP_RETURN_IF_ERROR(transport->Connect(membership));
   return transport;
@@ -58,9 +65,10 @@ absl::Status GlooTransport::Connect(const Membership& membership) {
   for (int peer = 0; peer < membership.size; ++peer) {
     if (host_ranks_.contains(peer)) continue;
     DDP_ASSIGN_OR_RETURN(const std::string address, membership.mailbox->Receive(peer));
-    DDP_RETURN_IF_ERROR(Guarded([&] {
-      context_->getPair(peer)->connect({address.begin(), address.end()});
-    }));
+    gloo::transport::Pair& pair = *context_->getPair(peer);
+    const std::stop_callback give_up(over_, [&] { Guarded([&] { pair.close(); }).IgnoreError(); });
+    if (over_.stop_requested()) return GenerationOver();
+    DDP_RETURN_IF_ERROR(Guarded([&] { pair.connect({address.begin(), address.end()}); }));
   }
   return absl::OkStatus();
 }
@@ -82,12 +90,19 @@ absl::Status GlooTransport::Start(std::span<const HostTransfer> sends,
 }
 
 absl::Status GlooTransport::Finish() {
-  return Guarded([&] {
-    for (const auto& buffer : receiving_) buffer->waitRecv(kTransferTimeout);
-    for (const auto& buffer : sending_) buffer->waitSend(kTransferTimeout);
-    receiving_.clear();
-    sending_.clear();
-  });
+  bool complete = true;
+  DDP_RETURN_IF_ERROR(Guarded([&] {
+    const std::stop_callback give_up(over_, [this] {
+      for (const auto& buffer : receiving_) buffer->abortWaitRecv();
+      for (const auto& buffer : sending_) buffer->abortWaitSend();
+    });
+    for (const auto& buffer : receiving_) complete = complete && buffer->waitRecv(kTransferTimeout);
+    for (const auto& buffer : sending_) complete = complete && buffer->waitSend(kTransferTimeout);
+  }));
+  if (!complete) return GenerationOver();
+  receiving_.clear();
+  sending_.clear();
+  return absl::OkStatus();
 }
 
 }  // namespace ddp

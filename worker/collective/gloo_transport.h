@@ -31,6 +31,7 @@ class GlooTransport {
   absl::Status Connect(const Membership& membership);
 
   Range host_ranks_;
+  std::stop_token over_;
   std::shared_ptr<gloo::transport::Device> device_;
   std::shared_ptr<gloo::transport::Context> context_;
   Buffers sending_;

@@ -22,7 +22,7 @@ absl::Status HostGroup::Exchange(std::span<const HostTransfer> sends,
                                  std::span<const HostTransfer> receives) {
   // Gloo's own thread moves its data while this one serves shared memory.
   if (remote_) DDP_RETURN_IF_ERROR(remote_->Start(sends, receives));
-  if (neighbours_) neighbours_->Exchange(sends, receives);
+  if (neighbours_) DDP_RETURN_IF_ERROR(neighbours_->Exchange(sends, receives));
   return remote_ ? remote_->Finish() : absl::OkStatus();
 }
 

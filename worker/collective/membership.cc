@@ -8,12 +8,10 @@ absl::StatusOr<std::string> Membership::Broadcast(const std::string& content) co
   return content;
 }
 
-absl::Status Membership::Agree(absl::string_view what, const std::string& value) const {
-  if (rank != 0) mailbox->Send(0, value);
-  for (int peer = 1; rank == 0 && peer < size; ++peer) {
-    DDP_ASSIGN_OR_RETURN(const std::string theirs, mailbox->Receive(peer));
-    if (theirs != value) return BadInput("ranks 0 and ", peer, " have different ", what);
-  }
+absl::Status Membership::Barrier() const {
+  if (rank != 0) mailbox->Send(0, "");
+  for (int peer = 1; rank == 0 && peer < size; ++peer)
+    DDP_RETURN_IF_ERROR(mailbox->Receive(peer).status());
   return Broadcast("").status();
 }
 

@@ -74,9 +74,11 @@ absl::StatusOr<UniqueFd> Offer(const Membership& membership, int64_t bytes) {
   for (int peer = membership.rank + 1; peer < membership.host_ranks.end; ++peer) {
     membership.mailbox->Send(peer, {reinterpret_cast<const char*>(&invitation), sizeof invitation});
   }
+  const std::stop_callback give_up(membership.over, [&] { shutdown(listener.get(), SHUT_RDWR); });
   for (int64_t missing = membership.host_ranks.size() - 1; missing > 0;) {
     const UniqueFd guest = Impatient(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
     if (!guest.valid() && errno != EINTR) return PeerLost("it did not come for shared memory");
+    const std::stop_callback dismiss(membership.over, [&] { shutdown(guest.get(), SHUT_RDWR); });
     if (Admit(guest, invitation.secret, segment.get())) --missing;
   }
   return segment;
@@ -90,7 +92,9 @@ absl::StatusOr<UniqueFd> Collect(const Membership& membership) {
   const SocketName name(invitation.socket_name);
   const UniqueFd link = Impatient(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
   DescriptorMessage message;
-  if (connect(link.get(), name.get(), sizeof name.address) != 0 ||
+  const bool connected = connect(link.get(), name.get(), sizeof name.address) == 0;
+  const std::stop_callback give_up(membership.over, [&] { shutdown(link.get(), SHUT_RDWR); });
+  if (!connected ||
       send(link.get(), &invitation.secret, sizeof invitation.secret, MSG_NOSIGNAL) < 0 ||
       recvmsg(link.get(), &message.header, MSG_CMSG_CLOEXEC) != 1 ||
       CMSG_FIRSTHDR(&message.header) == nullptr) {

@@ -39,7 +39,10 @@ absl::StatusOr<std::unique_ptr<ShmTransport>> ShmTransport::Join(const Membershi
 }
 
 ShmTransport::ShmTransport(const Membership& membership, Pages segment)
-    : rank_(membership.rank), ranks_(membership.host_ranks), segment_(std::move(segment)) {}
+    : rank_(membership.rank),
+      ranks_(membership.host_ranks),
+      segment_(std::move(segment)),
+      over_(membership.over) {}
 
 Doorbell& ShmTransport::DoorbellOf(int rank) const {
   return segment_.as<Doorbell>()[rank - ranks_.first];
@@ -51,14 +54,18 @@ ShmTransport::Ring& ShmTransport::RingOf(int from, int to) const {
   return *reinterpret_cast<Ring*>(rings + index * RingBytes(ranks_.size()));
 }
 
-void ShmTransport::Exchange(std::span<const HostTransfer> sends,
-                            std::span<const HostTransfer> receives) {
+absl::Status ShmTransport::Exchange(std::span<const HostTransfer> sends,
+                                    std::span<const HostTransfer> receives) {
   sent_.assign(sends.size(), 0);
   received_.assign(receives.size(), 0);
+  const std::stop_callback wake(over_, [this] { DoorbellOf(rank_).Ring(); });
+  bool complete = false;
   DoorbellOf(rank_).Await([&] {
     const bool all_sent = Advance(Direction::kSend, sends, sent_);
-    return Advance(Direction::kReceive, receives, received_) && all_sent;
+    complete = Advance(Direction::kReceive, receives, received_) && all_sent;
+    return complete || over_.stop_requested();
   });
+  return complete ? absl::OkStatus() : GenerationOver();
 }
 
 bool ShmTransport::Advance(Direction direction, std::span<const HostTransfer> transfers,

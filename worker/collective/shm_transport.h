@@ -17,7 +17,8 @@ class ShmTransport {
   ShmTransport(const Membership& membership, Pages segment);
 
   // Completes the transfers whose peers are on this host, and skips the rest.
-  void Exchange(std::span<const HostTransfer> sends, std::span<const HostTransfer> receives);
+  absl::Status Exchange(std::span<const HostTransfer> sends,
+                        std::span<const HostTransfer> receives);
 
  private:
   struct Ring;
@@ -37,6 +38,7 @@ class ShmTransport {
   int rank_;
   Range ranks_;
   Pages segment_;
+  std::stop_token over_;
   // Kept between calls so that a step allocates nothing.
   std::vector<size_t> sent_;
   std::vector<size_t> received_;

@@ -6,6 +6,7 @@
 #include <absl/strings/str_split.h>
 
 #include "common/files.h"
+#include "common/stopwatch.h"
 #include "common/text.h"
 #include "worker/collective/host_group.h"
 #include "worker/cpu/kernels/elementwise.h"
@@ -45,10 +46,26 @@ struct Machine {
 
   float* At(Address address) const { return memory.as<float>() + address; }
 
+  absl::Status Transfer(const Exchange& exchange) {
+    Locate(exchange.sends, sends);
+    Locate(exchange.receives, receives);
+    return group->Exchange(sends, receives);
+  }
+
+  void Locate(const std::vector<ddp::Transfer>& transfers,
+              std::vector<HostTransfer>& located) const {
+    located.clear();
+    for (const auto& [peer, data, count] : transfers)
+      located.push_back({peer, {At(data), static_cast<size_t>(count)}});
+  }
+
   ThreadTeam team;
-  Pages memory;
+  Pages memory;  // Before `group`, whose transfers point into it.
   std::unique_ptr<HostGroup> group;
   Totals totals;
+  DeviceTimes times;
+  std::vector<HostTransfer> sends;
+  std::vector<HostTransfer> receives;
 };
 
 // Runs a script to its end within Launch, each stream on its own thread.
@@ -62,12 +79,18 @@ class CpuRoutine : public Routine {
   }
 
   absl::Status Launch(std::span<const int64_t> samples) override {
+    const Stopwatch watch;
     samples_ = samples;
     for (Stream& stream : streams_) stream.finished = -1;
     machine_.team.Run([this](int member) { RunStream(streams_[member]); });
     for (const Stream& stream : streams_) DDP_RETURN_IF_ERROR(stream.status);
     const float* totals = machine_.At(script_.totals);
     machine_.totals = {totals[0], totals[1]};
+    // The first thread has the most micro-batches, and makes the transfers.
+    const DeviceTimes times = std::exchange(streams_[0].times, {});
+    machine_.times.load += times.load;
+    machine_.times.wait += times.wait;
+    machine_.times.compute += watch.Seconds() - times.load - times.wait;
     return absl::OkStatus();
   }
 
@@ -77,6 +100,7 @@ class CpuRoutine : public Routine {
     std::atomic<int> finished = -1;  // Its latest finished command.
     std::vector<int> commands;
     absl::Status status;
+    DeviceTimes times;
   };
 
   void RunStream(Stream& stream) {
@@ -88,56 +112,50 @@ class CpuRoutine : public Routine {
       }
       // After an error the stream skips its work, but still releases those who wait for it.
       if (stream.status.ok()) {
-        stream.status = std::visit([&](const auto& work) { return Do(work); }, command.work);
+        stream.status =
+            std::visit([&](const auto& work) { return Do(work, stream); }, command.work);
       }
       stream.finished = index;
       stream.doorbell.Ring();
     }
   }
 
-  absl::Status Do(const RunProgram& run) {
+  absl::Status Do(const RunProgram& run, Stream& stream) {
     try {
       static_cast<const CpuProgram*>(run.program)
-          ->Run(run, machine_.At(0), static_cast<const CpuFeed*>(script_.feed)->data, samples_);
+          ->Run(run, machine_.At(0), static_cast<const CpuFeed*>(script_.feed)->data, samples_,
+                stream.times.load);
       return absl::OkStatus();
     } catch (const std::exception& error) {
       return absl::InternalError(absl::StrCat("oneDNN failed: ", error.what()));
     }
   }
 
-  absl::Status Do(const AddVectors& add) {
+  absl::Status Do(const AddVectors& add, Stream& /*stream*/) {
     Add(machine_.At(add.left), machine_.At(add.right), add.count, machine_.At(add.out));
     return absl::OkStatus();
   }
 
-  absl::Status Do(const Exchange& exchange) {
-    Locate(exchange.sends, sends_);
-    Locate(exchange.receives, receives_);
-    return machine_.group->Exchange(sends_, receives_);
+  absl::Status Do(const Exchange& exchange, Stream& stream) {
+    const Stopwatch watch;
+    absl::Status status = machine_.Transfer(exchange);
+    stream.times.wait += watch.Seconds();
+    return status;
   }
 
-  static absl::Status Do(const AllReduce& /*reduce*/) {
+  static absl::Status Do(const AllReduce& /*reduce*/, Stream& /*stream*/) {
     return absl::InternalError("a script needs an all-reduce, which this device does not offer");
   }
 
-  absl::Status Do(const SgdUpdate& update) {
+  absl::Status Do(const SgdUpdate& update, Stream& /*stream*/) {
     Sgd(update, machine_.At(0));
     return absl::OkStatus();
-  }
-
-  void Locate(const std::vector<Transfer>& transfers, std::vector<HostTransfer>& located) const {
-    located.clear();
-    for (const auto& [peer, data, count] : transfers) {
-      located.push_back({peer, {machine_.At(data), static_cast<size_t>(count)}});
-    }
   }
 
   Machine& machine_;
   Script script_;
   std::vector<Stream> streams_;
   std::span<const int64_t> samples_;
-  std::vector<HostTransfer> sends_;
-  std::vector<HostTransfer> receives_;
 };
 
 class CpuDevice : public Device {
@@ -157,6 +175,8 @@ class CpuDevice : public Device {
     DDP_ASSIGN_OR_RETURN(machine_.group, HostGroup::Join(membership));
     return machine_.group->Describe();
   }
+
+  void Leave() override { machine_.group.reset(); }
 
   absl::StatusOr<std::unique_ptr<Program>> Compile(const Graph& graph) override {
     return Lower(graph);
@@ -189,6 +209,10 @@ class CpuDevice : public Device {
   }
 
   absl::StatusOr<Totals> Collect() override { return machine_.totals; }
+
+  absl::Status Transfer(const Exchange& exchange) override { return machine_.Transfer(exchange); }
+
+  DeviceTimes TakeTimes() override { return std::exchange(machine_.times, {}); }
 
  private:
   Machine machine_;

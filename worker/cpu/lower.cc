@@ -1,5 +1,6 @@
 #include "worker/cpu/lower.h"
 
+#include "common/stopwatch.h"
 #include "worker/cpu/kernels/elementwise.h"
 #include "worker/cpu/kernels/layout.h"
 #include "worker/cpu/kernels/loss.h"
@@ -10,7 +11,11 @@ namespace {
 
 void LowerLoadSamples(ProgramBuilder& builder, const Node& node) {
   builder.ForEachGroup(
-      [](const Context& context, float* x) { LoadSamples(*context.data, context.samples, x); },
+      [](const Context& context, float* x) {
+        const Stopwatch watch;
+        LoadSamples(*context.data, context.samples, x);
+        *context.load_seconds += watch.Seconds();
+      },
       builder.Out(node.outputs[0], Layout::kLanes));
 }
 

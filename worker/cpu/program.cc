@@ -13,7 +13,7 @@ CpuProgram::CpuProgram(int64_t samples, std::vector<Segment> segments, std::vect
       workspace_floats_(workspace_floats) {}
 
 void CpuProgram::Run(const RunProgram& command, float* memory, const Dataset& data,
-                     std::span<const int64_t> samples) const {
+                     std::span<const int64_t> samples, double& load_seconds) const {
   const auto locate = [&](int buffer, int64_t group) -> float* {
     if (buffer == kNoBuffer) return nullptr;
     const Place& place = places_[buffer];
@@ -25,7 +25,7 @@ void CpuProgram::Run(const RunProgram& command, float* memory, const Dataset& da
       const Range piece = Piece({0, samples_}, width, group);
       const Context context = {&data,
                                samples.subspan(command.first_sample + piece.first, piece.size()),
-                               piece.first == 0, piece.end == samples_};
+                               piece.first == 0, piece.end == samples_, &load_seconds};
       for (const Call& call : segment.calls) {
         float* buffers[kMostBuffersACall];
         for (size_t i = 0; i < call.buffers.size(); ++i)

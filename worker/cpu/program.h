@@ -15,6 +15,7 @@ struct Context {
   std::span<const int64_t> samples;
   bool first_group = true;
   bool last_group = true;
+  double* load_seconds = nullptr;
 };
 
 // Where a buffer is.
@@ -47,7 +48,7 @@ class CpuProgram : public Program {
 
   // `memory` is what the command's addresses count from; `samples` are the whole launch's.
   void Run(const RunProgram& command, float* memory, const Dataset& data,
-           std::span<const int64_t> samples) const;
+           std::span<const int64_t> samples, double& load_seconds) const;
 
  private:
   int64_t samples_;

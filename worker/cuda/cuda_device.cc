@@ -7,8 +7,6 @@
 namespace ddp::cuda {
 namespace {
 
-constexpr int kBranches = 8;
-
 // Kept back for what the libraries and the graphs allocate on first use.
 constexpr int64_t kHeadroom = int64_t{768} << 20;
 
@@ -23,6 +21,8 @@ class CudaDevice : public Device {
     DDP_RETURN_IF_ERROR(gpu_->Connect(membership));
     return membership.size == 1 ? "none" : "NCCL";
   }
+
+  void Leave() override { gpu_->Disconnect(); }
 
   absl::StatusOr<std::unique_ptr<Program>> Compile(const Graph& graph) override {
     DDP_ASSIGN_OR_RETURN(const Lane lane, gpu_->LaneAt(0));
@@ -61,6 +61,14 @@ class CudaDevice : public Device {
   }
 
   absl::StatusOr<Totals> Collect() override { return gpu_->Collect(); }
+
+  absl::Status Transfer(const Exchange& exchange) override {
+    if (gpu_->nccl() == nullptr) return GenerationOver();
+    DDP_RETURN_IF_ERROR(gpu_->nccl()->Enqueue(exchange, gpu_->memory(), gpu_->main_stream()));
+    return gpu_->AwaitIdle();
+  }
+
+  DeviceTimes TakeTimes() override { return std::exchange(gpu_->times(), {}); }
 
  private:
   std::unique_ptr<Gpu> gpu_;

@@ -13,6 +13,7 @@ absl::StatusOr<std::unique_ptr<Gpu>> Gpu::Open(int index) {
   DDP_CUDA(cudaHostGetDevicePointer(&gpu->pinned_on_device_, gpu->pinned_.get(), 0));
   gpu->pinned().aborted = 0;
   DDP_RETURN_IF_ERROR(gpu->Allocate(gpu->outcome_, sizeof(Outcome)));
+  DDP_RETURN_IF_ERROR(gpu->Allocate(gpu->clocks_, kClocks * sizeof(uint64_t)));
   for (Event& event : gpu->finished_) DDP_RETURN_IF_ERROR(CreateEvent(event));
   return gpu;
 }
@@ -67,7 +68,7 @@ void Gpu::Disconnect() {
 
 Conclude Gpu::Conclusion(Address totals) const {
   return {memory() + totals, &static_cast<Pinned*>(pinned_on_device_)->aborted,
-          static_cast<Outcome*>(outcome_.get())};
+          static_cast<Outcome*>(outcome_.get()), Clock(0), kClocks};
 }
 
 absl::Status Gpu::Launch(const Routine& routine) {
@@ -85,6 +86,8 @@ absl::StatusOr<Totals> Gpu::Collect() {
   DDP_RETURN_IF_ERROR(Await([&] { return cudaEventQuery(finished_[slot].get()); }));
   const Outcome outcome = pinned().outcomes[slot];
   if (outcome.whole == 0) return nccl_failure_;
+  times_.compute += outcome.compute_seconds;
+  times_.wait += outcome.wait_seconds;
   return Totals{outcome.loss, outcome.correct};
 }
 

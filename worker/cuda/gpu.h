@@ -15,6 +15,10 @@ namespace ddp::cuda {
 // needs in pinned memory exists twice.
 inline constexpr int kQueueDepth = 2;
 
+// Micro-batches side by side.
+inline constexpr int kBranches = 8;
+inline constexpr int kClocks = kBranches + 2;
+
 // One GPU's streams, memory and communicator, and the launches in flight on it.
 class Gpu {
  public:
@@ -37,6 +41,7 @@ class Gpu {
   absl::Status Copy(void* to, const void* from, int64_t bytes);
 
   absl::Status Connect(const Membership& membership);
+  void Disconnect();
   // Null without peers, and after a failure.
   NcclGroup* nccl() const { return nccl_.get(); }
 
@@ -52,6 +57,10 @@ class Gpu {
 
   absl::Status AwaitIdle();
 
+  // Where a launch notes the time: at its start in clock 0, and after a lane's last micro-batch.
+  uint64_t* Clock(int index) const { return static_cast<uint64_t*>(clocks_.get()) + index; }
+  DeviceTimes& times() { return times_; }
+
  private:
   struct OwnedLane {
     Stream stream;
@@ -65,19 +74,20 @@ class Gpu {
   Pinned& pinned() const { return *static_cast<Pinned*>(pinned_.get()); }
   // Waits for `query`, and aborts the communicator if that fails meanwhile.
   absl::Status Await(const std::function<cudaError_t()>& query);
-  void Disconnect();
 
   std::deque<OwnedLane> lanes_;
   Owned<cublasLtHandle_t, cublasLtDestroy> cublas_;
   DeviceMemory memory_;
   DeviceMemory outcome_;
+  DeviceMemory clocks_;
+  DeviceTimes times_;
   PinnedMemory pinned_;
   void* pinned_on_device_ = nullptr;
   std::array<Event, kQueueDepth> finished_;
   int64_t launched_ = 0;
   int64_t collected_ = 0;
   std::unique_ptr<NcclGroup> nccl_;
-  absl::Status nccl_failure_;
+  absl::Status nccl_failure_;  // Why there is no communicator any more.
   std::map<const Routine*, GraphExec> graphs_;
 };
 

@@ -31,6 +31,7 @@ int ThreadsToReduce(int64_t count) {
 Grid GridFor(const SumChannels& p) { return {p.channels, ThreadsToReduce(p.samples * p.area)}; }
 Grid GridFor(const CrossEntropy& p) { return {p.samples, ThreadsToReduce(p.classes)}; }
 Grid GridFor(const Conclude& /*p*/) { return {1, 1}; }
+Grid GridFor(const Stamp& /*p*/) { return {1, 1}; }
 
 // No tensor has 2^31 values, and 32-bit division is several times faster.
 __device__ unsigned Element() { return blockIdx.x * blockDim.x + threadIdx.x; }
@@ -191,7 +192,26 @@ __device__ void Run(const CrossEntropy& p) {
   p.scores[2 * blockIdx.x + 1] = guess == static_cast<float>(label) ? 1 : 0;
 }
 
-__device__ void Run(const Conclude& p) { *p.outcome = {p.totals[0], p.totals[1], *p.aborted == 0}; }
+__device__ uint64_t Nanoseconds() {
+#ifdef __CUDACC__
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+#else
+  return HostNanoseconds();
+#endif
+}
+
+__device__ void Run(const Stamp& p) { *p.clock = Nanoseconds(); }
+
+// A branch that this launch did not use has an older time, which changes no maximum.
+__device__ void Run(const Conclude& p) {
+  uint64_t computed = 0;
+  for (int i = 0; i < p.clock_count; ++i)
+    computed = p.clocks[i] > computed ? p.clocks[i] : computed;
+  *p.outcome = {p.totals[0], p.totals[1], 1e-9F * static_cast<float>(computed - p.clocks[0]),
+                1e-9F * static_cast<float>(Nanoseconds() - computed), *p.aborted == 0};
+}
 
 __device__ void Run(const Sgd& p) {
   if (PastEnd(p) || !p.outcome->whole) return;
@@ -232,5 +252,6 @@ template cudaError_t Launch(const Add&, cudaStream_t);
 template cudaError_t Launch(const CrossEntropy&, cudaStream_t);
 template cudaError_t Launch(const Conclude&, cudaStream_t);
 template cudaError_t Launch(const Sgd&, cudaStream_t);
+template cudaError_t Launch(const Stamp&, cudaStream_t);
 
 }  // namespace ddp::cuda

@@ -109,7 +109,14 @@ struct CrossEntropy {
 struct Outcome {
   float loss;
   float correct;
+  float compute_seconds;
+  float wait_seconds;
   int32_t whole;  // 0 if a collective was aborted, which leaves garbage in the sums.
+};
+
+// Notes the GPU's time in nanoseconds.
+struct Stamp {
+  uint64_t* clock;
 };
 
 // Decides once, for all of the update's threads, whether the sums can be trusted.
@@ -117,6 +124,8 @@ struct Conclude {
   const float* totals;
   const volatile int32_t* aborted;  // In mapped host memory.
   Outcome* outcome;
+  const uint64_t* clocks;  // The launch's start, then the ends of its branches.
+  int64_t clock_count;
 };
 
 struct Sgd {

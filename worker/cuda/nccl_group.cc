@@ -27,6 +27,7 @@ absl::StatusOr<std::unique_ptr<NcclGroup>> NcclGroup::Join(const Membership& mem
   shared.copy(id.internal, sizeof id.internal);
 
   auto group = std::make_unique<NcclGroup>();
+  group->over_ = membership.over;
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   DDP_CUDA(
@@ -63,6 +64,7 @@ absl::Status NcclGroup::Enqueue(const AllReduce& reduce, float* memory, cudaStre
 }
 
 absl::StatusOr<bool> NcclGroup::Poll() {
+  if (over_.stop_requested()) return GenerationOver();
   ncclResult_t state = ncclSuccess;
   DDP_CUDA(ncclCommGetAsyncError(communicator_, &state));
   DDP_RETURN_IF_ERROR(ToStatus(state, "NCCL"));

@@ -27,7 +27,8 @@ class NcclGroup {
   absl::Status Enqueue(const Exchange& exchange, float* memory, cudaStream_t stream);
   absl::Status Enqueue(const AllReduce& reduce, float* memory, cudaStream_t stream);
 
-  // Fails once the communicator has. Otherwise says whether it is ready for another call.
+  // Fails once the communicator has, or its generation is over. Otherwise says whether it is ready
+  // for another call.
   absl::StatusOr<bool> Poll();
 
  private:
@@ -36,6 +37,7 @@ class NcclGroup {
   }
 
   ncclComm_t communicator_ = nullptr;
+  std::stop_token over_;
 };
 
 }  // namespace ddp::cuda

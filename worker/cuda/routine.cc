@@ -1,5 +1,6 @@
 #include "worker/cuda/routine.h"
 
+#include "common/stopwatch.h"
 #include "worker/cuda/feed.h"
 
 namespace ddp::cuda {
@@ -11,7 +12,9 @@ class CudaRoutine : public Routine {
   ~CudaRoutine() override { gpu_.graphs().erase(this); }
 
   absl::Status Launch(std::span<const int64_t> samples) override {
+    const Stopwatch watch;
     DDP_RETURN_IF_ERROR(feed_.Select(samples));
+    gpu_.times().load += watch.Seconds();
     return gpu_.Launch(*this);
   }
 
@@ -30,6 +33,7 @@ class Issuer {
   absl::Status Prepare() {
     DDP_ASSIGN_OR_RETURN(lanes_[0], gpu_.LaneAt(0));
     for (const Command& command : script_.commands) {
+      if (std::holds_alternative<RunProgram>(command.work)) last_run_[command.stream] = &command;
       DDP_ASSIGN_OR_RETURN(lanes_[command.stream], gpu_.LaneAt(command.stream));
       for (const int earlier : command.after) DDP_RETURN_IF_ERROR(CreateEvent(finished_[earlier]));
     }
@@ -37,7 +41,8 @@ class Issuer {
   }
 
   absl::Status Issue(bool update) {
-    const cudaStream_t main = gpu_.main_stream();
+    cudaStream_t main = gpu_.main_stream();
+    DDP_CUDA(Launch(Stamp{gpu_.Clock(0)}, main));
     for (const auto& [index, lane] : lanes_) DDP_RETURN_IF_ERROR(Order(main, lane.stream));
     const SgdUpdate* sgd = nullptr;
     for (int index = 0; index < std::ssize(script_.commands); ++index) {
@@ -48,6 +53,8 @@ class Issuer {
       DDP_RETURN_IF_ERROR(
           std::visit([&](const auto& work) { return Do(work, lane); }, command.work));
       if (finished_.contains(index)) DDP_CUDA(cudaEventRecord(finished_[index].get(), lane.stream));
+      if (last_run_[command.stream] == &command)
+        DDP_CUDA(Launch(Stamp{gpu_.Clock(1 + command.stream)}, lane.stream));
       if (update) sgd = std::get_if<SgdUpdate>(&command.work);
     }
     for (const auto& [index, lane] : lanes_) DDP_RETURN_IF_ERROR(Order(lane.stream, main));
@@ -93,6 +100,7 @@ class Issuer {
   SampleSource source_;
   std::map<int, Lane> lanes_;
   std::map<int, Event> finished_;
+  std::map<int, const Command*> last_run_;
   Event handover_;
 };
 

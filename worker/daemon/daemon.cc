@@ -26,7 +26,7 @@ class Daemon {
     std::string complaint;
     std::unique_lock lock(mutex_);
     while (!stopping_) {
-      Session& session = session_.emplace(identity_);
+      Session& session = session_.emplace(identity_, runner_);
       lock.unlock();
       const absl::Status ending = session.Run(DialCoordinator(coordinator_));
       lock.lock();
@@ -48,6 +48,7 @@ class Daemon {
 
  private:
   void Stop() {
+    runner_.Leave();
     const std::lock_guard lock(mutex_);
     stopping_ = true;
     if (session_) session_->Cancel();
@@ -56,6 +57,7 @@ class Daemon {
 
   const Identity identity_;
   const Endpoint coordinator_;
+  Runner runner_{identity_.trainer_command};
   std::mutex mutex_;
   std::condition_variable stopped_;
   bool stopping_ = false;

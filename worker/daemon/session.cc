@@ -7,7 +7,6 @@
 #include <spdlog/spdlog.h>
 
 #include "common/rpc.h"
-#include "common/text.h"
 
 namespace ddp {
 namespace {
@@ -22,11 +21,6 @@ absl::StatusOr<std::string> OwnAddressToward(const std::string& peer) {
   return SourceAddressFor(endpoint);
 }
 
-void LogExit(const std::string& job, const v1::TrainerExit& exit) {
-  spdlog::info("job {}: {}{}{}", Printable(job), v1::TrainerExit::Cause_Name(exit.cause()),
-               exit.error().empty() ? "" : ": ", Printable(exit.error()));
-}
-
 }  // namespace
 
 absl::Status Session::Run(const std::shared_ptr<grpc::Channel>& channel) {
@@ -35,18 +29,17 @@ absl::Status Session::Run(const std::shared_ptr<grpc::Channel>& channel) {
   const absl::Status greeting = SayHello();
   if (!greeting.ok()) Cancel();
   if (v1::CoordinatorMessage first; stream_->Read(&first)) {
-    const double seconds = std::clamp(first.welcome().heartbeat_timeout_seconds(), 0.1, 1e6);
-    patience_ = absl::ToChronoNanoseconds(absl::Seconds(seconds));
+    welcomed_ = true;
     spdlog::info("joined the cluster as {}", identity_.hello.name());
-    Serve();
+    Serve(first.welcome());
   }
+  runner_.Disconnect();
   const absl::Status ending = FromGrpc(stream_->Finish());
   return greeting.ok() || absl::IsUnavailable(ending) ? ending : greeting;
 }
 
 absl::Status Session::SayHello() {
-  v1::WorkerMessage message;
-  v1::Hello& hello = *message.mutable_hello() = identity_.hello;
+  v1::Hello hello = identity_.hello;
   // The coordinator answers a new stream at once. Only then is the peer's address known.
   stream_->WaitForInitialMetadata();
   if (hello.address().empty()) {
@@ -54,65 +47,26 @@ absl::Status Session::SayHello() {
                          Within("cannot tell this host's address; give --advertise",
                                 OwnAddressToward(context_.peer())));
   }
-  Send(message);
+  runner_.Connect(hello, [this](const v1::WorkerMessage& message) { Send(message); });
   return absl::OkStatus();
 }
 
-void Session::Serve() {
+void Session::Serve(const v1::Welcome& welcome) {
   absl::Notification ended;
   std::thread heartbeats([&] {
-    const absl::Duration interval = absl::FromChrono(patience_) / kHeartbeatsPerTimeout;
+    const absl::Duration interval =
+        absl::Seconds(welcome.heartbeat_timeout_seconds()) / kHeartbeatsPerTimeout;
     do {
       v1::WorkerMessage heartbeat;
       if (identity_.gpu_monitor) *heartbeat.mutable_gpu_health() = identity_.gpu_monitor->Latest();
       Send(heartbeat);
     } while (!ended.WaitForNotificationWithTimeout(interval));
   });
-  for (v1::CoordinatorMessage message; stream_->Read(&message);) {
-    if (message.command().has_start()) {
-      StartTrainer(message.command());
-    } else if (trainer_ != nullptr && message.has_command()) {
-      trainer_->Tell(message.command());
-    }
-  }
-  EndTrainer();
+  runner_.OnWelcome(welcome);
+  for (v1::CoordinatorMessage message; stream_->Read(&message);)
+    runner_.OnCommand(message.command());
   ended.Notify();
   heartbeats.join();
-}
-
-void Session::StartTrainer(const v1::TrainerCommand& command) {
-  EndTrainer();
-  const v1::Assignment& assignment = command.start();
-  spdlog::info("job {}: rank {} of {}", Printable(assignment.job_id()), assignment.rank(),
-               assignment.world_size());
-  const auto report = [this, job = assignment.job_id(),
-                       generation = assignment.generation()](const v1::TrainerEvent& event) {
-    if (event.has_exit()) LogExit(job, event.exit());
-    v1::WorkerMessage message;
-    message.mutable_report()->set_job_id(job);
-    message.mutable_report()->set_generation(generation);
-    *message.mutable_report()->mutable_event() = event;
-    Send(message);
-  };
-  auto started = TrainerProcess::Start(identity_.trainer_command, patience_, report);
-  if (started.ok()) {
-    trainer_ = *std::move(started);
-    trainer_->Tell(command);
-    return;
-  }
-  v1::TrainerEvent failure;
-  failure.mutable_exit()->set_cause(v1::TrainerExit::crashed);
-  failure.mutable_exit()->set_error(Printable(started.status().message()));
-  report(failure);
-}
-
-void Session::EndTrainer() {
-  if (trainer_ == nullptr) return;
-  v1::TrainerCommand command;
-  command.mutable_stop()->set_outcome(v1::Job::failed);
-  command.mutable_stop()->set_reason("worker " + identity_.hello.name() + " left the cluster");
-  trainer_->Tell(command);
-  trainer_.reset();
 }
 
 void Session::Send(const v1::WorkerMessage& message) {

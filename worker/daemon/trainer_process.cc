@@ -14,6 +14,7 @@ namespace {
 
 constexpr auto kTick = std::chrono::milliseconds(100);
 constexpr auto kTimeToStop = std::chrono::seconds(3);
+constexpr auto kTimeToSave = std::chrono::seconds(120);
 constexpr size_t kLongestLine = 4000;
 
 }  // namespace
@@ -47,9 +48,11 @@ TrainerProcess::TrainerProcess(std::unique_ptr<Subprocess> child, UniqueFd contr
 TrainerProcess::~TrainerProcess() { monitor_.join(); }
 
 void TrainerProcess::Tell(const v1::TrainerCommand& command) {
-  if (command.has_stop()) stopping_ = true;
+  if (command.has_stop()) time_to_stop_ = command.stop().save() ? kTimeToSave : kTimeToStop;
   control_.Send(command);
 }
+
+void TrainerProcess::Kill() { child_->Signal(SIGKILL); }
 
 void TrainerProcess::Monitor() {
   v1::TrainerEvent last;
@@ -88,7 +91,9 @@ std::string TrainerProcess::Relay(v1::TrainerExit& exit) {
         on_event_(event);
       }
     }
-    if (stopping_ && (stopping_for += elapsed) > kTimeToStop) return "did not stop when told to";
+    if (const Clock::duration limit = time_to_stop_;
+        limit.count() > 0 && (stopping_for += elapsed) > limit)
+      return "did not stop when told to";
     if ((silent_for += elapsed) > patience_) {
       return "was frozen for " + FormatSeconds(std::chrono::duration<double>(patience_).count());
     }

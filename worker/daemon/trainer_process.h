@@ -29,8 +29,9 @@ class TrainerProcess {
   // Waits for the trainer to end; Tell it to stop first.
   ~TrainerProcess();
 
-  // A trainer that ignores a Stop for a few seconds is killed.
+  // A trainer that ignores a Stop is killed: after a few seconds, or two minutes if it is to save.
   void Tell(const v1::TrainerCommand& command);
+  void Kill();
 
  private:
   void Monitor();
@@ -43,7 +44,7 @@ class TrainerProcess {
   const UniqueFd output_;
   const Clock::duration patience_;
   const OnEvent on_event_;
-  std::atomic<bool> stopping_ = false;
+  std::atomic<Clock::duration> time_to_stop_{};  // Zero until it is told to.
   std::string partial_line_;
   std::string last_line_;
   std::thread monitor_;

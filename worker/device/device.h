@@ -49,6 +49,13 @@ struct DeviceTraits {
   bool has_reduced_precision = false;
 };
 
+// Where a device's time has gone, in seconds.
+struct DeviceTimes {
+  double compute = 0;
+  double load = 0;  // Gathering samples.
+  double wait = 0;  // For other ranks, with the transfers.
+};
+
 // A back end: kernels, memory and the links to the other ranks. The host never sees its memory,
 // and never waits for it except in Read and Collect. One thread uses a Device, and what it
 // creates must not outlive it.
@@ -60,6 +67,9 @@ class Device {
 
   // Connects to the other ranks' devices. Returns how data will travel, for people.
   virtual absl::StatusOr<std::string> Join(const Membership& membership) = 0;
+
+  // Drops the connections and the routines that use them. Memory keeps its content.
+  virtual void Leave() = 0;
 
   virtual absl::StatusOr<std::unique_ptr<Program>> Compile(const Graph& graph) = 0;
 
@@ -73,14 +83,20 @@ class Device {
   // Makes the addresses below `end` valid and zero. Earlier routines become invalid.
   virtual absl::Status Reserve(Address end) = 0;
 
-  // Both act after every earlier launch.
+  // These three act after every earlier launch, and return when they are done.
   virtual absl::Status Write(Address to, std::span<const float> values) = 0;
   virtual absl::Status Read(Address from, std::span<float> values) = 0;
+
+  virtual absl::Status Transfer(const Exchange& exchange) = 0;
 
   virtual absl::StatusOr<std::unique_ptr<Routine>> Record(const Script& script) = 0;
 
   // Waits for the oldest launch that was not yet collected, and returns its batch's totals.
+  // A launch that fails has changed no weight, and neither has any later one.
   virtual absl::StatusOr<Totals> Collect() = 0;
+
+  // Of the launches collected since the previous call.
+  virtual DeviceTimes TakeTimes() = 0;
 };
 
 }  // namespace ddp

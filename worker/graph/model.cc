@@ -173,7 +173,7 @@ absl::StatusOr<std::string> Model::Serialize(std::span<const float> weights) con
 }
 
 void Model::AddTo(Digest& digest) const {
-  digest.Add(file_digest_).Add(std::as_bytes(std::span(weights_)));
+  digest.Add(file_digest_).Add(WeightsDigest(parameters_, weights_));
 }
 
 std::string WeightsDigest(const std::vector<Parameter>& parameters,

@@ -1,6 +1,7 @@
 ddp_library(ddp_train
-  SOURCES journal.cc open_device.cc output_folder.cc replica.cc safetensors.cc self_test.cc
-          step_script.cc trainer.cc workload.cc
+  SOURCES checkpoint.cc checkpoint_writer.cc journal.cc open_device.cc output_folder.cc replica.cc
+          roll_call.cc safetensors.cc self_test.cc state_sync.cc step_script.cc trainer.cc
+          workload.cc
   PUBLIC ddp_device
   PRIVATE ddp_cpu nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 

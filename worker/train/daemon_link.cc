@@ -2,40 +2,52 @@
 
 namespace ddp {
 
-absl::StatusOr<v1::Assignment> DaemonLink::AwaitAssignment() {
+absl::StatusOr<v1::Prepare> DaemonLink::AwaitJob() {
   v1::TrainerCommand command;
-  if (socket_.Receive(command) && command.has_start()) return command.start();
-  return BadInput("no worker daemon sent an assignment");
+  if (socket_.Receive(command) && command.has_prepare()) return command.prepare();
+  return BadInput("no worker daemon sent a job");
 }
 
-v1::Stop DaemonLink::DeliverUntilStop() {
+v1::Stop DaemonLink::Listen() {
   for (v1::TrainerCommand command; socket_.Receive(command);) {
-    if (command.has_stop()) return command.stop();
-    if (!command.has_letter()) continue;
-    const std::lock_guard lock(mutex_);
-    letters_[command.letter().peer()].push_back(command.letter().content());
+    if (command.has_stop() && !command.stop().save()) return command.stop();
+    std::unique_lock lock(mutex_);
     delivered_.notify_all();
+    if (command.has_letter()) {
+      letters_[command.letter().peer()].push_back(command.letter().content());
+    } else if (!waiting_order_ || !waiting_order_->has_stop()) {
+      letters_.clear();
+      waiting_order_ = command;
+      const std::stop_source superseded = current_order_;
+      lock.unlock();
+      superseded.request_stop();
+    }
   }
-  v1::Stop stop;
-  stop.set_outcome(v1::Job::failed);
-  stop.set_reason("the worker daemon went away");
-  return stop;
+  return {};
+}
+
+DaemonLink::Order DaemonLink::NextOrder() {
+  std::unique_lock lock(mutex_);
+  delivered_.wait(lock, [&] { return waiting_order_.has_value(); });
+  current_order_ = {};
+  generation_ = waiting_order_->assignment().generation();
+  return {*std::exchange(waiting_order_, std::nullopt), current_order_.get_token()};
 }
 
 void DaemonLink::Send(int peer, const std::string& content) {
   v1::TrainerEvent event;
+  event.set_generation(generation_);
   event.mutable_letter()->set_peer(peer);
   event.mutable_letter()->set_content(content);
   Report(event);
 }
 
-// If the peer is dead, the coordinator stops this trainer.
 absl::StatusOr<std::string> DaemonLink::Receive(int peer) {
   std::unique_lock lock(mutex_);
-  std::deque<std::string>& queue = letters_[peer];
-  delivered_.wait(lock, [&] { return !queue.empty(); });
-  std::string content = std::move(queue.front());
-  queue.pop_front();
+  delivered_.wait(lock, [&] { return waiting_order_ || !letters_[peer].empty(); });
+  if (waiting_order_) return GenerationOver();
+  std::string content = std::move(letters_[peer].front());
+  letters_[peer].pop_front();
   return content;
 }
 

@@ -2,8 +2,10 @@
 
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 
 #include "common/message_socket.h"
 #include "ddp/v1/trainer.pb.h"
@@ -15,12 +17,21 @@ namespace ddp {
 // Thread-safe.
 class DaemonLink : public Mailbox {
  public:
+  // An assignment or a stop, and the token that fires when another has come.
+  struct Order {
+    v1::TrainerCommand command;
+    std::stop_token over;
+  };
+
   explicit DaemonLink(UniqueFd socket) : socket_(std::move(socket)) {}
 
-  absl::StatusOr<v1::Assignment> AwaitAssignment();
+  absl::StatusOr<v1::Prepare> AwaitJob();
 
-  // Delivers letters until the trainer should stop. Call it after AwaitAssignment.
-  v1::Stop DeliverUntilStop();
+  // Delivers letters and orders. Returns a stop that cannot wait for the training thread.
+  v1::Stop Listen();
+
+  // The latest order, once there is a new one. The mailbox then serves that order's generation.
+  Order NextOrder();
 
   void Report(const v1::TrainerEvent& event) { socket_.Send(event); }
 
@@ -31,6 +42,10 @@ class DaemonLink : public Mailbox {
   MessageSocket socket_;
   std::mutex mutex_;
   std::condition_variable delivered_;
+  std::optional<v1::TrainerCommand> waiting_order_;
+  std::stop_source current_order_;
+  int64_t generation_ = 0;
+  // Of the latest assignment, which need not be the one that is being served.
   std::map<int, std::deque<std::string>> letters_;
 };
 

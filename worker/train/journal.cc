@@ -5,6 +5,8 @@
 #include <absl/strings/str_format.h>
 
 #include "common/json.h"
+#include "common/text.h"
+#include "worker/collective/membership.h"
 #include "worker/train/safetensors.h"
 
 namespace ddp {
@@ -12,13 +14,14 @@ namespace {
 
 constexpr int kResultFormat = 1;
 
-std::string MetricsLine(const StepRecord& record) {
+std::string MetricsLine(int64_t step, const StepPlan& plan, Totals totals) {
+  const auto samples = static_cast<float>(plan.positions.size());
   v1::StepMetrics metrics;
-  metrics.set_step(record.step);
-  metrics.set_epoch(record.epoch);
-  metrics.set_samples(record.samples);
-  metrics.set_loss(record.totals.loss / static_cast<float>(record.samples));
-  metrics.set_accuracy(record.totals.correct / static_cast<float>(record.samples));
+  metrics.set_step(step + 1);
+  metrics.set_epoch(plan.epoch + 1);
+  metrics.set_samples(plan.positions.size());
+  metrics.set_loss(totals.loss / samples);
+  metrics.set_accuracy(totals.correct / samples);
   return ToJson(metrics, JsonStyle::kOneLine) + "\n";
 }
 
@@ -30,122 +33,155 @@ int64_t PeakMemoryBytes() {
 
 }  // namespace
 
-Journal::Journal(Send send) : send_(std::move(send)) {
-  constexpr size_t kRoomForRecords = 4096;
-  queue_.reserve(kRoomForRecords);
-  draining_.reserve(kRoomForRecords);
-  result_.set_format_version(kResultFormat);
+void Journal::Report(int64_t generation, v1::TrainerEvent event) const {
+  event.set_generation(generation);
+  send_(event);
 }
 
-absl::Status Journal::Begin(const std::string& output, const v1::TrainingPlan& plan,
-                            const std::string& fingerprint) {
-  const std::lock_guard lock(mutex_);
-  DDP_ASSIGN_OR_RETURN(folder_, OutputFolder::Claim(output));
-  *result_.mutable_plan() = plan;
-  result_.set_fingerprint(fingerprint);
+void Journal::Warn(const std::string& text) const {
   v1::TrainerEvent event;
-  *event.mutable_plan() = plan;
+  event.set_log("warning: " + Printable(text));
   send_(event);
-  start_time_ = Clock::now();
+}
+
+void Journal::Begin(int64_t generation, std::shared_ptr<OutputFolder> folder,
+                    const Workload& workload, const TrainingState& state, v1::JobResult result) {
+  const std::scoped_lock lock(mutex_, queue_mutex_);
+  generation_ = generation;
+  folder_ = std::move(folder);
+  workload_ = &workload;
+  history_ = state.history;
+  queue_.clear();
+  posted_.reset();
+  train_seconds_ = state.train_seconds;
+  first_step_ = true;
+  steps_written_ = 0;
+  steps_reported_ = state.steps();
+  result_ = std::move(result);
+  result_.set_format_version(kResultFormat);
+  v1::TrainerEvent event;
+  *event.mutable_plan() = result_.plan();
+  Report(generation_, event);
+}
+
+void Journal::Resign() {
+  const std::lock_guard lock(mutex_);
+  folder_ = nullptr;
+}
+
+void Journal::Record(Totals totals, double train_seconds) {
+  {
+    const std::lock_guard lock(queue_mutex_);
+    queue_.push_back(totals);
+    train_seconds_ = train_seconds;
+    if (!std::exchange(first_step_, false)) return;
+  }
+  // People wait for the news of a generation's first step. A flush under way will bring it too.
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) ReportProgress();
+}
+
+void Journal::Post(v1::TrainerEvent event) {
+  const std::lock_guard lock(queue_mutex_);
+  posted_ = std::move(event);
+}
+
+void Journal::Flush() {
+  const std::lock_guard lock(mutex_);
+  if (folder_ == nullptr || result_.state() != v1::Job::unknown) return;
+  ReportProgress();
+  std::unique_lock queue_lock(queue_mutex_);
+  std::optional<v1::TrainerEvent> posted = std::exchange(posted_, std::nullopt);
+  queue_lock.unlock();
+  if (posted) Report(generation_, *std::move(posted));
+  const absl::Status written = WriteMetrics();
+  const bool failing = !written.ok() && !IsPeerLost(written);
+  if (!std::exchange(warned_, failing) && failing)
+    Warn(absl::StrCat(written.message(), "; the lines are kept until there is room"));
+}
+
+void Journal::TakeQueued() {
+  const std::lock_guard lock(queue_mutex_);
+  history_.insert(history_.end(), queue_.begin(), queue_.end());
+  queue_.clear();
+  result_.set_train_seconds(train_seconds_);
+  result_.set_steps(std::ssize(history_));
+  result_.set_samples(workload_->schedule.SamplesIn(result_.steps()));
+  if (train_seconds_ > 0)
+    result_.set_samples_per_second(static_cast<double>(result_.samples()) / train_seconds_);
+}
+
+void Journal::ReportProgress() {
+  TakeQueued();
+  const Schedule& schedule = workload_->schedule;
+  const Range steps = {std::exchange(steps_reported_, result_.steps()), result_.steps()};
+  if (steps.empty()) return;
+  const int64_t length = schedule.steps_per_epoch();
+  v1::TrainerEvent event;
+  for (int64_t epoch = steps.first / length + 1; epoch * length <= steps.end; ++epoch) {
+    const Score score = Summarize(schedule, history_, {(epoch - 1) * length, epoch * length});
+    event.set_log(absl::StrFormat("epoch %d: loss %.4f, accuracy %.2f%%", epoch, score.loss,
+                                  100 * score.accuracy));
+    send_(event);
+  }
+  v1::Progress& progress = *event.mutable_progress();
+  progress.set_step(steps.end);
+  progress.set_epoch(DivideUp(steps.end, length));
+  progress.set_loss(Summarize(schedule, history_, steps).loss);
+  progress.set_samples_per_second(result_.samples_per_second());
+  progress.set_seconds_left(result_.train_seconds() / static_cast<double>(steps.end) *
+                            static_cast<double>(schedule.total_steps() - steps.end));
+  Report(generation_, event);
+}
+
+absl::Status Journal::WriteMetrics() {
+  std::string lines;
+  for (int64_t step = steps_written_; step < std::ssize(history_); ++step) {
+    lines += MetricsLine(step, workload_->schedule.Plan(step), history_[step]);
+  }
+  DDP_RETURN_IF_ERROR(folder_->AppendMetrics(lines));
+  steps_written_ = std::ssize(history_);
   return absl::OkStatus();
 }
 
-void Journal::Record(const StepRecord& record) {
-  {
-    const std::lock_guard lock(queue_mutex_);
-    queue_.push_back(record);
-    last_step_time_ = Clock::now();
-  }
-  // People wait for the first step's news. An error would recur at the next flush.
-  if (record.step == 1) Flush().IgnoreError();
-}
-
-absl::Status Journal::Flush() {
+absl::Status Journal::Succeed(std::span<const float> weights, const std::optional<Score>& test) {
   const std::lock_guard lock(mutex_);
-  return FlushLocked();
-}
-
-absl::Status Journal::FlushLocked() {
-  if (!folder_ || result_.state() != v1::Job::unknown) return absl::OkStatus();
-  draining_.clear();
-  {
-    const std::lock_guard lock(queue_mutex_);
-    if (queue_.empty()) return absl::OkStatus();
-    draining_.swap(queue_);
-    result_.set_train_seconds(std::chrono::duration<double>(last_step_time_ - start_time_).count());
-  }
-  std::string lines;
-  double loss = 0;
-  double samples = 0;
-  for (const StepRecord& record : draining_) {
-    lines += MetricsLine(record);
-    loss += record.totals.loss;
-    samples += static_cast<double>(record.samples);
-    Count(record);
-  }
-  result_.set_samples_per_second(static_cast<double>(result_.samples()) / result_.train_seconds());
-
-  v1::TrainerEvent event;
-  v1::Progress& progress = *event.mutable_progress();
-  progress.set_step(result_.steps());
-  progress.set_epoch(draining_.back().epoch);
-  progress.set_loss(loss / samples);
-  progress.set_samples_per_second(result_.samples_per_second());
-  progress.set_seconds_left(result_.train_seconds() / static_cast<double>(result_.steps()) *
-                            static_cast<double>(result_.plan().total_steps() - result_.steps()));
-  send_(event);
-  return folder_->AppendMetrics(lines);
-}
-
-void Journal::Count(const StepRecord& record) {
-  epoch_loss_ += record.totals.loss;
-  epoch_correct_ += static_cast<int64_t>(record.totals.correct);
-  epoch_samples_ += record.samples;
-  result_.set_steps(record.step);
-  result_.set_samples(result_.samples() + record.samples);
-  result_.set_train_loss(epoch_loss_ / static_cast<double>(epoch_samples_));
-  if (record.step % result_.plan().steps_per_epoch() != 0) return;
-
-  v1::TrainerEvent event;
-  event.set_log(absl::StrFormat(
-      "epoch %d: loss %.4f, accuracy %.2f%%", record.epoch, result_.train_loss(),
-      100.0 * static_cast<double>(epoch_correct_) / static_cast<double>(epoch_samples_)));
-  send_(event);
-  epoch_loss_ = 0;
-  epoch_correct_ = 0;
-  epoch_samples_ = 0;
-}
-
-absl::Status Journal::Succeed(const Model& model, std::span<const float> weights,
-                              const std::optional<Evaluation>& evaluation) {
-  const std::lock_guard lock(mutex_);
-  if (result_.state() != v1::Job::unknown) return absl::CancelledError("the job was stopped");
-  DDP_RETURN_IF_ERROR(FlushLocked());
+  if (result_.state() != v1::Job::unknown) return GenerationOver();
+  const Model& model = workload_->model;
+  ReportProgress();
+  DDP_RETURN_IF_ERROR(WriteMetrics());
   DDP_RETURN_IF_ERROR(folder_->Write(kWeightsFile, ToSafetensors(model.parameters(), weights)));
   DDP_ASSIGN_OR_RETURN(const std::string onnx, model.Serialize(weights));
   DDP_RETURN_IF_ERROR(folder_->Write(kModelFile, onnx));
   result_.set_weights_digest(WeightsDigest(model.parameters(), weights));
-  if (evaluation) {
-    result_.set_test_loss(evaluation->loss);
-    result_.set_test_accuracy(evaluation->accuracy);
+  if (test) {
+    result_.set_test_loss(test->loss);
+    result_.set_test_accuracy(test->accuracy);
   }
   return WriteResult(v1::Job::succeeded);
 }
 
 std::optional<v1::JobResult> Journal::End(v1::Job::State outcome, const std::string& error) {
   const std::lock_guard lock(mutex_);
-  if (!folder_) return std::nullopt;
-  if (result_.state() == v1::Job::unknown) {
-    // The job has its error already. One more from a full disk would only hide it.
-    FlushLocked().IgnoreError();
-    result_.set_error(error);
-    WriteResult(outcome).IgnoreError();
-    result_.set_state(outcome);
-  }
+  if (folder_ == nullptr) return std::nullopt;
+  if (result_.state() != v1::Job::unknown) return result_;
+  // The job has its error already. One more from a full disk would only hide it.
+  ReportProgress();
+  WriteMetrics().IgnoreError();
+  if (outcome != v1::Job::failed && outcome != v1::Job::cancelled) return std::nullopt;
+  result_.set_error(error);
+  WriteResult(outcome).IgnoreError();
+  result_.set_state(outcome);
   return result_;
 }
 
 absl::Status Journal::WriteResult(v1::Job::State outcome) {
+  const Schedule& schedule = workload_->schedule;
+  if (const int64_t steps = result_.steps(); steps > 0) {
+    result_.set_train_loss(
+        Summarize(schedule, history_,
+                  {schedule.Plan(steps - 1).epoch * schedule.steps_per_epoch(), steps})
+            .loss);
+  }
   result_.set_peak_memory_bytes(PeakMemoryBytes());
   v1::JobResult result = result_;
   result.set_state(outcome);

@@ -1,74 +1,71 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <mutex>
 #include <optional>
-#include <vector>
 
 #include "ddp/v1/trainer.pb.h"
-#include "worker/graph/model.h"
 #include "worker/train/output_folder.h"
+#include "worker/train/training_state.h"
+#include "worker/train/workload.h"
 
 namespace ddp {
 
-struct StepRecord {
-  int64_t step = 0;  // Step and epoch count from 1.
-  int64_t epoch = 0;
-  int64_t samples = 0;
-  Totals totals;
-};
-
-struct Evaluation {
-  double loss = 0;
-  double accuracy = 0;
-};
-
-// What rank 0 tells the world: progress events and the output folder. Thread-safe.
+// What a trainer tells the world: its events and, while it is rank 0, the output folder.
+// Thread-safe.
 class Journal {
  public:
   using Send = std::function<void(const v1::TrainerEvent&)>;
 
-  explicit Journal(Send send);
+  explicit Journal(Send send) : send_(std::move(send)) {}
 
-  // Claims the output folder, and starts the clock.
-  absl::Status Begin(const std::string& output, const v1::TrainingPlan& plan,
-                     const std::string& fingerprint);
+  // Sends an event in the name of `generation`.
+  void Report(int64_t generation, v1::TrainerEvent event) const;
+  void Warn(const std::string& text) const;
 
-  // This is on the step's path. It only queues the record.
-  void Record(const StepRecord& record);
+  // Makes this trainer the writer, from `state` on. `workload` must outlive the journal's use.
+  void Begin(int64_t generation, std::shared_ptr<OutputFolder> folder, const Workload& workload,
+             const TrainingState& state, v1::JobResult result);
+  void Resign();
 
-  // Writes and reports the queued records. Call it a few times a second, on another thread.
-  absl::Status Flush();
+  // This is on the step's path. It only queues the step.
+  void Record(Totals totals, double train_seconds);
+
+  // Queues an event for the next flush, in place of the one queued before.
+  void Post(v1::TrainerEvent event);
+
+  // Writes and reports the queued steps. Call it a few times a second, on another thread.
+  void Flush();
 
   // Writes the model and the result.
-  absl::Status Succeed(const Model& model, std::span<const float> weights,
-                       const std::optional<Evaluation>& evaluation);
+  absl::Status Succeed(std::span<const float> weights, const std::optional<Score>& test);
 
-  // Writes the result, unless there is one. Returns the one that stands, if training began.
+  // Writes the result, unless there is one. Returns the one that stands, if this is the writer.
   std::optional<v1::JobResult> End(v1::Job::State outcome, const std::string& error);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  absl::Status FlushLocked();
+  void TakeQueued();
+  void ReportProgress();
+  absl::Status WriteMetrics();
   absl::Status WriteResult(v1::Job::State outcome);
-  void Count(const StepRecord& record);
 
   const Send send_;
 
   std::mutex queue_mutex_;  // Never held during I/O.
-  std::vector<StepRecord> queue_;
-  Clock::time_point last_step_time_;
+  std::vector<Totals> queue_;
+  double train_seconds_ = 0;
+  bool first_step_ = false;
+  std::optional<v1::TrainerEvent> posted_;
 
   std::mutex mutex_;
-  std::optional<OutputFolder> folder_;
-  std::vector<StepRecord> draining_;
+  int64_t generation_ = 0;
+  std::shared_ptr<OutputFolder> folder_;
+  const Workload* workload_ = nullptr;
+  std::vector<Totals> history_;
+  int64_t steps_written_ = 0;
+  int64_t steps_reported_ = 0;
+  bool warned_ = false;
   v1::JobResult result_;
-  Clock::time_point start_time_;
-  double epoch_loss_ = 0;
-  int64_t epoch_correct_ = 0;
-  int64_t epoch_samples_ = 0;
 };
 
 }  // namespace ddp

@@ -39,8 +39,10 @@ absl::Status Describe(const Device& device) {
 absl::Status RunAlone(Device& device, const std::string& job_file,
                       const std::vector<std::string>& overrides) {
   DDP_ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobFile(job_file, overrides));
+  DDP_ASSIGN_OR_RETURN(const Workload workload, Workload::Load(spec));
   Journal journal([](const v1::TrainerEvent&) {});
-  absl::Status status = RunJob(spec, Membership(), device, journal);
+  Trainer trainer(workload, device, journal, absl::StrCat(RandomBits()));
+  absl::Status status = trainer.Run(1, Membership());
   journal.End(v1::Job::failed, Printable(status.message()));
   return status;
 }

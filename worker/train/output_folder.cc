@@ -1,16 +1,24 @@
 #include "worker/train/output_folder.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/strip.h>
+
+#include "worker/collective/membership.h"
 
 namespace ddp {
 namespace {
 
 absl::Status Occupied(const std::string& path, absl::string_view file) {
-  return BadInput("output: ", path, " already holds another run's ", file,
-                  ". Choose another folder with --set output=FOLDER, or move this one away.");
+  return BadInput(
+      "output: ", path, " already holds another run's ", file,
+      ". Choose another folder with --set output=FOLDER, or continue that run with --resume.");
 }
 
 absl::Status Unwritable(const std::string& path, std::error_code error) {
@@ -18,40 +26,105 @@ absl::Status Unwritable(const std::string& path, std::error_code error) {
                   ". Choose a folder that the worker may write to.");
 }
 
+constexpr char kDraftsPrefix[] = ".writer-";
+
+std::string DraftsPrefix(const std::string& run_id) {
+  return absl::StrCat(kDraftsPrefix, run_id, "-");
+}
+
+// Of two runs that race for an empty folder, the one that creates the metrics file wins.
+absl::Status ClaimEmpty(const std::string& path) {
+  const UniqueFd metrics(open(absl::StrCat(path, "/", kMetricsFile).c_str(),
+                              O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (metrics.valid()) return absl::OkStatus();
+  return errno == EEXIST ? Occupied(path, kMetricsFile)
+                         : Unwritable(path, {errno, std::generic_category()});
+}
+
 }  // namespace
 
-absl::StatusOr<OutputFolder> OutputFolder::Claim(const std::string& path) {
-  OutputFolder folder;
-  folder.path_ = path;
+bool OutputFolder::BelongsTo(const std::string& path, const std::string& run_id) {
+  const std::vector<std::string> names = ListFolder(path);
+  return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
+    return name.starts_with(DraftsPrefix(run_id));
+  });
+}
+
+absl::StatusOr<std::shared_ptr<OutputFolder>> OutputFolder::Claim(const std::string& path,
+                                                                  const std::string& run_id,
+                                                                  int64_t generation,
+                                                                  bool take_over) {
+  const auto folder = std::make_shared<OutputFolder>();
+  folder->path_ = path;
+  folder->drafts_ = folder->PathOf(absl::StrCat(DraftsPrefix(run_id), generation));
+  const bool fresh = !take_over && !BelongsTo(path, run_id);
   std::error_code error;
-  for (const char* file : {kResultFile, kWeightsFile, kModelFile, "checkpoints"}) {
-    if (exists(std::filesystem::symlink_status(folder.PathOf(file), error)))
+  for (const char* file : {kResultFile, kWeightsFile, kModelFile, kMetricsFile, "checkpoints"}) {
+    if (fresh && exists(std::filesystem::symlink_status(folder->PathOf(file), error)))
       return Occupied(path, file);
   }
-  std::filesystem::create_directories(path, error);
+  std::filesystem::create_directories(folder->drafts_, error);
   if (error) return Unwritable(path, error);
-  const int fd = open(folder.PathOf(kMetricsFile).c_str(),
-                      O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0666);
-  if (fd < 0 && errno == EEXIST) return Occupied(path, kMetricsFile);
-  if (fd < 0) return Unwritable(path, {errno, std::generic_category()});
-  folder.metrics_ = UniqueFd(fd);
+
+  absl::Status claim = fresh ? ClaimEmpty(path) : absl::OkStatus();
+  std::vector<std::string> earlier;
+  for (const std::string& name : ListFolder(path)) {
+    if (!name.starts_with(kDraftsPrefix) || folder->PathOf(name) == folder->drafts_) continue;
+    absl::string_view number = name;
+    int64_t theirs = 0;
+    const bool ours =
+        absl::ConsumePrefix(&number, DraftsPrefix(run_id)) && absl::SimpleAtoi(number, &theirs);
+    if (theirs > generation) claim.Update(GenerationOver());
+    if (ours || take_over) earlier.push_back(name);
+  }
+  if (!claim.ok()) {
+    rmdir(folder->drafts_.c_str());
+    return claim;
+  }
+  for (const std::string& name : earlier) folder->Remove(name);
+  folder->Remove(kResultFile);  // It describes a run that is now being continued.
+  mkdir(folder->PathOf("checkpoints").c_str(), 0777);
   return folder;
 }
 
-absl::Status OutputFolder::AppendMetrics(absl::string_view lines) {
-  absl::StrAppend(&unwritten_, lines);
-  absl::Status status = WriteAll(metrics_.get(), PathOf(kMetricsFile), unwritten_);
-  if (status.ok()) {
-    metrics_bytes_ += std::ssize(unwritten_);
-    unwritten_.clear();
-  } else if (ftruncate(metrics_.get(), metrics_bytes_) != 0) {  // Leaves no half line.
-    return SystemError("cannot write " + PathOf(kMetricsFile));
-  }
-  return status;
+std::string OutputFolder::DraftOf(absl::string_view file) const {
+  return drafts_ / std::filesystem::path(std::string(file)).filename();
+}
+
+absl::Status OutputFolder::UnlessFenced(const absl::Status& status) const {
+  return status.ok() || access(drafts_.c_str(), F_OK) == 0
+             ? status
+             : PeerLost("another writer has taken over " + path_);
 }
 
 absl::Status OutputFolder::Write(absl::string_view file, absl::string_view content) const {
-  return WriteFileAtomically(PathOf(file), content);
+  return UnlessFenced(WriteFileAtomically(PathOf(file), DraftOf(file), content));
+}
+
+void OutputFolder::Remove(absl::string_view file) const {
+  std::error_code ignored;
+  if (rename(PathOf(file).c_str(), DraftOf(file).c_str()) == 0)
+    std::filesystem::remove_all(DraftOf(file), ignored);
+}
+
+absl::Status OutputFolder::AppendMetrics(absl::string_view lines) {
+  const std::string path = PathOf(kMetricsFile);
+  if (!metrics_.valid()) {
+    UniqueFd file(open(DraftOf(kMetricsFile).c_str(),
+                       O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0666));
+    absl::Status status =
+        file.valid() ? WriteAll(file.get(), path, lines) : SystemError("cannot write " + path);
+    if (status.ok() && rename(DraftOf(kMetricsFile).c_str(), path.c_str()) != 0)
+      status = SystemError("cannot write " + path);
+    unlink(DraftOf(kMetricsFile).c_str());
+    DDP_RETURN_IF_ERROR(UnlessFenced(status));
+    metrics_ = std::move(file);
+  } else if (absl::Status status = WriteAll(metrics_.get(), path, lines); !status.ok()) {
+    return ftruncate(metrics_.get(), metrics_bytes_) == 0 ? status
+                                                          : SystemError("cannot repair " + path);
+  }
+  metrics_bytes_ += std::ssize(lines);
+  return absl::OkStatus();
 }
 
 }  // namespace ddp

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "common/files.h"
@@ -11,25 +12,38 @@ inline constexpr char kModelFile[] = "model.onnx";
 inline constexpr char kMetricsFile[] = "metrics.jsonl";
 inline constexpr char kResultFile[] = "result.json";
 
-// A job's output folder, held by that job alone.
+// One generation's right to write a job's output folder.
+//
+// Every file is drafted in a subfolder that is named after the run and the generation, and then
+// renamed into place. A later generation moves that subfolder away, so each write of a writer that
+// was frozen or cut off fails as a whole. Such a failure is PeerLost.
 class OutputFolder {
  public:
-  // Creates the folder. Refuses one that has any file that a job writes, even if two jobs race.
-  static absl::StatusOr<OutputFolder> Claim(const std::string& path);
+  // Whether this run has written there before.
+  static bool BelongsTo(const std::string& path, const std::string& run_id);
 
-  // After a failure, the lines are tried again with the next ones.
-  absl::Status AppendMetrics(absl::string_view lines);
+  // Creates the folder. Refuses one that holds another run's files, unless told to `take_over`.
+  static absl::StatusOr<std::shared_ptr<OutputFolder>> Claim(const std::string& path,
+                                                             const std::string& run_id,
+                                                             int64_t generation, bool take_over);
 
-  // Whole or not at all.
+  // Whole or not at all. Threads may write different files at once.
   absl::Status Write(absl::string_view file, absl::string_view content) const;
+  void Remove(absl::string_view file) const;
+
+  // The first call replaces the file, so an earlier writer's descriptor leads nowhere. A failure
+  // leaves no part of `lines` behind.
+  absl::Status AppendMetrics(absl::string_view lines);
 
  private:
   std::string PathOf(absl::string_view file) const { return absl::StrCat(path_, "/", file); }
+  std::string DraftOf(absl::string_view file) const;
+  absl::Status UnlessFenced(const absl::Status& status) const;
 
   std::string path_;
+  std::string drafts_;
   UniqueFd metrics_;
   int64_t metrics_bytes_ = 0;
-  std::string unwritten_;
 };
 
 }  // namespace ddp

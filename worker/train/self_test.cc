@@ -194,6 +194,7 @@ absl::StatusOr<Trained> Train(Device& device, const Case& test, const Dataset& d
   DDP_ASSIGN_OR_RETURN(const auto feed, device.OpenFeed(data, kSplit.samples));
   StepRecipe recipe = {
       .split = kSplit,
+      .shares = {{0, kSplit.pieces()}},
       .streams = streams,
       .feed = feed.get(),
       .stages = CutIntoStages(network.Training(precision), size + kTotalsSize),

@@ -32,7 +32,7 @@ class ScriptBuilder {
     for (size_t stage = 0; stage < by_stage.size(); ++stage) {
       const Range part = recipe_.stages[stage].sums;
       const std::vector<Partial> roots = SumAcrossStreams(by_stage[stage], part);
-      complete.push_back(recipe_.world_size == 1 ? roots[0] : SumAcrossRanks(roots, part, total));
+      complete.push_back(world_size() == 1 ? roots[0] : SumAcrossRanks(roots, part, total));
     }
     if (std::optional<SgdUpdate> update = recipe_.update) {
       update->sums = total;
@@ -46,7 +46,8 @@ class ScriptBuilder {
  private:
   using Roots = std::vector<Fold::Root>;
 
-  Range ShareOf(int rank) const { return recipe_.split.PiecesOf(rank, recipe_.world_size); }
+  int world_size() const { return static_cast<int>(recipe_.shares.size()); }
+  Range ShareOf(int rank) const { return recipe_.shares[rank]; }
 
   // Streams take contiguous runs of micro-batches, as ranks do. Returns, for each stage, the roots
   // that the streams are left with.
@@ -129,7 +130,7 @@ class ScriptBuilder {
     Exchange scatter;
     Exchange gather;
     Roots pieces;
-    for (int peer = 0; peer < recipe_.world_size; ++peer) {
+    for (int peer = 0; peer < world_size(); ++peer) {
       const std::vector<Range> subtrees = SubtreesOf(peer);
       if (peer == recipe_.rank) {
         for (size_t i = 0; i < roots.size(); ++i)
@@ -163,8 +164,7 @@ class ScriptBuilder {
   }
 
   Range SliceOf(Range part, int rank) const {
-    const Range blocks =
-        EvenShare({0, DivideUp(part.size(), kAlignment)}, recipe_.world_size, rank);
+    const Range blocks = EvenShare({0, DivideUp(part.size(), kAlignment)}, world_size(), rank);
     return {std::min(part.first + blocks.first * kAlignment, part.end),
             std::min(part.first + blocks.end * kAlignment, part.end)};
   }

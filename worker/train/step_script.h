@@ -17,8 +17,8 @@ enum class Reduction {
 struct StepRecipe {
   BatchSplit split;
   int rank = 0;
-  int world_size = 1;
-  int streams = 1;  // For micro-batches.
+  std::vector<Range> shares;  // Each rank's micro-batches.
+  int streams = 1;            // For micro-batches.
   const Feed* feed = nullptr;
   // By micro-batch size, for every size in this rank's share.
   std::map<int64_t, const Program*> programs;

@@ -14,30 +14,72 @@ namespace {
 
 constexpr auto kReportInterval = std::chrono::milliseconds(200);
 
-v1::TrainerExit::Cause CauseOf(const absl::Status& status) {
-  if (status.ok()) return v1::TrainerExit::finished;
-  if (IsPeerLost(status)) return v1::TrainerExit::peer_lost;
-  // A device's or a library's failure is this worker's, not the job's.
-  return absl::IsInternal(status) ? v1::TrainerExit::crashed : v1::TrainerExit::job_error;
-}
-
-// Ends the process from whichever thread learns first that it should.
-class Ending {
+class SupervisedRun {
  public:
-  Ending(DaemonLink& link, Journal& journal) : link_(link), journal_(journal) {}
+  absl::Status Serve(const std::string& device_name) {
+    DDP_ASSIGN_OR_RETURN(const v1::Prepare job, link_.AwaitJob());
+    std::thread([this] { Obey(link_.Listen()); }).detach();
+    // Apart, because a slow disk must not hold up the heartbeat.
+    Repeat([this] { link_.Report({}); });
+    Repeat([this] { journal_.Flush(); });
 
-  [[noreturn]] void With(const absl::Status& status) {
-    Exit(CauseOf(status), v1::Job::failed, Printable(status.message()));
-  }
-
-  [[noreturn]] void With(const v1::Stop& stop) {
-    Exit(v1::TrainerExit::stopped, stop.outcome(), stop.reason());
+    const absl::StatusOr<std::unique_ptr<Device>> device = OpenDevice(device_name);
+    if (!device.ok()) Fail(absl::InternalError(device.status().message()));
+    const absl::StatusOr<Workload> workload = Workload::Load(job.spec());
+    if (!workload.ok()) Fail(workload.status());
+    Trainer trainer(*workload, **device, journal_, job.run_id());
+    v1::TrainerEvent ready;
+    ready.set_ready(workload->ContentDigest());
+    link_.Report(ready);
+    while (true) Follow(link_.NextOrder(), trainer);
   }
 
  private:
+  static void Repeat(std::function<void()> action) {
+    std::thread([action = std::move(action)] {
+      for (;; std::this_thread::sleep_for(kReportInterval)) action();
+    }).detach();
+  }
+
+  // Ranks but the first stay after the last step: if that one dies now, they finish the job.
+  void Follow(const DaemonLink::Order& order, Trainer& trainer) {
+    if (order.command.has_stop()) {
+      const absl::Status saved = trainer.Save(order.command.stop().generation());
+      if (!saved.ok()) journal_.Warn(absl::StrCat("no checkpoint on leaving: ", saved.message()));
+      Obey(order.command.stop());
+    }
+    const v1::Assignment& seat = order.command.assignment();
+    if (seat.world_size() == 0) return;
+    const int64_t first = seat.host_first_rank();
+    const absl::Status status = trainer.Run(seat.generation(), {seat.rank(),
+                                                                seat.world_size(),
+                                                                {first, first + seat.host_size()},
+                                                                seat.address(),
+                                                                &link_,
+                                                                order.over});
+    if (status.ok() && seat.rank() == 0) Exit(v1::TrainerExit::finished, v1::Job::succeeded, "");
+    if (status.ok()) return;
+    if (!IsPeerLost(status)) Fail(status);
+    v1::TrainerEvent stalled;
+    stalled.set_stalled(Printable(status.message()));
+    journal_.Report(seat.generation(), stalled);
+  }
+
+  // A device's or a library's failure is this worker's, and the job may go on without it.
+  [[noreturn]] void Fail(const absl::Status& status) {
+    if (absl::IsInternal(status))
+      Exit(v1::TrainerExit::crashed, v1::Job::unknown, Printable(status.message()));
+    Exit(v1::TrainerExit::job_error, v1::Job::failed, Printable(status.message()));
+  }
+
+  [[noreturn]] void Obey(const v1::Stop& stop) {
+    Exit(v1::TrainerExit::stopped, stop.outcome(), stop.reason());
+  }
+
+  // Ends the process, from whichever thread learns first that it should.
   [[noreturn]] void Exit(v1::TrainerExit::Cause cause, v1::Job::State outcome,
                          const std::string& error) {
-    first_.lock();
+    exiting_.lock();
     v1::TrainerEvent event;
     event.mutable_exit()->set_cause(cause);
     event.mutable_exit()->set_error(error);
@@ -47,38 +89,15 @@ class Ending {
     _exit(0);  // Other threads may be deep in a step, or waiting for a dead peer.
   }
 
-  DaemonLink& link_;
-  Journal& journal_;
-  std::mutex first_;
+  DaemonLink link_{UniqueFd(kTrainerControlFd)};
+  Journal journal_{[this](const v1::TrainerEvent& event) { link_.Report(event); }};
+  std::mutex exiting_;
 };
 
 }  // namespace
 
 absl::Status TrainForDaemon(const std::string& device_name) {
-  DaemonLink link{UniqueFd(kTrainerControlFd)};
-  DDP_ASSIGN_OR_RETURN(const v1::Assignment assignment, link.AwaitAssignment());
-  Journal journal([&](const v1::TrainerEvent& event) { link.Report(event); });
-  Ending ending(link, journal);
-  std::thread([&] { ending.With(link.DeliverUntilStop()); }).detach();
-  std::thread([&] {
-    for (;; std::this_thread::sleep_for(kReportInterval)) link.Report({});
-  }).detach();
-  // Apart from the heartbeat, which a slow disk must not hold up.
-  std::thread([&] {
-    for (;; std::this_thread::sleep_for(kReportInterval)) {
-      if (const absl::Status status = journal.Flush(); !status.ok()) ending.With(status);
-    }
-  }).detach();
-
-  const absl::StatusOr<std::unique_ptr<Device>> device = OpenDevice(device_name);
-  if (!device.ok()) ending.With(absl::InternalError(device.status().message()));
-  const int64_t first = assignment.host_first_rank();
-  const Membership membership = {assignment.rank(),
-                                 assignment.world_size(),
-                                 {first, first + assignment.host_size()},
-                                 assignment.address(),
-                                 &link};
-  ending.With(RunJob(assignment.spec(), membership, **device, journal));
+  return SupervisedRun().Serve(device_name);
 }
 
 }  // namespace ddp

@@ -5,95 +5,25 @@
 #include <numeric>
 
 #include "common/text.h"
+#include "worker/train/checkpoint.h"
 #include "worker/train/open_device.h"
-#include "worker/train/replica.h"
 
 namespace ddp {
 namespace {
+
+constexpr double kRollCallSeconds = 0.25;
+constexpr double kCheckSeconds = 10;
 
 absl::Status Diverged(absl::string_view what) {
   return BadInput(what, ". Lower optimizer.lr, or check that the data is normalized.");
 }
 
-class Trainer {
- public:
-  Trainer(const Workload& workload, Replica& replica, Device& device, Journal* journal)
-      : workload_(workload),
-        schedule_(workload.schedule),
-        replica_(replica),
-        device_(device),
-        journal_(journal) {}
-
-  // The device works ahead of the host by up to its queue's depth.
-  absl::Status Train() {
-    int64_t launched = 0;
-    for (int64_t step = 0; step < schedule_.total_steps(); ++step) {
-      const int64_t horizon =
-          std::min(step + device_.traits().queue_depth, schedule_.total_steps());
-      for (; launched < horizon; ++launched) DDP_RETURN_IF_ERROR(Launch(launched));
-      DDP_RETURN_IF_ERROR(Collect(step));
-    }
-    return absl::OkStatus();
-  }
-
-  // Batches are split and summed as in training, so the result is as exact.
-  absl::StatusOr<Evaluation> Evaluate(const Dataset& test) {
-    const int64_t batch = workload_.spec.global_batch();
-    double loss = 0;
-    double correct = 0;
-    for (int64_t index = 0; index < DivideUp(test.size(), batch); ++index) {
-      const Range positions = Piece({0, test.size()}, batch, index);
-      const Replica::Pass& pass = replica_.PassFor(Phase::kTest, positions.size());
-      samples_.resize(pass.share.size());
-      std::iota(samples_.begin(), samples_.end(), positions.first + pass.share.first);
-      DDP_RETURN_IF_ERROR(pass.routine->Launch(samples_));
-      DDP_ASSIGN_OR_RETURN(const Totals totals, device_.Collect());
-      loss += totals.loss;
-      correct += totals.correct;
-    }
-    if (!std::isfinite(loss)) {
-      return Diverged(
-          absl::StrCat("the test loss is not finite after step ", schedule_.total_steps()));
-    }
-    const auto samples = static_cast<double>(test.size());
-    return Evaluation{loss / samples, correct / samples};
-  }
-
- private:
-  absl::Status Launch(int64_t step) {
-    const StepPlan plan = schedule_.Plan(step);
-    const Replica::Pass& pass = replica_.PassFor(Phase::kTrain, plan.positions.size());
-    samples_.resize(pass.share.size());
-    schedule_.SamplesAt(plan.epoch, plan.positions.first + pass.share.first, samples_);
-    return pass.routine->Launch(samples_);
-  }
-
-  absl::Status Collect(int64_t step) {
-    DDP_ASSIGN_OR_RETURN(const Totals totals, device_.Collect());
-    if (!std::isfinite(totals.loss)) {
-      return Diverged(absl::StrCat("the loss is ", std::isnan(totals.loss) ? "NaN" : "infinite",
-                                   " at step ", step + 1));
-    }
-    const StepPlan plan = schedule_.Plan(step);
-    if (journal_ != nullptr)
-      journal_->Record({step + 1, plan.epoch + 1, plan.positions.size(), totals});
-    return absl::OkStatus();
-  }
-
-  const Workload& workload_;
-  const Schedule& schedule_;
-  Replica& replica_;
-  Device& device_;
-  Journal* journal_;
-  std::vector<int64_t> samples_;
-};
-
-absl::Status CheckFinite(const Workload& workload, std::span<const float> weights) {
+absl::Status CheckFinite(const Workload& workload, const TrainingState& state) {
   for (const Parameter& parameter : workload.model.parameters()) {
-    const std::span<const float> values = parameter.In(weights);
+    const std::span<const float> values = parameter.In(state.values);
     if (!std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); })) {
       return Diverged(absl::StrCat(Quoted(parameter.name), " holds NaN or infinity after step ",
-                                   workload.schedule.total_steps()));
+                                   state.steps()));
     }
   }
   return absl::OkStatus();
@@ -101,37 +31,277 @@ absl::Status CheckFinite(const Workload& workload, std::span<const float> weight
 
 }  // namespace
 
-absl::Status RunJob(const v1::JobSpec& spec, const Membership& membership, Device& device,
-                    Journal& journal) {
-  DDP_ASSIGN_OR_RETURN(const Workload workload, Workload::Load(spec));
-  DDP_RETURN_IF_ERROR(membership.Agree(
-      "model or data files under the same paths. Copy the same files to every host.",
-      workload.ContentDigest()));
-  DDP_ASSIGN_OR_RETURN(const std::string transport, device.Join(membership));
-  DDP_ASSIGN_OR_RETURN(const auto replica, Replica::Create(device, workload, membership));
-  // The output is touched only once no rank has anything to object to.
-  DDP_RETURN_IF_ERROR(membership.Barrier());
+Trainer::Trainer(const Workload& workload, Device& device, Journal& journal, std::string run_id)
+    : workload_(workload),
+      spec_(workload.spec),
+      schedule_(workload.schedule),
+      device_(device),
+      journal_(journal),
+      run_id_(std::move(run_id)),
+      fingerprint_(FullFingerprint(device)),
+      replica_(device, workload),
+      checkpoints_(workload, fingerprint_,
+                   [&journal](const std::string& text) { journal.Warn(text); }) {}
 
-  const bool leads = membership.rank == 0;
-  if (leads) {
-    v1::TrainingPlan plan = workload.Plan();
-    plan.set_workers(membership.size);
-    plan.set_transport(transport);
-    plan.set_precision(device.traits().has_reduced_precision ? spec.precision() : "fp32");
-    DDP_RETURN_IF_ERROR(journal.Begin(spec.output(), plan, FullFingerprint(device)));
+absl::Status Trainer::Run(int64_t generation, const Membership& membership) {
+  generation_ = generation;
+  membership_ = &membership;
+  if (!leads()) {
+    folder_ = nullptr;
+    journal_.Resign();
   }
-  Trainer trainer(workload, *replica, device, leads ? &journal : nullptr);
-  DDP_RETURN_IF_ERROR(trainer.Train());
+  absl::Status status = Participate();
+  // Peers may still be reading what this rank sent last.
+  if (!status.ok()) device_.Leave();
+  return status;
+}
 
-  DDP_ASSIGN_OR_RETURN(const std::vector<float> weights, replica->ReadWeights());
-  DDP_RETURN_IF_ERROR(CheckFinite(workload, weights));
-  std::optional<Evaluation> evaluation;
-  if (workload.test) {
-    DDP_ASSIGN_OR_RETURN(evaluation, trainer.Evaluate(*workload.test));
+absl::Status Trainer::Participate() {
+  device_.Leave();
+  DDP_ASSIGN_OR_RETURN(const std::string transport, device_.Join(*membership_));
+  DDP_RETURN_IF_ERROR(CatchUp());
+  if (leads()) DDP_RETURN_IF_ERROR(TakeOutput(transport));
+
+  Balance balance({std::min(spec_.global_batch(), workload_.train.size()), workload_.micro_batch},
+                  membership_->size);
+  stretch_ = {};
+  since_step_ = {};
+  while (true) {
+    DDP_ASSIGN_OR_RETURN(const int64_t next, RollCall(balance));
+    if (steps() == schedule_.total_steps()) return Conclude();
+    DDP_RETURN_IF_ERROR(TrainUntil(next));
   }
-  DDP_RETURN_IF_ERROR(membership.Agree("weights at the end. Check their hardware.",
-                                       WeightsDigest(workload.model.parameters(), weights)));
-  return leads ? journal.Succeed(workload.model, weights, evaluation) : absl::OkStatus();
+}
+
+// Whoever is furthest ahead sends its state to the rest.
+absl::Status Trainer::CatchUp() {
+  const std::vector<double> even(membership_->size, 1);
+  DDP_RETURN_IF_ERROR(replica_.Arrange(membership_->rank, even));
+
+  DDP_ASSIGN_OR_RETURN(const Handover handover,
+                       AgreeOnLeader(*membership_, standing(), [this] { return Restore(); }));
+  if (!handover.behind.empty()) {
+    DDP_ASSIGN_OR_RETURN(const std::shared_ptr<TrainingState> state, Snapshot());
+    state->history.resize(handover.standing.steps);
+    double scalars[] = {state->train_seconds, state->mixed ? 1.0 : 0.0};
+    for (const std::span<std::byte> part : {std::as_writable_bytes(std::span(state->values)),
+                                            std::as_writable_bytes(std::span(state->history)),
+                                            std::as_writable_bytes(std::span<double>(scalars))}) {
+      DDP_RETURN_IF_ERROR(replica_.Spread(handover.leader, handover.behind, part));
+    }
+    if (membership_->rank != handover.leader) {
+      Adopt({std::move(state->values), std::move(state->history), scalars[0], scalars[1] != 0});
+      rollbacks_ = handover.standing.rollbacks;
+    }
+  }
+  return replica_.PlaceValues();
+}
+
+absl::StatusOr<Standing> Trainer::Restore() {
+  const bool ours = OutputFolder::BelongsTo(spec_.output(), run_id_);
+  if (!ours && !spec_.resume()) return standing();
+  DDP_ASSIGN_OR_RETURN(std::optional<TrainingState> saved,
+                       LoadNewestCheckpoint(workload_, fingerprint_,
+                                            [&](const std::string& text) { journal_.Warn(text); }));
+  if (saved) {
+    Adopt(*std::move(saved));
+  } else if (!ours) {
+    return BadInput(
+        "output: ", spec_.output(),
+        " has no sound checkpoint to resume from. Check the path, or submit without --resume.");
+  }
+  return standing();
+}
+
+absl::Status Trainer::TakeOutput(const std::string& transport) {
+  DDP_ASSIGN_OR_RETURN(folder_,
+                       OutputFolder::Claim(spec_.output(), run_id_, generation_, spec_.resume()));
+  v1::JobResult result;
+  result.set_fingerprint(fingerprint_);
+  v1::TrainingPlan& plan = *result.mutable_plan() = workload_.Plan();
+  plan.set_workers(membership_->size);
+  plan.set_transport(transport);
+  plan.set_precision(device_.traits().has_reduced_precision ? spec_.precision() : "fp32");
+  plan.set_first_step(steps());
+  plan.set_generation(generation_);
+  plan.set_mixed_history(state_.mixed);
+  journal_.Begin(generation_, folder_, workload_, state_, result);
+  return absl::OkStatus();
+}
+
+// The device works ahead of the host by up to its queue's depth. Whatever was launched is
+// collected, even after a failure, because it may have changed the weights.
+absl::Status Trainer::TrainUntil(int64_t end) {
+  absl::Status status;
+  for (int64_t launched = steps(); steps() < end;) {
+    while (status.ok() && launched < std::min(steps() + device_.traits().queue_depth, end)) {
+      status = membership_->over.stop_requested() ? GenerationOver() : Launch(launched);
+      if (status.ok()) ++launched;
+    }
+    if (launched == steps()) break;
+    DDP_RETURN_IF_ERROR(Collect());
+  }
+  return status;
+}
+
+absl::Status Trainer::Launch(int64_t step) {
+  const StepPlan plan = schedule_.Plan(step);
+  const Replica::Pass& pass = replica_.PassFor(Phase::kTrain, plan.positions.size());
+  samples_.resize(pass.share.size());
+  schedule_.SamplesAt(plan.epoch, plan.positions.first + pass.share.first, samples_);
+  stretch_.samples += pass.share.size();
+  return pass.routine->Launch(samples_);
+}
+
+absl::Status Trainer::Collect() {
+  DDP_ASSIGN_OR_RETURN(const Totals totals, device_.Collect());
+  if (!std::isfinite(totals.loss)) {
+    return Diverged(absl::StrCat("the loss is ", std::isnan(totals.loss) ? "NaN" : "infinite",
+                                 " at step ", steps() + 1));
+  }
+  state_.history.push_back(totals);
+  state_.train_seconds += std::exchange(since_step_, {}).Seconds();
+  ++stretch_.steps;
+  if (leads()) journal_.Record(totals, state_.train_seconds);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int64_t> Trainer::RollCall(Balance& balance) {
+  const int64_t every = spec_.checkpoint().every_steps();
+  const bool at_milestone = steps() == schedule_.total_steps() ||
+                            (every > 0 && steps() % every == 0 && stretch_.steps > 0);
+  std::vector<Answer> answers(membership_->size);
+  Answer& own = answers[membership_->rank] = {.times = device_.TakeTimes(),
+                                              .samples = stretch_.samples,
+                                              .steps_to_next = StepsToNextRollCall()};
+  std::shared_ptr<const TrainingState> checked;
+  if (stretch_.ends_in_check || at_milestone || spec_.verify() > 0) {
+    DDP_ASSIGN_OR_RETURN(checked, Snapshot());
+    DDP_ASSIGN_OR_RETURN(const std::string digest, DigestWithAudits(*checked));
+    digest.copy(own.digest.data(), own.digest.size());
+  }
+  own.next_is_check =
+      checked == nullptr && (since_check_.Seconds() > kCheckSeconds || CheckpointIsDue());
+  DDP_RETURN_IF_ERROR(replica_.AllGather(std::as_writable_bytes(std::span(answers))));
+
+  if (const std::optional<v1::Dispute> dispute = FindDispute(answers)) return RollBack(*dispute);
+  if (checked != nullptr) {
+    DDP_RETURN_IF_ERROR(CheckFinite(workload_, *checked));
+    verified_ = checked;
+    since_check_ = {};
+    if (leads() && steps() > 0 && (at_milestone || CheckpointIsDue())) {
+      checkpoints_.Save(folder_, checked);
+      since_checkpoint_ = {};
+    }
+  }
+  if (balance.Observe(answers))
+    DDP_RETURN_IF_ERROR(replica_.Arrange(membership_->rank, balance.costs()));
+  if (leads()) {
+    v1::TrainerEvent event;
+    *event.mutable_times() = balance.times();
+    journal_.Post(std::move(event));
+  }
+  stretch_ = {.ends_in_check = answers[0].next_is_check != 0};
+  const int64_t next = std::min(steps() + answers[0].steps_to_next, schedule_.total_steps());
+  return every > 0 ? std::min(next, RoundUp(steps() + 1, every)) : next;
+}
+
+bool Trainer::CheckpointIsDue() const {
+  const double every = spec_.checkpoint().every_seconds();
+  return every > 0 && since_checkpoint_.Seconds() >= every;
+}
+
+int64_t Trainer::StepsToNextRollCall() const {
+  constexpr int64_t kAtFirst = 8;
+  if (stretch_.steps == 0) return kAtFirst;
+  const double pace = static_cast<double>(stretch_.steps) / stretch_.watch.Seconds();
+  return std::max<int64_t>(std::llround(kRollCallSeconds * pace), 1);
+}
+
+// All ranks compute the same few micro-batches, which exactness says must come out the same.
+absl::StatusOr<std::string> Trainer::DigestWithAudits(const TrainingState& state) {
+  Digest digest;
+  digest.Add(std::as_bytes(std::span(state.values)));
+  if (spec_.verify() == 0 || membership_->size == 1) return digest.Hex();
+  const int64_t size = replica_.audit_size();
+  const double pieces_each =
+      static_cast<double>(stretch_.steps * DivideUp(spec_.global_batch(), workload_.micro_batch)) /
+      membership_->size;
+  samples_.resize(size);
+  for (int64_t audit = 0; audit < std::max<int64_t>(std::llround(spec_.verify() * pieces_each), 1);
+       ++audit) {
+    schedule_.SamplesAt(steps(), audit * size % (workload_.train.size() - size + 1), samples_);
+    DDP_ASSIGN_OR_RETURN(const std::string gradient, replica_.Audit(samples_));
+    digest.Add(gradient);
+  }
+  device_.TakeTimes();  // Audits would distort the balance.
+  return digest.Hex();
+}
+
+absl::Status Trainer::RollBack(v1::Dispute dispute) {
+  dispute.set_reason(absl::StrCat("the workers' results differ after step ", steps()));
+  v1::TrainerEvent event;
+  *event.mutable_dispute() = dispute;
+  journal_.Report(generation_, event);
+  // A rank that never saw a state verified falls behind all that did.
+  rollbacks_ = verified_ == nullptr ? 0 : rollbacks_ + 1;
+  Adopt(verified_ == nullptr ? TrainingState{replica_.InitialValues()} : *verified_);
+  return PeerLost(dispute.reason());
+}
+
+absl::Status Trainer::Conclude() {
+  std::optional<Score> test;
+  if (workload_.test) {
+    DDP_ASSIGN_OR_RETURN(test, Evaluate(*workload_.test));
+  }
+  if (!leads()) return absl::OkStatus();
+  checkpoints_.AwaitIdle();
+  return journal_.Succeed(verified_->values, test);
+}
+
+// Batches are split and summed as in training, so the result is as exact.
+absl::StatusOr<Score> Trainer::Evaluate(const Dataset& test) {
+  const int64_t batch = spec_.global_batch();
+  Score sum;
+  for (int64_t index = 0; index < DivideUp(test.size(), batch); ++index) {
+    const Range positions = Piece({0, test.size()}, batch, index);
+    const Replica::Pass& pass = replica_.PassFor(Phase::kTest, positions.size());
+    samples_.resize(pass.share.size());
+    std::iota(samples_.begin(), samples_.end(), positions.first + pass.share.first);
+    DDP_RETURN_IF_ERROR(pass.routine->Launch(samples_));
+    DDP_ASSIGN_OR_RETURN(const Totals totals, device_.Collect());
+    sum.loss += totals.loss;
+    sum.accuracy += totals.correct;
+  }
+  if (!std::isfinite(sum.loss))
+    return Diverged(absl::StrCat("the test loss is not finite after step ", steps()));
+  const auto samples = static_cast<double>(test.size());
+  return Score{sum.loss / samples, sum.accuracy / samples};
+}
+
+absl::Status Trainer::Save(int64_t generation) {
+  if (steps() == 0 || (generation == 0 && folder_ == nullptr)) return absl::OkStatus();
+  device_.Leave();
+  if (generation > 0) {
+    journal_.Flush();
+    DDP_ASSIGN_OR_RETURN(folder_,
+                         OutputFolder::Claim(spec_.output(), run_id_, generation, spec_.resume()));
+  }
+  DDP_ASSIGN_OR_RETURN(const std::shared_ptr<TrainingState> state, Snapshot());
+  checkpoints_.Save(folder_, state);
+  checkpoints_.AwaitIdle();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<TrainingState>> Trainer::Snapshot() {
+  auto state = std::make_shared<TrainingState>(state_);
+  DDP_ASSIGN_OR_RETURN(state->values, replica_.ReadValues());
+  return state;
+}
+
+void Trainer::Adopt(TrainingState state) {
+  replica_.SetValues(std::exchange(state.values, {}));
+  state_ = std::move(state);
 }
 
 }  // namespace ddp

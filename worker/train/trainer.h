@@ -1,13 +1,85 @@
 #pragma once
 
-#include "worker/device/device.h"
+#include <memory>
+#include <optional>
+
+#include "common/stopwatch.h"
+#include "worker/train/checkpoint_writer.h"
 #include "worker/train/journal.h"
+#include "worker/train/replica.h"
+#include "worker/train/roll_call.h"
+#include "worker/train/state_sync.h"
 
 namespace ddp {
 
-// One rank's whole part in a job: load, meet the others, train, evaluate. Rank 0 tells `journal`
-// what happens, and ends it if the job succeeds.
-absl::Status RunJob(const v1::JobSpec& spec, const Membership& membership, Device& device,
-                    Journal& journal);
+// One worker's part in a job, through all of its generations.
+class Trainer {
+ public:
+  Trainer(const Workload& workload, Device& device, Journal& journal, std::string run_id);
+
+  // Takes part in one generation: catches up, trains to the job's end, evaluates and, as rank 0,
+  // writes the results. After PeerLost the state is that of a whole step, ready for the next call.
+  absl::Status Run(int64_t generation, const Membership& membership);
+
+  // Writes a checkpoint now, in the name of `generation`, or with 0 only if this is the writer.
+  absl::Status Save(int64_t generation);
+
+ private:
+  int64_t steps() const { return state_.steps(); }
+  bool leads() const { return membership_->rank == 0; }
+  Standing standing() const { return {rollbacks_, steps()}; }
+
+  absl::Status Participate();
+  absl::Status CatchUp();
+  absl::StatusOr<Standing> Restore();
+  absl::Status TakeOutput(const std::string& transport);
+
+  absl::Status TrainUntil(int64_t end);
+  absl::Status Launch(int64_t step);
+  absl::Status Collect();
+
+  // Returns the step of the next one.
+  absl::StatusOr<int64_t> RollCall(Balance& balance);
+  absl::StatusOr<std::string> DigestWithAudits(const TrainingState& state);
+  absl::Status RollBack(v1::Dispute dispute);
+  int64_t StepsToNextRollCall() const;
+  bool CheckpointIsDue() const;
+
+  absl::Status Conclude();
+  absl::StatusOr<Score> Evaluate(const Dataset& test);
+
+  absl::StatusOr<std::shared_ptr<TrainingState>> Snapshot();
+  void Adopt(TrainingState state);
+
+  const Workload& workload_;
+  const v1::JobSpec& spec_;
+  const Schedule& schedule_;
+  Device& device_;
+  Journal& journal_;
+  const std::string run_id_;
+  const std::string fingerprint_;
+  Replica replica_;
+  CheckpointWriter checkpoints_;
+
+  TrainingState state_;  // Without its values, which the replica has.
+  int64_t rollbacks_ = 0;
+  // The latest state on which all ranks agreed.
+  std::shared_ptr<const TrainingState> verified_;
+  Stopwatch since_check_;
+  Stopwatch since_checkpoint_;
+  std::vector<int64_t> samples_;
+
+  // Of the present generation.
+  int64_t generation_ = 0;
+  const Membership* membership_ = nullptr;
+  std::shared_ptr<OutputFolder> folder_;  // Only as rank 0.
+  Stopwatch since_step_;
+  struct Stretch {  // Since the previous roll call.
+    Stopwatch watch;
+    int64_t steps = 0;
+    int64_t samples = 0;
+    bool ends_in_check = true;
+  } stretch_;
+};
 
 }  // namespace ddp

@@ -1,5 +1,7 @@
 #include "worker/train/workload.h"
 
+#include <charconv>
+
 #include "worker/graph/passes.h"
 
 namespace ddp {
@@ -9,6 +11,13 @@ absl::Status Prepare(Dataset& data, const v1::JobSpec& spec, const Shape& input_
                      const Graph& forward) {
   DDP_RETURN_IF_ERROR(data.CheckLabels(forward.values[forward.logits].size));
   return data.Normalize(spec.data().normalize(), input_shape[0]);
+}
+
+template <typename Content>
+std::string DigestOf(const Content& content) {
+  Digest digest;
+  content.AddTo(digest);
+  return digest.Hex();
 }
 
 }  // namespace
@@ -38,8 +47,12 @@ absl::StatusOr<Workload> Workload::Load(const v1::JobSpec& spec) {
   const int64_t micro_batch = spec.has_micro_batch()
                                   ? std::min(spec.micro_batch(), spec.global_batch())
                                   : DefaultMicroBatch(spec.global_batch(), uses_per_weight);
-  return Workload{spec,        std::move(model), std::move(train), std::move(test),
-                  input_shape, schedule,         micro_batch};
+  Workload workload = {spec,        std::move(model), std::move(train), std::move(test),
+                       input_shape, schedule,         micro_batch};
+  workload.model_digest = DigestOf(workload.model);
+  workload.train_digest = DigestOf(workload.train);
+  if (workload.test) workload.test_digest = DigestOf(*workload.test);
+  return workload;
 }
 
 absl::StatusOr<Graph> Workload::GraphFor(Phase phase, int64_t samples) const {
@@ -52,12 +65,35 @@ absl::StatusOr<Graph> Workload::GraphFor(Phase phase, int64_t samples) const {
   return graph;
 }
 
-std::string Workload::ContentDigest() const {
-  Digest digest;
-  model.AddTo(digest);
-  train.AddTo(digest);
-  if (test) test->AddTo(digest);
-  return digest.Hex();
+std::map<std::string, std::string> Workload::Math() const {
+  // The engine computes in floats, and this is the shortest text that tells them apart.
+  const auto number = [](double value) {
+    char text[32];
+    return std::string(text, std::to_chars(text, std::end(text), static_cast<float>(value)).ptr);
+  };
+  const auto numbers = [&](const std::vector<float>& values) {
+    return absl::StrJoin(values, " ",
+                         [&](std::string* out, float value) { *out += number(value); });
+  };
+  const auto truth = [](bool value) { return value ? "true" : "false"; };
+  const v1::OptimizerSpec& optimizer = spec.optimizer();
+  return {{"model", "checksum " + model_digest},
+          {"data.train", "checksum " + train_digest},
+          {"data.normalize.mean", numbers(train.mean)},
+          {"data.normalize.std", numbers(train.deviation)},
+          {"loss", spec.loss()},
+          {"optimizer.type", optimizer.type()},
+          {"optimizer.lr", number(optimizer.lr())},
+          {"optimizer.momentum", number(optimizer.momentum())},
+          {"optimizer.weight_decay", number(optimizer.weight_decay())},
+          {"optimizer.nesterov", truth(optimizer.nesterov())},
+          {"global_batch", absl::StrCat(spec.global_batch())},
+          {"micro_batch", absl::StrCat(micro_batch)},
+          {"shuffle", truth(spec.shuffle())},
+          {"drop_last", truth(spec.drop_last())},
+          {"seed", absl::StrCat(spec.seed())},
+          {"precision", spec.precision()},
+          {"reduction", spec.reduction()}};
 }
 
 v1::TrainingPlan Workload::Plan() const {

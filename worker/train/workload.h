@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "common/schedule.h"
@@ -19,8 +20,11 @@ struct Workload {
   // What a device runs for a micro-batch of this size.
   absl::StatusOr<Graph> GraphFor(Phase phase, int64_t samples) const;
 
+  // What a checkpoint must share with the job to be continued, by job-file key.
+  std::map<std::string, std::string> Math() const;
+
   // Equal on two workers if they read the same model and data.
-  std::string ContentDigest() const;
+  std::string ContentDigest() const { return model_digest + train_digest + test_digest; }
 
   // Without what depends on the workers.
   v1::TrainingPlan Plan() const;
@@ -32,6 +36,9 @@ struct Workload {
   Shape input_shape;
   Schedule schedule;
   int64_t micro_batch = 0;
+  std::string model_digest;
+  std::string train_digest;
+  std::string test_digest;
 };
 
 }  // namespace ddp

@@ -1,0 +1,171 @@
+"""What faults cost: recovery beside torchrun, a freeze, a straggler, checkpoints, a crowd."""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from compare import ROOT, Runs, print_rates, print_ratio, spread
+
+BIN = ROOT / "build" / "bin"
+JOB = str(ROOT / "examples/lenet/job.yaml")
+CORES = sorted(os.sched_getaffinity(0))[:2]
+
+
+@contextmanager
+def running(*command: object, **options: Any) -> Iterator[subprocess.Popen[str]]:
+    with subprocess.Popen(list(map(str, command)), text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+class Cluster:
+    """A coordinator with its database on disk, and a one-core worker for each of `cores`."""
+
+    def __init__(self, stack: ExitStack, cores: list[int]) -> None:
+        self.stack, self.jobs = stack, 0
+        self.folder = stack.enter_context(tempfile.TemporaryDirectory())
+        flags = ["--quiet", "--listen=:0", "--http=:0", f"--state={self.folder}/state.db"]
+        self.coordinator = self.start("ddp-coordinator", *flags)
+        assert self.coordinator.stdout is not None
+        self.address = json.loads(self.coordinator.stdout.readline())["grpc"]
+        flags = ["--quiet", f"--coordinator={self.address}"]
+        self.workers = [self.start("ddp-worker", *flags, f"--device=cpu:{core}") for core in cores]
+        while len(self.ask("workers")["workers"]) < len(cores):
+            time.sleep(0.02)
+
+    def start(self, program: str, *flags: str) -> subprocess.Popen[str]:
+        return self.stack.enter_context(running(BIN / program, *flags, stdout=subprocess.PIPE))
+
+    def ask(self, *words: str) -> Any:
+        command = [str(BIN / "ddpctl"), *words, "--json", f"--coordinator={self.address}"]
+        return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+
+    def submit(self, *words: str) -> Any:
+        self.jobs += 1
+        workers = "workers={min: 1, max: 2}"
+        return self.ask(
+            "submit", JOB, f"--set=output={self.folder}/{self.jobs}", f"--set={workers}", *words
+        )
+
+
+def our_recovery(stop: signal.Signals) -> float:
+    """From stopping rank 1's daemon and trainer to the survivor's next finished step."""
+    with ExitStack() as stack:
+        cluster = Cluster(stack, CORES)
+        job = cluster.submit("--detach", "--set=epochs=1000")["id"]
+        log = cluster.start(
+            "ddpctl", "logs", "-f", "--json", job, f"--coordinator={cluster.address}"
+        )
+        assert log.stdout is not None
+        lines = map(json.loads, log.stdout)
+        next(line for line in lines if line["text"].startswith("epoch 1"))
+        daemon = int(cluster.ask("status", job)["members"][1]["worker"].rsplit("-", 1)[1])
+        trainer = int(Path(f"/proc/{daemon}/task/{daemon}/children").read_text())
+        start = time.time()
+        os.kill(trainer, stop)
+        os.kill(daemon, stop)
+        return float(
+            next(line["time"] for line in lines if "training again" in line["text"]) - start
+        )
+
+
+def torchrun_recovery() -> float:
+    """The restarted script reloads its data, but is spared loading a checkpoint."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--max-restarts=3"]
+    command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", str(ROOT / "bench/torch_lenet.py")]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    flags = ["--steps=1000000", "--announce"]
+    with running(
+        *command, *flags, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
+    ) as agent:
+        assert agent.stdout is not None
+        victim = int(agent.stdout.readline())
+        start = time.time()
+        os.kill(victim, signal.SIGKILL)
+        restarted = agent.stdout.readline()
+        seconds = time.time() - start
+        agent.terminate()
+        agent.wait()
+    if not restarted:
+        sys.exit("torchrun did not recover")
+    return seconds
+
+
+def recovery(rounds: int) -> None:
+    pairs = [(our_recovery(signal.SIGKILL), torchrun_recovery()) for _ in range(rounds)]
+    print("kill -9 to the next step, ddpctl:", spread([a for a, _ in pairs], ".3f"), "s")
+    print("kill -9 to the next step, torchrun:", spread([b for _, b in pairs], ".2f"), "s")
+    print("ddpctl is sooner by", spread([b / a for a, b in pairs], ".0f"), "times")
+    print(f"freeze to the next step: {our_recovery(signal.SIGSTOP):.2f} s")
+
+
+def rate(cores: list[int], *settings: str) -> dict[str, float]:
+    with ExitStack() as stack:
+        result = Cluster(stack, cores).submit(*(f"--set={each}" for each in settings))["result"]
+    return {"samples_per_second": result["samples_per_second"]}
+
+
+def straggler(rounds: int) -> None:
+    """A busy loop takes half of the second core throughout."""
+    runs: Runs = defaultdict(list)
+    job = ("micro_batch=16", "global_batch=1024")
+    with running("taskset", "-c", CORES[1], sys.executable, "-c", "while True: pass"):
+        for _ in range(rounds):
+            fast, slow = rate(CORES[:1], *job, "epochs=2"), rate(CORES[1:], *job, "epochs=1")
+            runs["the fast worker alone"].append(fast)
+            runs["the slow worker alone"].append(slow)
+            runs["their sum"].append({key: fast[key] + slow[key] for key in fast})
+            runs["both"].append(rate(CORES, *job, "epochs=6"))
+    print_rates(runs)
+    print_ratio(runs, "both", "their sum")
+
+
+def checkpoints(rounds: int) -> None:
+    """One every 10 s is lost in the noise, so this writes 100 times as many."""
+    runs: Runs = defaultdict(list)
+    for _ in range(rounds):
+        runs["none"].append(rate(CORES, "epochs=4", "checkpoint.every_seconds=0"))
+        runs["every 30 steps"].append(rate(CORES, "epochs=4", "checkpoint.every_steps=30"))
+    print_rates(runs)
+    print_ratio(runs, "every 30 steps", "none")
+
+
+def crowd(rounds: int) -> None:
+    for count in (100, 300, 1000):
+        seconds, megabytes = [], []
+        for _ in range(rounds):
+            with ExitStack() as stack:
+                cluster = Cluster(stack, [])
+                command = [ROOT / "build/bench/ddp-light-workers", cluster.address, str(count)]
+                seconds.append(float(subprocess.check_output(list(map(str, command)))))
+                status = Path(f"/proc/{cluster.coordinator.pid}/status").read_text()
+                megabytes.append(int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6)
+        print(f"{count} workers: {spread(seconds, '.2f')} s, {spread(megabytes, '.0f')} MB")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (recovery, straggler, checkpoints, crowd)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
+    options = parser.parse_args()
+    os.sched_setaffinity(0, CORES)
+    for name in options.only:
+        print(f"\n## {name}", flush=True)
+        parts[name](options.rounds)
+
+
+if __name__ == "__main__":
+    main()

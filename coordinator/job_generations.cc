@@ -1,0 +1,145 @@
+// When a job's members regroup, and how.
+
+#include <algorithm>
+
+#include "common/job_check.h"
+#include "common/text.h"
+#include "coordinator/job_run.h"
+
+namespace ddp {
+namespace {
+
+constexpr int64_t kStoredLogLines = 200;
+// A lost connection is usually the symptom of a death that is about to be reported.
+constexpr Seconds kTimeForTheCause = 1;
+constexpr int kFewestSetbacks = 5;
+
+}  // namespace
+
+void JobRun::OnTick(Turn& turn) {
+  if (!expected_.empty() && turn.now > expected_until_) {
+    Log(std::nullopt,
+        absl::StrCat("worker ", *expected_.begin(),
+                     " did not return after the coordinator's restart"),
+        turn);
+    expected_.clear();
+  }
+  if (stalled_since_ && !broken_ && turn.now - *stalled_since_ > kTimeForTheCause)
+    OnSetback(last_symptom_, turn);
+}
+
+void JobRun::OnSetback(const std::string& what, Turn& turn) {
+  broken_ = true;
+  Log(std::nullopt, what, turn);
+  if (++setbacks_ > std::max(kFewestSetbacks, job().spec().max_restarts()))
+    Fail(first_cause_.empty() ? what : first_cause_, turn);
+}
+
+std::vector<ConnectionId> JobRun::OnDispute(const v1::Dispute& dispute, Turn& turn) {
+  std::vector<ConnectionId> culprits;
+  std::string verdict;
+  for (const int rank : dispute.culprits()) {
+    if (rank < 0 || rank >= std::ssize(ranks_)) continue;
+    culprits.push_back(ranks_[rank]);
+    Member& member = members_.at(ranks_[rank]);
+    member.has_state = false;  // It must not write a checkpoint on its way out.
+    absl::StrAppend(&verdict, Who(member), " is outvoted and quarantined; ");
+  }
+  disputed_ = culprits.empty();
+  // Progress between them does not excuse disputes, so one that always recurs ends the job.
+  disputes_ = disputed_ ? disputes_ + 1 : 0;
+  setbacks_ = std::max(disputes_ - 1, 0);
+  if (disputed_) verdict = "it takes a third worker to tell which is wrong; ";
+  OnSetback(absl::StrCat(dispute.reason(), ": ", verdict, "going back to the last verified state"),
+            turn);
+  if (!disputed_) ShrinkTo(most_workers() + static_cast<int>(culprits.size()), turn);
+  return culprits;
+}
+
+void JobRun::Settle(Turn& turn) {
+  if (stored_.outcome() != v1::Job::unknown) {
+    if (members_.empty()) SetState(stored_.outcome(), turn);
+  } else if (stored_.paused()) {
+    if (members_.empty()) SetState(v1::Job::paused, turn);
+  } else if (expected_.empty()) {
+    Regroup(turn);
+  }
+  if (!std::exchange(unstored_, false)) return;
+  stored_.mutable_workers()->Assign(expected_.begin(), expected_.end());
+  for (const auto& [connection, member] : members_) stored_.add_workers(member.seat->hello.name());
+  v1::StoredJob& row = turn.effects.stores.emplace_back(stored_);
+  row.mutable_log()->Add(log_.end() - std::min(std::ssize(log_), kStoredLogLines), log_.end());
+}
+
+void JobRun::Regroup(Turn& turn) {
+  const int ready = size() - loading_;
+  const bool running = !ranks_.empty() && !broken_;
+  if (size() < least_workers()) {
+    SetState(has_begun() ? v1::Job::waiting : v1::Job::queued, turn);
+  } else if (job().state() != v1::Job::running) {
+    SetState(v1::Job::starting, turn);
+  }
+  // Joiners are taken in together, and survivors never wait for them.
+  if (running && size() >= least_workers() && (loading_ > 0 || ready == std::ssize(ranks_))) return;
+  if (job().generation() == 0 && loading_ > 0) return;
+  const auto saves = [](const auto& entry) { return entry.second.saving; };
+  const bool awaits_a_judge = disputed_ && loading_ > 0;
+  const bool can_train = ready >= least_workers() && !awaits_a_judge &&
+                         (leaving_ == 0 || std::none_of(members_.begin(), members_.end(), saves));
+  if (!can_train && ranks_.empty() && !broken_) return;
+
+  std::vector<const Seat*> seats;
+  for (auto& [connection, member] : members_) {
+    if (member.leaving) continue;
+    member.rank.reset();
+    if (member.ready) seats.push_back(member.seat);
+  }
+  OrderRanks(seats, writer_name_, writer_host_);
+  ranks_.clear();
+  broken_ = false;
+  stalled_since_.reset();
+  mutable_job().clear_members();
+  if (!can_train) {
+    for (const Seat* seat : seats) turn.effects.CommandFor(seat->connection).mutable_assignment();
+    return Changed(turn, false);
+  }
+  if (const absl::Status reachable = CheckReachable(seats); !reachable.ok())
+    return Fail(std::string(reachable.message()), turn);
+  Issue(seats, turn);
+}
+
+void JobRun::Issue(const std::vector<const Seat*>& seats, Turn& turn) {
+  mutable_job().set_generation(job().generation() + 1);
+  writer_name_ = seats[0]->hello.name();
+  writer_host_ = seats[0]->hello.host_id();
+  const int world_size = static_cast<int>(seats.size());
+  int host_first = 0;
+  int host_end = 0;
+  for (int rank = 0; rank < world_size; ++rank) {
+    const v1::Hello& hello = seats[rank]->hello;
+    if (rank == host_end) host_first = rank;
+    while (host_end < world_size && seats[host_end]->hello.host_id() == hello.host_id()) ++host_end;
+    ranks_.push_back(seats[rank]->connection);
+    members_.at(ranks_.back()).rank = rank;
+
+    v1::Member& member = *mutable_job().add_members();
+    member.set_rank(rank);
+    member.set_worker(hello.name());
+    member.set_host(hello.host());
+    member.set_device(hello.device().description());
+    member.set_why_cpu(hello.device().why_cpu());
+
+    v1::Assignment& assignment = *turn.effects.CommandFor(ranks_.back()).mutable_assignment();
+    assignment.set_generation(job().generation());
+    assignment.set_rank(rank);
+    assignment.set_world_size(world_size);
+    assignment.set_host_first_rank(host_first);
+    assignment.set_host_size(host_end - host_first);
+    assignment.set_address(hello.address());
+  }
+  Log(std::nullopt,
+      absl::StrCat("generation ", job().generation(), " on ", Count(world_size, "worker")), turn);
+  Changed(turn, true);
+}
+
+}  // namespace ddp

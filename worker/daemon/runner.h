@@ -1,0 +1,51 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "ddp/v1/worker.pb.h"
+#include "worker/daemon/trainer_process.h"
+
+namespace ddp {
+
+// Keeps the worker's trainer, which outlives any one connection to the coordinator.
+// Call Leave from any thread, and the rest from the main one: a trainer dies with the thread that
+// started it.
+class Runner {
+ public:
+  using Send = std::function<void(const v1::WorkerMessage&)>;
+
+  explicit Runner(std::vector<std::string> command) : command_(std::move(command)) {}
+  ~Runner() { Discard(); }
+
+  // Sends `hello` with the news of the trainer, and then every event until Disconnect.
+  void Connect(v1::Hello hello, Send send);
+  void Disconnect();
+
+  void OnWelcome(const v1::Welcome& welcome);
+  void OnCommand(const v1::TrainerCommand& command);
+
+  // Lets the coordinator move the work elsewhere, and returns once the trainer is gone.
+  void Leave();
+
+ private:
+  void Start(const v1::TrainerCommand& command);
+  void Discard();
+  void OnEvent(const v1::TrainerEvent& event);
+
+  const std::vector<std::string> command_;
+  TrainerProcess::Clock::duration patience_{};
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Send send_;
+  v1::Incumbent incumbent_;
+  bool running_ = false;
+  bool told_to_stop_ = false;
+  bool leaving_ = false;
+  std::shared_ptr<TrainerProcess> trainer_;
+};
+
+}  // namespace ddp
