@@ -107,7 +107,10 @@ def main() -> None:
         torch.backends.cudnn.benchmark = True
     if ranks > 1:
         os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
-        dist.init_process_group("gloo")
+        # torchrun's store outlives a restart, and Gloo must not find the old addresses in it.
+        shared = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], shared)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
     order = torch.randperm(TRAINING_SAMPLES)[: TRAINING_SAMPLES // GLOBAL_BATCH * GLOBAL_BATCH]
     batches = order.view(-1, ranks, GLOBAL_BATCH // ranks)[:, rank].to(device).unbind()
     step = make_step(options, device, ranks)

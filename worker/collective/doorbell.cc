@@ -11,7 +11,8 @@
 namespace ddp {
 namespace {
 
-constexpr auto kSpinTime = std::chrono::microseconds(5);
+// A yield can cost a whole time slice, so the spin outlasts a peer that is only adding its slice.
+constexpr auto kSpinTime = std::chrono::microseconds(100);
 // Waking a sleeping core takes tens of microseconds, more in a virtual machine.
 constexpr auto kYieldTime = std::chrono::microseconds(1000);
 
