@@ -9,6 +9,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 STEPS_AN_EPOCH = 235
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--nproc-per-node=2"]
 
 Figures = dict[str, float]
 Runs = dict[str, list[Figures]]
@@ -32,11 +34,11 @@ def rates_of(runs: Runs, name: str) -> list[float]:
     return [run["samples_per_second"] for run in runs[name]]
 
 
-def print_rates(runs: Runs) -> dict[str, float]:
+def print_rates(runs: Runs, form: str = ",.0f") -> dict[str, float]:
     """Returns each set-up's median."""
     print("| Set-up | Samples a second: median (range) |\n|---|---|")
     for name in runs:
-        print(f"| {name} | {spread(rates_of(runs, name), ',.0f')} |")
+        print(f"| {name} | {spread(rates_of(runs, name), form)} |")
     print()
     return {name: statistics.median(rates_of(runs, name)) for name in runs}
 

@@ -11,11 +11,19 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from compare import ROOT, STEPS_AN_EPOCH, Figures, print_rates, print_ratio, run_peer, spread
+from compare import (
+    ROOT,
+    STEPS_AN_EPOCH,
+    TORCHRUN,
+    Figures,
+    print_rates,
+    print_ratio,
+    run_peer,
+    spread,
+)
 
 ONE_PROCESS = [str(ROOT / "bench" / "torch_lenet.py"), "--threads", "2"]
-DDP = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-DDP += ["--nproc-per-node=2", ONE_PROCESS[0]]
+DDP = [*TORCHRUN, ONE_PROCESS[0]]
 PEERS = {
     "PyTorch, 2 threads": ONE_PROCESS,
     "PyTorch, 2 threads, channels-last": [*ONE_PROCESS, "--channels-last"],

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.nn import functional
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples" / "lenet"))
@@ -108,8 +109,8 @@ def main() -> None:
     if ranks > 1:
         os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
         # torchrun's store outlives a restart, and Gloo must not find the old addresses in it.
-        shared = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], shared)
+        shared = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        store = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], shared)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
     order = torch.randperm(TRAINING_SAMPLES)[: TRAINING_SAMPLES // GLOBAL_BATCH * GLOBAL_BATCH]
     batches = order.view(-1, ranks, GLOBAL_BATCH // ranks)[:, rank].to(device).unbind()

@@ -1,6 +1,6 @@
 ddp_library(ddp_client
   SOURCES commands.cc coordinator_client.cc describe.cc doctor.cc local_cluster.cc
-          progress_view.cc submit.cc
+          model_tools.cc progress_view.cc submit.cc
   PUBLIC ddp_rpc)
 
 add_executable(ddpctl main.cc)

@@ -26,6 +26,12 @@ struct CommandLine {
   std::string workers;  // "4" or "2-8".
   std::string worker_name;
   bool undo = false;
+  std::string model;
+  std::vector<int64_t> sample_shape;
+  std::vector<std::string> inputs;
+  std::string labels;
+  std::string weights;
+  bool raw_outputs = false;
 };
 
 // Prints `message` if JSON was asked for, otherwise `words`.
@@ -46,5 +52,8 @@ absl::StatusOr<int> Pause(const CommandLine& line);
 absl::StatusOr<int> Resume(const CommandLine& line);
 absl::StatusOr<int> Drain(const CommandLine& line);
 absl::StatusOr<int> Doctor(const CommandLine& line);
+absl::StatusOr<int> Inspect(const CommandLine& line);
+absl::StatusOr<int> Evaluate(const CommandLine& line);
+absl::StatusOr<int> Predict(const CommandLine& line);
 
 }  // namespace ddp

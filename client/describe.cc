@@ -8,6 +8,7 @@
 #include <absl/strings/str_join.h>
 #include <absl/time/time.h>
 
+#include "common/evaluation_text.h"
 #include "common/job_check.h"
 #include "common/schedule.h"
 #include "common/text.h"
@@ -130,7 +131,12 @@ std::string DescribeSplit(const v1::TrainingPlan& plan) {
 
 std::string DescribePlan(const v1::Job& job) {
   const v1::TrainingPlan& plan = job.plan();
-  return Line(job.spec().name(), ": ", Count(plan.parameters(), "parameter"), ", ",
+  std::string warnings;
+  for (const std::string& warning : plan.warnings()) warnings += Line("warning: ", warning);
+  const int64_t frozen = plan.frozen_parameters();
+  return warnings +
+         Line(job.spec().name(), ": ", Count(plan.parameters(), "parameter"),
+              frozen > 0 ? " (" + WithCommas(frozen) + " frozen), " : ", ",
               Count(plan.train_samples(), "training sample"), ", ",
               Count(plan.total_steps(), "step")) +
          Line(DescribeSplit(plan)) + DescribeDevices(job) +
@@ -150,10 +156,13 @@ std::string DescribeResult(const v1::Job& job) {
   std::string text = Line(
       "trained ", Count(result.steps(), "step"), " in ", FormatSeconds(result.train_seconds()),
       ", ", Rate(result.samples_per_second()), absl::StrFormat(", loss %.4f", result.train_loss()));
-  if (result.has_test_accuracy()) {
-    text += absl::StrFormat("test accuracy %.2f%%, test loss %.4f\n", 100 * result.test_accuracy(),
-                            result.test_loss());
+  if (result.has_validation() && result.validation().step() < result.steps()) {
+    text += Line(result.stopped_early() ? "stopped early, and " : "", "kept the weights of step ",
+                 result.validation().step());
   }
+  if (result.has_validation())
+    text += Line("validation ", DescribeEvaluation(result.validation(), job.spec()));
+  if (result.has_test()) text += Line("test ", DescribeEvaluation(result.test(), job.spec()));
   return text + Line("weights digest ", result.weights_digest()) +
          Line("model: ", job.spec().output(), "/model.safetensors (and model.onnx)");
 }

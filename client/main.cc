@@ -22,6 +22,7 @@ class Parser {
     app_.require_subcommand(0, 1);
     AddSharedFlags(app_);
     AddSubmit();
+    AddModelTools();
     Add("status", "Show the cluster, or one job", ShowStatus)
         .add_option("JOB", line_.job_id, "A job's id");
     Add("jobs", "List the jobs", ShowJobs);
@@ -63,14 +64,41 @@ class Parser {
   }
 
  private:
-  void AddSubmit() {
-    CLI::App& submit = Add("submit", "Train a job, and follow it to its end", Submit);
-    submit.add_option("FILE", line_.job_file, "The job file, YAML or JSON")->required();
-    submit
+  void AddJobFile(CLI::App& command) {
+    command.add_option("FILE", line_.job_file, "The job file, YAML or JSON")->required();
+    command
         .add_option("--set", line_.overrides,
                     "Override a key, such as optimizer.lr=0.1; may be repeated")
         ->type_name("KEY=VALUE")
         ->allow_extra_args(false);
+  }
+
+  void AddModelTools() {
+    CLI::App& inspect = Add(
+        "inspect", "List a model's inputs, parameters, cost and unsupported operators", Inspect);
+    inspect.add_option("MODEL", line_.model, "An ONNX file")->required();
+    inspect
+        .add_option("--shape", line_.sample_shape, "One sample's shape, if the file leaves it open")
+        ->type_name("3,224,224")
+        ->delimiter(',')
+        ->allow_extra_args(false)
+        ->check(CLI::Range(1, 1 << 24));
+    CLI::App& evaluate = Add("evaluate", "Score a trained model, on this host", Evaluate);
+    CLI::App& predict = Add("predict", "Run a trained model on new samples, on this host", Predict);
+    for (CLI::App* command : {&evaluate, &predict}) {
+      AddJobFile(*command);
+      command->add_option("INPUTS", line_.inputs, "As in data.test.inputs, which is the default");
+      command->add_option("--labels", line_.labels, "Their labels, if they do not hold them");
+      command->add_option("--weights", line_.weights,
+                          "A safetensors file (default: the job's result)");
+    }
+    predict.add_flag("--raw", line_.raw_outputs,
+                     "Print the model's outputs, not the likeliest classes");
+  }
+
+  void AddSubmit() {
+    CLI::App& submit = Add("submit", "Train a job, and follow it to its end", Submit);
+    AddJobFile(submit);
     CLI::Option* local =
         submit
             .add_option("--local", line_.local.workers,

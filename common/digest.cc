@@ -16,6 +16,11 @@ Digest& Digest::Add(std::span<const std::byte> part) {
   return *this;
 }
 
+Digest& Digest::Continue(absl::string_view piece) {
+  XXH3_128bits_update(state_.get(), piece.data(), piece.size());
+  return *this;
+}
+
 std::string Digest::Hex() const {
   const XXH128_hash_t hash = XXH3_128bits_digest(state_.get());
   return absl::StrFormat("%016x%016x", hash.high64, hash.low64);

@@ -20,6 +20,9 @@ class Digest {
   Digest& Add(std::span<const std::byte> part);
   Digest& Add(absl::string_view part) { return Add(std::as_bytes(std::span(part))); }
 
+  // Without its length, so that a long text can come in pieces.
+  Digest& Continue(absl::string_view piece);
+
   // 32 hex digits.
   std::string Hex() const;
 

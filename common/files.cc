@@ -20,11 +20,12 @@ absl::Status TooLarge(absl::string_view name, int64_t limit) {
                   ". Check that it is the right file.");
 }
 
-absl::Status WriteAndSync(const std::string& path, absl::string_view name,
-                          absl::string_view content) {
+absl::Status WriteAndSync(const std::string& path, const std::string& name,
+                          std::span<const absl::string_view> pieces) {
   const UniqueFd file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
   if (!file.valid()) return SystemError(absl::StrCat("cannot write ", name));
-  DDP_RETURN_IF_ERROR(WriteAll(file.get(), name, content));
+  for (const absl::string_view piece : pieces)
+    DDP_RETURN_IF_ERROR(WriteAll(file.get(), name, piece));
   if (fsync(file.get()) != 0) return SystemError(absl::StrCat("cannot write ", name));
   return absl::OkStatus();
 }
@@ -89,8 +90,8 @@ absl::Status WriteAll(int fd, absl::string_view name, absl::string_view content)
 }
 
 absl::Status WriteFileAtomically(const std::string& path, const std::string& draft,
-                                 absl::string_view content) {
-  absl::Status status = WriteAndSync(draft, path, content);
+                                 std::span<const absl::string_view> pieces) {
+  absl::Status status = WriteAndSync(draft, path, pieces);
   if (status.ok() && rename(draft.c_str(), path.c_str()) != 0) {
     status = SystemError("cannot write " + path);
   }

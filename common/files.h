@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -50,10 +51,10 @@ std::string ReadSystemFile(const std::string& path);
 
 absl::Status WriteAll(int fd, absl::string_view name, absl::string_view content);
 
-// After a crash, `path` holds either what it held before or all of `content`.
+// After a crash, `path` holds either what it held before or all of the `pieces`.
 // It is first written to `draft`, on the same file system.
 absl::Status WriteFileAtomically(const std::string& path, const std::string& draft,
-                                 absl::string_view content);
+                                 std::span<const absl::string_view> pieces);
 
 // The names in a folder. None if it cannot be read.
 std::vector<std::string> ListFolder(const std::string& path);

@@ -1,13 +1,12 @@
 #include "common/job_check.h"
 
-#include <cfloat>
-#include <cmath>
 #include <filesystem>
 #include <vector>
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 
+#include "common/checker.h"
 #include "common/range.h"
 #include "common/text.h"
 
@@ -16,85 +15,8 @@ namespace {
 
 // Counts are summed as floats, which are exact up to here.
 constexpr int64_t kLargestBatch = int64_t{1} << 24;
-constexpr int64_t kMostEpochs = 1'000'000'000;
-constexpr int64_t kMostSteps = 1'000'000'000'000;
-constexpr int kMostChannels = 4096;
+
 constexpr size_t kLongestName = 200;
-constexpr size_t kLongestPath = 4000;
-
-// Keeps the first problem, so that checks read as a plain list.
-class Checker {
- public:
-  std::optional<JobProblem> problem() const { return problem_; }
-
-  template <typename... Parts>
-  void Require(bool holds, const std::string& key, const Parts&... complaint) {
-    if (!holds && !problem_) problem_ = {key, absl::StrCat(key, " ", complaint...)};
-  }
-
-  void Between(const std::string& key, int64_t value, int64_t least, int64_t most) {
-    Require(least <= value && value <= most, key, "is ", value, ". Use a number from ", least,
-            " to ", WithCommas(most), ".");
-  }
-
-  void NotNegative(const std::string& key, double value) {
-    Require(value >= 0 && value <= FLT_MAX, key, "is ", value, ". Use a finite number, 0 or more.");
-  }
-
-  void Path(const std::string& key, const std::string& path, absl::string_view what) {
-    Require(!path.empty(), key, "is missing. Give the path of ", what, ".");
-    Require(path.size() <= kLongestPath && Printable(path) == path, key,
-            "is too long or has control characters: ", Quoted(path),
-            ". Put a path with backslashes in single quotes.");
-    Require(path.starts_with('/'), key, "must be an absolute path, not ", Quoted(path), ".");
-  }
-
-  // The first choice is the default.
-  void Choose(const std::string& key, std::string& value, const std::vector<std::string>& choices) {
-    if (value.empty()) value = choices.front();
-    for (const std::string& choice : choices) {
-      if (FoldSpelling(choice) == FoldSpelling(value)) {
-        value = choice;
-        return;
-      }
-    }
-    Require(false, key, "cannot be ", Quoted(value), ". ", Suggestion(value, choices));
-  }
-
- private:
-  std::optional<JobProblem> problem_;
-};
-
-void CheckFiles(Checker& check, const std::string& key, const v1::DataFiles& files) {
-  check.Path(key + ".inputs", files.inputs(), "an IDX file of samples");
-  check.Path(key + ".labels", files.labels(), "an IDX file of labels");
-}
-
-void CheckData(Checker& check, const v1::DataSpec& data) {
-  CheckFiles(check, "data.train", data.train());
-  if (data.has_test()) CheckFiles(check, "data.test", data.test());
-  const v1::Normalization& normalize = data.normalize();
-  check.Require(std::max(normalize.mean_size(), normalize.std_size()) <= kMostChannels,
-                "data.normalize", "has more than ", kMostChannels, " values. Give one a channel.");
-  for (const double mean : normalize.mean()) {
-    check.Require(std::abs(mean) <= FLT_MAX, "data.normalize.mean", "holds ", mean,
-                  ". Use finite numbers.");
-  }
-  for (const double deviation : normalize.std()) {
-    check.Require(deviation >= FLT_MIN && deviation <= FLT_MAX, "data.normalize.std", "holds ",
-                  deviation, ". Use finite numbers above 0.");
-  }
-}
-
-void CheckOptimizer(Checker& check, v1::OptimizerSpec& optimizer) {
-  check.Choose("optimizer.type", *optimizer.mutable_type(), {"sgd"});
-  if (!optimizer.has_lr()) optimizer.set_lr(1e-3);
-  check.NotNegative("optimizer.lr", optimizer.lr());
-  check.NotNegative("optimizer.momentum", optimizer.momentum());
-  check.NotNegative("optimizer.weight_decay", optimizer.weight_decay());
-  check.Require(!optimizer.nesterov() || optimizer.momentum() > 0, "optimizer.nesterov",
-                "needs momentum. Set optimizer.momentum above 0.");
-}
 
 void CheckBatches(Checker& check, const v1::JobSpec& spec) {
   check.Require(spec.has_global_batch(), "global_batch",
@@ -151,9 +73,8 @@ std::optional<JobProblem> CheckJob(v1::JobSpec& spec) {
   check.Require(spec.name().size() <= kLongestName && Printable(spec.name()) == spec.name(), "name",
                 "must be one line of at most ", kLongestName, " bytes of printable UTF-8, not ",
                 Quoted(spec.name()), ".");
-  CheckData(check, spec.data());
-  check.Choose("loss", *spec.mutable_loss(), {"cross_entropy"});
-  CheckOptimizer(check, *spec.mutable_optimizer());
+  CheckData(check, *spec.mutable_data());
+  CheckTraining(check, spec);
   CheckBatches(check, spec);
   if (!spec.has_shuffle()) spec.set_shuffle(true);
   CheckWorkers(check, *spec.mutable_workers());

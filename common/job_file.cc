@@ -43,7 +43,7 @@ class PathResolver {
   }
 
   void Resolve(const std::string& key, v1::DataFiles& files) const {
-    Resolve(key + ".inputs", *files.mutable_inputs());
+    for (std::string& path : *files.mutable_inputs()) Resolve(key + ".inputs", path);
     Resolve(key + ".labels", *files.mutable_labels());
   }
 
@@ -79,8 +79,11 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const std::string& path,
 
   const PathResolver paths(path, origins);
   paths.Resolve("model", *spec.mutable_model());
+  paths.Resolve("init", *spec.mutable_init());
   paths.Resolve("output", *spec.mutable_output());
   paths.Resolve("data.train", *spec.mutable_data()->mutable_train());
+  if (spec.data().has_validation())
+    paths.Resolve("data.validation", *spec.mutable_data()->mutable_validation());
   if (spec.data().has_test()) paths.Resolve("data.test", *spec.mutable_data()->mutable_test());
 
   if (const std::optional<JobProblem> problem = CheckJob(spec)) {

@@ -11,10 +11,10 @@
 
 namespace ddp {
 
-absl::StatusOr<Pages> Pages::Map(int fd, int flags, int64_t bytes) {
+absl::StatusOr<Pages> Pages::Map(int fd, int protection, int flags, int64_t bytes) {
   Pages pages;
   if (bytes == 0) return pages;
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, 0);
+  void* memory = mmap(nullptr, bytes, protection, flags, fd, 0);
   if (memory == MAP_FAILED) return SystemError("cannot allocate " + FormatBytes(bytes));
   pages.memory_.reset(memory, [bytes](void* start) { munmap(start, bytes); });
   pages.size_ = bytes;
@@ -22,12 +22,27 @@ absl::StatusOr<Pages> Pages::Map(int fd, int flags, int64_t bytes) {
 }
 
 absl::StatusOr<Pages> Pages::Allocate(int64_t bytes) {
-  DDP_ASSIGN_OR_RETURN(Pages pages, Map(-1, MAP_PRIVATE | MAP_ANONYMOUS, bytes));
+  DDP_ASSIGN_OR_RETURN(Pages pages,
+                       Map(-1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, bytes));
   madvise(pages.memory_.get(), bytes, MADV_HUGEPAGE);
   return pages;
 }
 
-absl::StatusOr<Pages> Pages::MapShared(int fd, int64_t bytes) { return Map(fd, MAP_SHARED, bytes); }
+absl::StatusOr<Pages> Pages::MapShared(int fd, int64_t bytes) {
+  return Map(fd, PROT_READ | PROT_WRITE, MAP_SHARED, bytes);
+}
+
+absl::StatusOr<Pages> Pages::MapFile(const std::string& path) {
+  DDP_ASSIGN_OR_RETURN(const OpenFile file, OpenRegularFile(path));
+  return Within(path, Map(file.fd.get(), PROT_READ, MAP_SHARED, file.size));
+}
+
+Pages Pages::Part(size_t offset, size_t size) const {
+  Pages part;
+  part.memory_ = {memory_, as<std::byte>() + offset};
+  part.size_ = size;
+  return part;
+}
 
 int64_t MemoryLimitBytes() {
   int64_t limit = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 
 #include "common/status.h"
 
@@ -20,14 +21,21 @@ class Pages {
   // Shared with every process that maps `fd`.
   static absl::StatusOr<Pages> MapShared(int fd, int64_t bytes);
 
+  // The whole of a regular file, to read. The system may drop its pages and read them again.
+  static absl::StatusOr<Pages> MapFile(const std::string& path);
+
+  // Keeps the whole mapping alive.
+  Pages Part(size_t offset, size_t size) const;
+
   template <typename T>
   T* as() const {
     return static_cast<T*>(memory_.get());
   }
   std::span<std::byte> bytes() const { return {as<std::byte>(), size_}; }
+  absl::string_view text() const { return {as<char>(), size_}; }
 
  private:
-  static absl::StatusOr<Pages> Map(int fd, int flags, int64_t bytes);
+  static absl::StatusOr<Pages> Map(int fd, int protection, int flags, int64_t bytes);
 
   std::shared_ptr<void> memory_;
   size_t size_ = 0;

@@ -22,11 +22,13 @@ uint64_t Mask(int bits) { return (uint64_t{1} << bits) - 1; }
 
 }  // namespace
 
+uint64_t MixWords(uint64_t key, uint64_t word) { return Mix(Mix(key + kGoldenRatio) + word); }
+
 EpochOrder::EpochOrder(int64_t size, uint64_t seed, int64_t epoch) : size_(size) {
   const int bits = std::max(kFewestBits, static_cast<int>(std::bit_width(size_ - 1)));
   low_bits_ = bits / 2;
   high_bits_ = bits - low_bits_;
-  uint64_t state = Mix(Mix(seed + kGoldenRatio) + static_cast<uint64_t>(epoch));
+  uint64_t state = MixWords(seed, epoch);
   for (uint64_t& key : keys_) key = Mix(state += kGoldenRatio);
 }
 

@@ -5,6 +5,9 @@
 
 namespace ddp {
 
+// Random bits that depend on the two words alone. The result may serve as the next key.
+uint64_t MixWords(uint64_t key, uint64_t word);
+
 // The order of one epoch: a permutation of [0, size) that depends on (seed, epoch) alone.
 // It uses only 64-bit integer arithmetic, so every compiler gives the same order, and any
 // position costs O(1) time and memory.

@@ -53,13 +53,18 @@ void Schedule::SamplesAt(int64_t epoch, int64_t first_position, std::span<int64_
   for (int64_t& sample : samples) sample = order.SampleAt(sample);
 }
 
-int64_t DefaultMicroBatch(int64_t global_batch, double uses_per_weight) {
+int64_t DefaultMicroBatch(int64_t global_batch, double uses_per_weight, bool has_batch_norm) {
   // Each piece costs one pass over the gradient, which this much arithmetic a weight dwarfs.
   constexpr double kUsesToAmortize = 128;
   constexpr int64_t kFewestPieces = 4;
   constexpr int64_t kMostPieces = 1024;
-  constexpr int64_t kSmallest = 16;  // Fills the widest vector with samples.
-  int64_t size = kSmallest;
+  constexpr int64_t kUsual = 16;                    // Fills the widest vector with samples.
+  const int64_t smallest = has_batch_norm ? 8 : 1;  // Statistics of fewer samples are too noisy.
+  int64_t size = kUsual;
+  while (size > smallest && size * kFewestPieces > global_batch &&
+         static_cast<double>(size) * uses_per_weight >= 2 * kUsesToAmortize) {
+    size /= 2;
+  }
   while (static_cast<double>(size) * uses_per_weight < kUsesToAmortize &&
          size * 2 * kFewestPieces <= global_batch) {
     size *= 2;

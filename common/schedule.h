@@ -55,8 +55,6 @@ class Schedule {
   void SamplesAt(int64_t epoch, int64_t first_position, std::span<int64_t> samples) const;
 
  private:
-  Schedule() = default;
-
   int64_t samples_ = 0;
   int64_t used_samples_ = 0;
   int64_t global_batch_ = 0;
@@ -67,6 +65,6 @@ class Schedule {
 
 // The micro-batch of a job that states none. `uses_per_weight` is the model's multiply-adds for
 // one sample, divided by its number of weights.
-int64_t DefaultMicroBatch(int64_t global_batch, double uses_per_weight);
+int64_t DefaultMicroBatch(int64_t global_batch, double uses_per_weight, bool has_batch_norm);
 
 }  // namespace ddp

@@ -23,6 +23,11 @@ inline int64_t Volume(const Shape& shape) {
   return volume;
 }
 
+inline Shape WithoutOnes(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
 // "[1, 28, 28]". A negative size is one that is not fixed.
 inline std::string FormatShape(const Shape& shape) {
   const auto format = [](std::string* out, int64_t size) {

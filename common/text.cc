@@ -78,8 +78,11 @@ std::string Suggestion(absl::string_view word, const std::vector<std::string>& c
     }
   }
   if (best != nullptr) return absl::StrCat("Did you mean \"", *best, "\"?");
-  return absl::StrCat("Use ", choices.size() > 1 ? "one of: " : "", absl::StrJoin(choices, ", "),
-                      ".");
+  constexpr size_t kMostListed = 40;
+  const auto end = choices.size() > kMostListed ? choices.begin() + kMostListed : choices.end();
+  return absl::StrCat("Use ", choices.size() > 1 ? "one of: " : "",
+                      absl::StrJoin(choices.begin(), end, ", "),
+                      end == choices.end() ? "." : ", ...");
 }
 
 std::string WithCommas(int64_t number) {

@@ -119,7 +119,8 @@ const char* Store(const YAML::Node& node, const FieldDescriptor* field, Message&
       DDP_STORE(bool, Bool, "true or false");
     default:
       if (!node.IsScalar()) return "text";
-      access->SetString(&message, field, node.Scalar());
+      field->is_repeated() ? access->AddString(&message, field, node.Scalar())
+                           : access->SetString(&message, field, node.Scalar());
       return nullptr;
   }
 #undef DDP_STORE
@@ -152,6 +153,8 @@ const char* SyntaxHint(const std::string& text) {
     return "Replace its non-breaking spaces with plain ones.";
   if (absl::StrContains(text, " //") || absl::StrContains(text, "\n//"))
     return "Begin comments with #, not //.";
+  if (absl::StrContains(text, " *") || absl::StrContains(text, "[*"))
+    return "Put a pattern that begins with * in quotes.";
   return "Check brackets, quotes and indentation (spaces, not tabs).";
 }
 
@@ -191,15 +194,15 @@ class Reader {
       if (!source_.in_file) return absl::OkStatus();  // "--set key=" unsets the key.
       return BadInput(place, ": ", key, " has no value. Give one, or remove the key.");
     }
-    if (field->message_type() != nullptr) {
-      return ReadGroup(node, key, place, *message.GetReflection()->MutableMessage(&message, field));
-    }
-    if (!field->is_repeated() || !node.IsSequence()) {
-      return ReadScalar(node, key, place, field, message);
-    }
-    for (const YAML::Node& item : node) {
-      DDP_RETURN_IF_ERROR(ReadScalar(item, key, place, field, message));
-    }
+    const auto* access = message.GetReflection();
+    const auto read = [&](const YAML::Node& item) {
+      if (field->message_type() == nullptr) return ReadScalar(item, key, place, field, message);
+      return ReadGroup(item, key, place,
+                       field->is_repeated() ? *access->AddMessage(&message, field)
+                                            : *access->MutableMessage(&message, field));
+    };
+    if (!field->is_repeated() || !node.IsSequence()) return read(node);
+    for (const YAML::Node& item : node) DDP_RETURN_IF_ERROR(read(item));
     return absl::OkStatus();
   }
 
@@ -270,6 +273,8 @@ absl::Status ApplyOverride(const std::string& assignment, v1::JobSpec& spec, Ori
   for (const std::string& name : names) {
     if (field != nullptr) {
       if (field->message_type() == nullptr) return BadInput(place, ": ", key, " holds no keys.");
+      if (field->is_repeated())
+        return BadInput(place, ": ", key, " is a list. Set all of it at once.");
       message = message->GetReflection()->MutableMessage(message, field);
     }
     DDP_ASSIGN_OR_RETURN(field, Within(place, FindField(message->GetDescriptor(), key, name)));
@@ -277,7 +282,8 @@ absl::Status ApplyOverride(const std::string& assignment, v1::JobSpec& spec, Ori
   }
   const std::string value = assignment.substr(equals + 1);
   try {
-    const bool is_text = field->cpp_type() == FieldDescriptor::CPPTYPE_STRING;
+    const bool is_list = field->is_repeated() && (value.empty() || value.starts_with('['));
+    const bool is_text = field->cpp_type() == FieldDescriptor::CPPTYPE_STRING && !is_list;
     const YAML::Node node = is_text ? YAML::Node(value) : YAML::Load(value);
     return Reader({place, false}, origins).ReadField(node, key, place, field, *message);
   } catch (const YAML::Exception& error) {

@@ -9,13 +9,22 @@ add_executable(ddp-unit-tests
   coordinator/cluster_test.cc
   coordinator/simulation_test.cc
   worker/host_group_test.cc
-  worker/idx_test.cc
+  worker/data_fuzz_test.cc
+  worker/data_test.cc
+  worker/graph_test.cc
   worker/memory_plan_test.cc
   worker/step_script_test.cc)
 target_link_libraries(ddp-unit-tests PRIVATE
   ddp_client ddp_cluster ddp_train ddp_host_collective ZLIB::ZLIB GTest::gmock_main)
 target_compile_options(ddp-unit-tests PRIVATE -O1)
 set_target_properties(ddp-unit-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+add_executable(ddp-onnx-node-tests worker/onnx_node_test.cc)
+target_link_libraries(ddp-onnx-node-tests PRIVATE ddp_train onnx_protos GTest::gmock_main)
+target_compile_options(ddp-onnx-node-tests PRIVATE -O1)
+target_compile_definitions(ddp-onnx-node-tests PRIVATE DDP_SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
+set_target_properties(ddp-onnx-node-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+add_test(NAME OnnxNodes.cpu COMMAND ddp-onnx-node-tests)
 
 include(GoogleTest)
 gtest_discover_tests(ddp-unit-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)

@@ -34,7 +34,7 @@ TEST_F(JobFile, FillsDefaultsAndResolvesPathsFromItsFolder) {
   const v1::JobSpec spec = Load(kJob).value();
   EXPECT_EQ(spec.name(), "net");
   EXPECT_EQ(spec.model(), folder_.path() + "/jobs/nets/net.onnx");
-  EXPECT_EQ(spec.data().train().inputs(), folder_.path() + "/x");
+  EXPECT_EQ(spec.data().train().inputs(0), folder_.path() + "/x");
   EXPECT_EQ(spec.data().train().labels(), "/data/y");
   EXPECT_EQ(spec.output(), folder_.path() + "/jobs/out");
   EXPECT_EQ(spec.optimizer().lr(), 0.001);
@@ -89,7 +89,7 @@ TEST_F(JobFile, NamesTheLineTheKeyAndTheFix) {
       {Edited("sgd", "sdg"), R"(job.yaml:4: optimizer.type cannot be "sdg")"},
       {Edited("{type: sgd, lr: 1e-3}", "sgd"),
        "optimizer must be a group of keys, such as {type: ...}"},
-      {Edited(", labels: /data/y", ""), "job.yaml:3: data.train.labels is missing"},
+      {Edited("inputs: ../x, ", ""), "job.yaml:3: data.train.inputs is missing"},
       {Edited("epochs: 10\n", ""), "job.yaml: epochs is missing. Give either epochs or steps."},
       {job + "steps: 5\n", "job.yaml:8: both epochs and steps are given"},
       {job + "Epochs: 5\n", "job.yaml:8: epochs was already given at"},

@@ -151,11 +151,17 @@ TEST(Schedule, DropsTheShortBatchOnlyWhenAsked) {
 }
 
 TEST(Schedule, DefaultMicroBatchGrowsWhereWeightsDoLittleWork) {
-  EXPECT_EQ(DefaultMicroBatch(256, 150), 16);
-  EXPECT_EQ(DefaultMicroBatch(256, 6.3), 32);
-  EXPECT_EQ(DefaultMicroBatch(256, 1), 64);
-  EXPECT_EQ(DefaultMicroBatch(4096, 1), 128);
-  EXPECT_EQ(DefaultMicroBatch(5, 1), 5);
+  EXPECT_EQ(DefaultMicroBatch(256, 150, false), 16);
+  EXPECT_EQ(DefaultMicroBatch(256, 6.3, false), 32);
+  EXPECT_EQ(DefaultMicroBatch(256, 1, false), 64);
+  EXPECT_EQ(DefaultMicroBatch(4096, 1, false), 128);
+  EXPECT_EQ(DefaultMicroBatch(5, 1, false), 5);
+}
+
+TEST(Schedule, DefaultMicroBatchShrinksToLeavePiecesToShare) {
+  EXPECT_EQ(DefaultMicroBatch(16, 128, false), 4);
+  EXPECT_EQ(DefaultMicroBatch(16, 128, true), 8);
+  EXPECT_EQ(DefaultMicroBatch(16, 6, false), 16);
 }
 
 }  // namespace

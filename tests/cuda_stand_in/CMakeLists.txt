@@ -20,3 +20,7 @@ set_target_properties(ddp_cuda_stand_in ddp_nvml_stand_in ddp-stand-in-tests PRO
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}
   RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 gtest_discover_tests(ddp-stand-in-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+
+add_test(NAME OnnxNodes.stand_in COMMAND ddp-onnx-node-tests)
+set_tests_properties(OnnxNodes.stand_in PROPERTIES ENVIRONMENT
+  "DDP_TEST_DEVICE=cuda:0;DDP_CUDA_LIBRARY=${CMAKE_CURRENT_BINARY_DIR}/libddp_cuda_stand_in.so")

@@ -19,9 +19,15 @@ struct Matrix {
   cudaDataType type;
   int64_t rows, columns, leading;
 
-  size_t bytes() const { return leading * columns * (type == CUDA_R_32F ? 4 : 2); }
-  float At(const void* data, int64_t row, int64_t column, bool transposed) const {
-    const int64_t index = transposed ? row * leading + column : column * leading + row;
+  int32_t batch = 1;
+  int64_t stride = 0;
+
+  size_t bytes() const {
+    return ((batch - 1) * stride + leading * columns) * (type == CUDA_R_32F ? 4 : 2);
+  }
+  float At(const void* data, int64_t matrix, int64_t row, int64_t column, bool transposed) const {
+    const int64_t index =
+        matrix * stride + (transposed ? row * leading + column : column * leading + row);
     return type == CUDA_R_32F ? static_cast<const float*>(data)[index]
                               : FromBfloat16(static_cast<const uint16_t*>(data)[index]);
   }
@@ -71,7 +77,8 @@ int64_t CheckShapes(const Operation& op, const Matrix& a, const Matrix& b, const
       op.transpose_a != 0 ? std::pair(a.columns, a.rows) : std::pair(a.rows, a.columns);
   const auto [depth, n] =
       op.transpose_b != 0 ? std::pair(b.columns, b.rows) : std::pair(b.rows, b.columns);
-  Require(k == depth && m == d.rows && n == d.columns, "a matrix product's shapes do not fit");
+  Require(a.batch == d.batch && b.batch == d.batch && k == depth && m == d.rows && n == d.columns,
+          "a matrix product's shapes do not fit");
   Require(a.type == b.type && d.type == CUDA_R_32F &&
               (a.type == CUDA_R_32F || op.compute == CUBLAS_COMPUTE_32F),
           "a matrix product's types do not go together");
@@ -110,6 +117,16 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* matLayout, cud
   Require(ld >= static_cast<int64_t>(rows), "a leading dimension is shorter than a column");
   return Create(matLayout,
                 Matrix{type, static_cast<int64_t>(rows), static_cast<int64_t>(cols), ld});
+}
+
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t matLayout,
+                                                cublasLtMatrixLayoutAttribute_t attr,
+                                                const void* buf, size_t sizeInBytes) {
+  if (attr == CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT)
+    return Assign(As<Matrix>(matLayout).batch, buf, sizeInBytes);
+  Require(attr == CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+          "an attribute that the stand-in lacks");
+  return Assign(As<Matrix>(matLayout).stride, buf, sizeInBytes);
 }
 
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc,
@@ -171,16 +188,18 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDe
     const auto seen = [&](float x) {
       return op.compute == CUBLAS_COMPUTE_32F_FAST_TF32 ? ToTf32(x) : x;
     };
-    for (int64_t column = 0; column < d.columns; ++column) {
+    for (int64_t line = 0; line < d.batch * d.columns; ++line) {
+      const int64_t matrix = line / d.columns;
+      const int64_t column = line % d.columns;
       for (int64_t row = 0; row < d.rows; ++row) {
         float sum = 0;
         for (int64_t k = 0; k < depth; ++k) {
-          sum += seen(a.At(A, row, k, op.transpose_a != 0)) *
-                 seen(b.At(B, k, column, op.transpose_b != 0));
+          sum += seen(a.At(A, matrix, row, k, op.transpose_a != 0)) *
+                 seen(b.At(B, matrix, k, column, op.transpose_b != 0));
         }
         sum = scale * sum + (biased ? op.bias[row] : 0);
         if ((op.epilogue & CUBLASLT_EPILOGUE_RELU) != 0) sum = std::max(sum, 0.0F);
-        static_cast<float*>(D)[column * d.leading + row] = sum;
+        static_cast<float*>(D)[matrix * d.stride + column * d.leading + row] = sum;
       }
     }
   });

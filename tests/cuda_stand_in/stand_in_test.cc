@@ -67,7 +67,7 @@ TEST_F(StandIn, RejectsAShortWorkspace) {
       matmul.Run(stream_, memory(), memory(), nullptr, memory(), near_the_end).IgnoreError(),
       "past the end");
   const Lane lane = gpu_->LaneAt(0).value();
-  const CudnnConv conv = CudnnConv::Plan(lane.cudnn, {.window = {1, 1}, .samples = 1}).value();
+  const CudnnConv conv = CudnnConv::Plan(lane.cudnn, {.window = {1, 1, 1}}).value();
   EXPECT_DEATH(
       conv.Run(lane.cudnn, memory(), memory(), nullptr, memory(), near_the_end).IgnoreError(),
       "past the end");

@@ -4,8 +4,9 @@ import subprocess
 
 import numpy as np
 import pytest
+import torch
 
-from harness import LENET, Cluster, Job, write_idx
+from harness import LENET, LIBRARY, STAND_IN, Cluster, Job, write_idx
 from network import Network
 
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -27,6 +28,41 @@ def all_gpus(no_gpus, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     if VISIBLE_GPUS is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE_GPUS)
+
+
+@pytest.fixture
+def stand_in(all_gpus, monkeypatch):
+    if not LIBRARY.exists():
+        pytest.skip("built without the CUDA toolkit")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("DDP_CUDA_LIBRARY", str(STAND_IN / "libddp_cuda_stand_in.so"))
+    monkeypatch.setenv("DDP_STAND_IN_GPUS", "3")
+
+
+@pytest.fixture(params=["stand_in", "real_gpu"])
+def gpus(request, all_gpus):
+    """How many ranks the tests may use."""
+    if request.param == "stand_in":
+        request.getfixturevalue("stand_in")
+        return 3
+    if not (LIBRARY.exists() and torch.cuda.is_available()):
+        pytest.skip("this host has no GPU")
+    return min(torch.cuda.device_count(), 3)
+
+
+@pytest.fixture(params=["cpu", "stand_in", "real_gpu"])
+def device(request, all_gpus):
+    """Each back end, as ddp-trainer names it."""
+    if request.param == "stand_in":
+        request.getfixturevalue("stand_in")
+    elif request.param == "real_gpu" and not (LIBRARY.exists() and torch.cuda.is_available()):
+        pytest.skip("this host has no GPU")
+    return "cpu:2" if request.param == "cpu" else "cuda:0"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ import yaml
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("DDP_BUILD", ROOT / "build")) / "bin"
+STAND_IN = BIN.parent / "tests" / "cuda_stand_in"
+LIBRARY = BIN.parent / "lib" / "libddp_cuda.so"
 LENET = ROOT / "examples" / "lenet"
 FOREVER = {"steps": 10**9}
 SUMMARY = ("weights_digest", "train_loss", "test_loss", "test_accuracy", "steps", "samples")
@@ -89,11 +91,36 @@ class Job:
         assert done.returncode == 0, done.stderr
         return self.result()
 
+    def try_alone(self, settings=None, device="cpu:1"):
+        """The engine without a cluster, which starts in a fraction of the time."""
+        overrides = self.arguments(settings)[3::2]
+        command = [BIN / "ddp-trainer", "run", device, self.path, *overrides]
+        return subprocess.run(command, capture_output=True, text=True, timeout=280)
+
+    def train_alone(self, settings=None, device="cpu:1"):
+        done = self.try_alone(settings, device)
+        assert done.returncode == 0, done.stderr
+        return self.result()
+
+    def refusal(self, settings=None):
+        done = self.try_alone(settings)
+        assert done.returncode == 1, done.stderr
+        assert not self.output.exists()
+        return done.stderr
+
+    def use(self, command, *arguments):
+        """Runs evaluate or predict on the latest result."""
+        done = ddpctl(command, self.path, *arguments, "--set", f"output={self.output}", "--json")
+        assert done.returncode == 0, done.stderr
+        if command == "evaluate":
+            return json.loads(done.stdout)
+        return [json.loads(line) for line in done.stdout.splitlines()]
+
     def result(self):
         return json.loads((self.output / "result.json").read_text())
 
-    def metrics(self):
-        lines = (self.output / "metrics.jsonl").read_text().splitlines()
+    def metrics(self, name="metrics.jsonl"):
+        lines = (self.output / name).read_text().splitlines()
         return [json.loads(line) for line in lines]
 
 

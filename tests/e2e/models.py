@@ -13,6 +13,15 @@ def classifier(shape, *layers):
     return nn.Sequential(*features, nn.Linear(width, 5)), shape
 
 
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 class Flattening(nn.Module):
     def __init__(self, flatten):
         super().__init__()

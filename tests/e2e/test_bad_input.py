@@ -14,7 +14,7 @@ from torch import nn
 
 import oracle
 from harness import BIN, contents, ddpctl, write_idx
-from models import Flattening
+from models import Applying, Flattening
 
 
 def refusal(job, settings=None):
@@ -98,12 +98,11 @@ def test_wrong_number_of_means(job):
 
 def test_lists_all_unsupported_operators(job, tmp_path):
     model = nn.Sequential(
-        nn.Flatten(), nn.Softsign(), nn.Linear(784, 10), nn.Hardshrink(), nn.SELU()
+        nn.Flatten(), Applying(torch.atan), nn.Linear(784, 10), Applying(torch.tan)
     )
     oracle.export(model, torch.zeros(1, 1, 28, 28), tmp_path / "lenet.onnx")
     listed = refusal(job).split("unsupported operators: ")[1].split(".")[0].split(", ")
-    assert {"Abs", "Selu", "Where"} <= set(listed)
-    assert "Gemm" not in listed
+    assert listed == ["Atan", "Tan"]
 
 
 def test_weights_saved_by_torch_save(job, tmp_path):
@@ -140,7 +139,7 @@ def test_a_model_with_odd_attributes_never_crashes_a_trainer(job, tmp_path, clus
             target[index] = pick.choice([-1, 0, 1, 2, 3, 40, 2**16, 2**62])
         onnx.save(model, tmp_path / "lenet.onnx")
         done = json.loads(cluster.run(*job.arguments({"steps": 1}), "--json").stdout)
-        assert done["state"] == "succeeded" or done["error"].startswith("model: "), done["error"]
+        assert done["state"] == "succeeded" or done["error"].startswith(("model: ", "data.")), done
         outcomes.add(done["state"])
     assert outcomes == {"succeeded", "failed"}
 

@@ -15,33 +15,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from harness import BIN, ROOT, ddpctl, summary, wait_for, write_idx
+from harness import BIN, LIBRARY, ROOT, STAND_IN, ddpctl, summary, wait_for, write_idx
 from models import MODELS
 from oracle import assert_matches, assert_same_weights, prepare
 
-STAND_IN = BIN.parent / "tests" / "cuda_stand_in"
-LIBRARY = BIN.parent / "lib" / "libddp_cuda.so"
 CUDA = {"device": "cuda"}
-
-
-@pytest.fixture
-def stand_in(all_gpus, monkeypatch):
-    if not LIBRARY.exists():
-        pytest.skip("built without the CUDA toolkit")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setenv("DDP_CUDA_LIBRARY", str(STAND_IN / "libddp_cuda_stand_in.so"))
-    monkeypatch.setenv("DDP_STAND_IN_GPUS", "3")
-
-
-@pytest.fixture(params=["stand_in", "real_gpu"])
-def gpus(request, all_gpus):
-    """How many ranks the tests may use."""
-    if request.param == "stand_in":
-        request.getfixturevalue("stand_in")
-        return 3
-    if not (LIBRARY.exists() and torch.cuda.is_available()):
-        pytest.skip("this host has no GPU")
-    return min(torch.cuda.device_count(), 3)
 
 
 def test_doctor_finds_every_kernel_in_agreement_with_the_cpu(gpus):

@@ -10,11 +10,6 @@ from models import MODELS, Flattening, classifier
 from oracle import assert_matches, prepare
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_model_matches_pytorch_and_is_exact(tmp_path, name):
     model, shape = MODELS[name]()

@@ -41,7 +41,7 @@ inline v1::SubmitJobRequest RequestOf(int least, int most) {
   v1::JobSpec& spec = *request.mutable_spec();
   spec.set_model("/m");
   spec.set_output("/o");
-  spec.mutable_data()->mutable_train()->set_inputs("/x");
+  spec.mutable_data()->mutable_train()->add_inputs("/x");
   spec.mutable_data()->mutable_train()->set_labels("/y");
   spec.set_global_batch(8);
   spec.set_steps(1);

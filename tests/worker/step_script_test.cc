@@ -28,16 +28,15 @@ class Simulation {
  public:
   Simulation(BatchSplit split, const std::vector<double>& costs, std::mt19937& random)
       : split_(split), shares_(split.ShareOut(costs)), random_(random) {
-    // Here a stage's "nodes" are the sums that it writes.
-    std::vector<Stage> stages = {{{0, kSumsSize}, {0, kSumsSize}}};
-    if (random() % 2 == 0) stages = {{{128, kSumsSize}, {128, kSumsSize}}, {{0, 128}, {0, 128}}};
+    std::vector<Range> parts = {{0, kSumsSize}};
+    if (random() % 2 == 0) parts = {{128, kSumsSize}, {0, 128}};
     for (int rank = 0; rank < std::ssize(costs); ++rank) {
       StepRecipe recipe = {.split = split,
                            .rank = rank,
                            .shares = shares_,
                            .streams = static_cast<int>(random() % 4) + 1,
-                           .stages = stages,
-                           .update = SgdUpdate{}};
+                           .parts = parts,
+                           .update = Update{}};
       for (int64_t size = 1; size <= split.micro_batch; ++size) recipe.programs[size] = &program_;
       Rank& added = ranks_.emplace_back(Rank{BuildStepScript(recipe)});
       added.memory.resize(added.script.end);
@@ -103,14 +102,14 @@ class Simulation {
     const Progress before = std::exchange(rank.progress[index], kDone);
     if (const auto* run = std::get_if<RunProgram>(&work)) {
       const int64_t share = shares_[number].first;
-      std::fill_n(at(run->sums + run->nodes.first), run->nodes.size(),
-                  absl::StrCat(share + run->first_sample / split_.micro_batch));
+      std::fill_n(at(run->sums + run->part.first), run->part.size(), absl::StrCat(run->piece));
+      EXPECT_EQ(run->piece, share + run->first_sample / split_.micro_batch);
     } else if (const auto* add = std::get_if<AddVectors>(&work)) {
       std::transform(at(add->left), at(add->left + add->count), at(add->right), at(add->out),
                      [](const auto& left, const auto& right) {
                        return absl::StrCat("(", left, "+", right, ")");
                      });
-    } else if (const auto* update = std::get_if<SgdUpdate>(&work)) {
+    } else if (const auto* update = std::get_if<Update>(&work)) {
       rank.gradient.assign(at(update->sums), at(rank.script.totals + kTotalsSize));
     } else if (before == kWaiting) {
       for (const auto& [peer, data, count] : std::get<Exchange>(work).sends) {

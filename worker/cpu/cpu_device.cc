@@ -1,48 +1,33 @@
 #include "worker/cpu/cpu_device.h"
 
+#include <gnu/libc-version.h>
+
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 
-#include <absl/strings/str_split.h>
-
-#include "common/files.h"
+#include "common/pages.h"
 #include "common/stopwatch.h"
 #include "common/text.h"
 #include "worker/collective/host_group.h"
-#include "worker/cpu/kernels/elementwise.h"
-#include "worker/cpu/kernels/sgd.h"
+#include "worker/cpu/kernels/moves.h"
+#include "worker/cpu/kernels/update.h"
 #include "worker/cpu/kernels/vector_unit.h"
 #include "worker/cpu/lower.h"
-#include "worker/cpu/onednn.h"
 #include "worker/cpu/thread_team.h"
 
 namespace ddp {
 namespace cpu {
 namespace {
 
-// oneDNN sizes its blocks, and so orders its sums, by the processor's caches.
-std::string ProcessorModel() {
-  const std::string info = ReadSystemFile("/proc/cpuinfo");
-  for (const absl::string_view line : absl::StrSplit(info, '\n')) {
-    if (absl::StartsWith(line, "model name") || absl::StartsWith(line, "CPU part")) {
-      return Printable(absl::StripAsciiWhitespace(line.substr(line.find(':') + 1)));
-    }
-  }
-  return "unknown processor";
-}
-
 struct CpuFeed : Feed {
-  explicit CpuFeed(const Dataset& dataset) : data(dataset) {}
-  const Dataset& data;
+  explicit CpuFeed(const Table& samples) : table(samples) {}
+  const Table& table;
 };
 
 // What routines share with their device.
 struct Machine {
-  explicit Machine(int threads)
-      : team(threads, [] {
-          FlushDenormals();
-          UseOneThreadInOneDnn();
-        }) {}
+  explicit Machine(int threads) : team(threads, FlushDenormals) {}
 
   float* At(Address address) const { return memory.as<float>() + address; }
 
@@ -78,14 +63,15 @@ class CpuRoutine : public Routine {
     }
   }
 
-  absl::Status Launch(std::span<const int64_t> samples) override {
+  absl::Status Launch(std::span<const int64_t> rows, const StepValues& values) override {
     const Stopwatch watch;
-    samples_ = samples;
+    rows_ = rows;
+    values_ = values;
     for (Stream& stream : streams_) stream.finished = -1;
     machine_.team.Run([this](int member) { RunStream(streams_[member]); });
     for (const Stream& stream : streams_) DDP_RETURN_IF_ERROR(stream.status);
-    const float* totals = machine_.At(script_.totals);
-    machine_.totals = {totals[0], totals[1]};
+    std::memcpy(static_cast<void*>(&machine_.totals), machine_.At(script_.totals), sizeof(Totals));
+    if (const auto* update = std::get_if<Update>(&script_.commands.back().work)) Apply(*update);
     // The first thread has the most micro-batches, and makes the transfers.
     const DeviceTimes times = std::exchange(streams_[0].times, {});
     machine_.times.load += times.load;
@@ -120,15 +106,36 @@ class CpuRoutine : public Routine {
     }
   }
 
-  absl::Status Do(const RunProgram& run, Stream& stream) {
-    try {
-      static_cast<const CpuProgram*>(run.program)
-          ->Run(run, machine_.At(0), static_cast<const CpuFeed*>(script_.feed)->data, samples_,
-                stream.times.load);
-      return absl::OkStatus();
-    } catch (const std::exception& error) {
-      return absl::InternalError(absl::StrCat("oneDNN failed: ", error.what()));
+  // All threads share the chunks.
+  void Apply(const Update& update) {
+    const std::vector<UpdateChunk>& chunks = *update.chunks;
+    const auto for_each_chunk = [&](const auto& visit) {
+      machine_.team.Run([this, &visit](int member) {
+        const Range share = EvenShare({0, std::ssize(squares_)}, std::ssize(streams_), member);
+        for (int64_t i = share.first; i < share.end; ++i) visit(i);
+      });
+    };
+    const float divisor = DivisorFor(machine_.totals.weight);
+    squares_.resize(chunks.size());
+    if (update.rule.largest_norm > 0) {
+      for_each_chunk([&](int64_t i) {
+        if (chunks[i].is_statistic == 0)
+          squares_[i] = SumOfSquares(update, chunks[i], divisor, machine_.At(0));
+      });
     }
+    const float clip =
+        ClipFactor(update.rule.largest_norm,
+                   static_cast<float>(std::accumulate(squares_.begin(), squares_.end(), 0.0)));
+    for_each_chunk([&](int64_t i) {
+      UpdateWeights(update, chunks[i], values_, divisor, clip, machine_.At(0));
+    });
+  }
+
+  absl::Status Do(const RunProgram& run, Stream& stream) {
+    static_cast<const CpuProgram*>(run.program)
+        ->Run(run, machine_.At(0), static_cast<const CpuFeed*>(script_.feed)->table, rows_,
+              values_.key, stream.times.load);
+    return absl::OkStatus();
   }
 
   absl::Status Do(const AddVectors& add, Stream& /*stream*/) {
@@ -147,15 +154,15 @@ class CpuRoutine : public Routine {
     return absl::InternalError("a script needs an all-reduce, which this device does not offer");
   }
 
-  absl::Status Do(const SgdUpdate& update, Stream& /*stream*/) {
-    Sgd(update, machine_.At(0));
-    return absl::OkStatus();
-  }
+  // Launch applies it once every stream has ended.
+  static absl::Status Do(const Update& /*update*/, Stream& /*stream*/) { return absl::OkStatus(); }
 
   Machine& machine_;
   Script script_;
   std::vector<Stream> streams_;
-  std::span<const int64_t> samples_;
+  std::span<const int64_t> rows_;
+  StepValues values_ = {};
+  std::vector<float> squares_;
 };
 
 class CpuDevice : public Device {
@@ -165,8 +172,8 @@ class CpuDevice : public Device {
         traits_{.kind = "cpu",
                 .description =
                     absl::StrCat("CPU (", InstructionSet(), ", ", Count(threads, "thread"), ")"),
-                .fingerprint = absl::StrCat("cpu, ", ProcessorModel(), ", ", InstructionSet(), ", ",
-                                            OneDnnFingerprint()),
+                .fingerprint =
+                    absl::StrCat("cpu, ", InstructionSet(), ", glibc ", gnu_get_libc_version()),
                 .streams = threads} {}
 
   const DeviceTraits& traits() const override { return traits_; }
@@ -182,9 +189,9 @@ class CpuDevice : public Device {
     return Lower(graph);
   }
 
-  absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Dataset& data,
-                                                 int64_t /*most_samples*/) override {
-    return std::make_unique<CpuFeed>(data);
+  absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Table& table,
+                                                 int64_t /*most_rows*/) override {
+    return std::make_unique<CpuFeed>(table);
   }
 
   absl::StatusOr<int64_t> FreeBytes() override { return MemoryLimitBytes(); }

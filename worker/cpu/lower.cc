@@ -1,101 +1,185 @@
 #include "worker/cpu/lower.h"
 
+#include <cstring>
+
 #include "common/stopwatch.h"
-#include "worker/cpu/kernels/elementwise.h"
 #include "worker/cpu/kernels/layout.h"
 #include "worker/cpu/kernels/loss.h"
+#include "worker/cpu/kernels/map.h"
+#include "worker/cpu/kernels/moves.h"
+#include "worker/cpu/kernels/norm.h"
 #include "worker/cpu/kernels/pool.h"
+#include "worker/cpu/kernels/wide_pool.h"
 
 namespace ddp::cpu {
 namespace {
 
-void LowerLoadSamples(ProgramBuilder& builder, const Node& node) {
-  builder.ForEachGroup(
-      [](const Context& context, float* x) {
+using Buffers = float* const*;
+
+void LowerLoad(ProgramBuilder& builder, const Node& node) {
+  const Graph& graph = builder.graph();
+  const bool lanes = std::any_of(graph.nodes.begin(), graph.nodes.end(), [&](const Node& reader) {
+    return UsesLanes(graph, reader) && reader.inputs[0] == node.outputs[0];
+  });
+  builder.OnNode(
+      node,
+      [lanes, field = node.field](const Context& context, Buffers out) {
         const Stopwatch watch;
-        LoadSamples(*context.data, context.samples, x);
+        (lanes ? LoadSamples : LoadRows)(context.table->columns[field], context.samples, out[0]);
         *context.load_seconds += watch.Seconds();
       },
-      builder.Out(node.outputs[0], Layout::kLanes));
+      {}, lanes ? Layout::kLanes : Layout::kRows);
+}
+
+// Spare lanes must stay finite, and their gradients zero. Sums and ReLUs see to that.
+bool StaysInLanes(const ProgramBuilder& builder, const Node& node) {
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    if (!builder.graph().ReadsFlat(node, i)) return false;
+  }
+  const auto is_safe = [](const Formula::Step& step) {
+    return step.fn == Fn::kInput || step.fn == Fn::kAdd || step.fn == Fn::kRelu ||
+           step.fn == Fn::kGate;
+  };
+  return std::all_of(node.formula.steps.begin(), node.formula.steps.end(), is_safe) &&
+         std::any_of(node.inputs.begin(), node.inputs.end(),
+                     [&](ValueId id) { return builder.LayoutOf(id) == Layout::kLanes; });
+}
+
+void LowerMap(ProgramBuilder& builder, const Node& node) {
+  const bool lanes = StaysInLanes(builder, node);
+  int64_t count = builder.value(node.outputs[0]).size;
+  std::vector<Strided> views = node.views;
+  if (lanes) {
+    count = count / builder.samples() * builder.lanes();
+    views.assign(views.size(), Strided::Contiguous({count}));
+  }
+  builder.OnNode(
+      node,
+      [plan = MapPlan(node.formula, views, count)](const Context& context, Buffers buffers) {
+        RunMap(plan, context.key, buffers);
+      },
+      {}, lanes ? Layout::kLanes : Layout::kRows);
+}
+
+void LowerAssemble(ProgramBuilder& builder, const Node& node) {
+  const int output = builder.Out(node.outputs[0]);
+  if (node.overlapping) {
+    builder.Once([size = builder.value(node.outputs[0]).size](
+                     const Context&, float* y) { std::fill_n(y, size, 0.0F); },
+                 output);
+  }
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    builder.Once([views = Coalesced({node.views[i], node.targets[i]}), adds = node.overlapping](
+                     const Context&, const float* part,
+                     float* y) { PlacePart(views[0], part, views[1], adds, y); },
+                 builder.In(node.inputs[i]), output);
+  }
 }
 
 void LowerMaxPool(ProgramBuilder& builder, const Node& node) {
-  const int input = builder.In(node.inputs[0], Layout::kLanes);
-  builder.ForEachGroup([pool = LanePool(node.window), relu = node.relu](
-                           const Context&, const float* x, float* y,
-                           float* choice) { MaxPoolForward(pool, x, relu, y, choice); },
-                       input, builder.Out(node.outputs[0], Layout::kLanes),
-                       builder.Out(node.outputs[1], Layout::kLanes));
+  if (node.window.channels_last) {
+    return builder.OnNode(node, [node](const Context&, Buffers b) {
+      WideMaxPool(node.window, b[0], node.relu, b[1], b[2]);
+    });
+  }
+  builder.OnNode(
+      node,
+      [pool = LanePool(node.window), relu = node.relu](const Context&, Buffers b) {
+        MaxPoolForward(pool, b[0], relu, b[1], b[2]);
+      },
+      {}, Layout::kLanes);
 }
 
 void LowerMaxPoolGradient(ProgramBuilder& builder, const Node& node) {
-  const int gradient = builder.In(node.inputs[0], Layout::kLanes);
-  builder.ForEachGroup(
-      [pool = LanePool(node.window)](const Context&, const float* dy, const float* choice,
-                                     float* dx) { MaxPoolGradient(pool, dy, choice, dx); },
-      gradient, builder.In(node.inputs[1], Layout::kLanes),
-      builder.Out(node.outputs[0], Layout::kLanes));
-}
-
-// Works in the layout of the last input. A node with one input passes it twice.
-template <void (*kKernel)(const float*, const float*, int64_t, float*)>
-void LowerElementwise(ProgramBuilder& builder, const Node& node) {
-  const Layout layout = builder.LayoutOf(node.inputs.back());
-  const Value& value = builder.value(node.outputs[0]);
-  const int64_t width = layout == Layout::kLanes ? builder.lanes()
-                        : value.per_sample       ? builder.samples()
-                                                 : 1;
-  const auto kernel = [count = value.size * width](const Context&, const float* a, const float* b,
-                                                   float* out) { kKernel(a, b, count, out); };
-  const int first = builder.In(node.inputs.front(), layout);
-  const int last = builder.In(node.inputs.back(), layout);
-  const int out = builder.Out(node.outputs[0], layout);
-  layout == Layout::kLanes ? builder.ForEachGroup(kernel, first, last, out)
-                           : builder.Once(kernel, first, last, out);
-}
-
-void LowerCrossEntropy(ProgramBuilder& builder, const Node& node) {
-  const int scores = builder.In(node.inputs[0], Layout::kLanes);
-  builder.ForEachGroup(
-      [classes = builder.value(node.inputs[0]).size](const Context& context, const float* logits,
-                                                     float* totals, float* gradient) {
-        const Totals group =
-            CrossEntropy(logits, classes, context.data->labels.data(), context.samples, gradient);
-        totals[0] = (context.first_group ? 0 : totals[0]) + group.loss;
-        totals[1] = (context.first_group ? 0 : totals[1]) + group.correct;
+  if (node.window.channels_last) {
+    return builder.OnNode(node, [node](const Context&, Buffers b) {
+      WideMaxPoolGradient(node.window, b[0], b[1], b[2]);
+    });
+  }
+  builder.OnNode(
+      node,
+      [pool = LanePool(node.window)](const Context&, Buffers b) {
+        MaxPoolGradient(pool, b[0], b[1], b[2]);
       },
-      scores, builder.Out(node.outputs[0]), builder.Out(node.outputs[1], Layout::kLanes));
+      {}, Layout::kLanes);
+}
+
+void LowerBatchNorm(ProgramBuilder& builder, const Node& node) {
+  builder.OnNode(node,
+                 [node](const Context& context, Buffers b) {
+                   node.op == Op::kBatchNorm
+                       ? BatchNormColumns(node, std::ssize(context.samples), b)
+                       : BatchNormGradient(node, b);
+                 },
+                 {builder.SharedScratch(kBatchNormScratchRows * node.slab.length)});
+}
+
+// For a kernel that needs nothing but the node and its buffers.
+template <void (*kKernel)(const Node&, Buffers)>
+void Plain(ProgramBuilder& builder, const Node& node) {
+  builder.OnNode(node, [node](const Context&, Buffers buffers) { kKernel(node, buffers); });
+}
+
+void RunSum(const Node& n, Buffers b) { SumSlab(n.slab, b[0], b[1]); }
+void RunResample(const Node& n, Buffers b) { ResampleSlab(n.slab, *n.taps, b[0], b[1]); }
+void RunGather(const Node& n, Buffers b) { GatherSlab(n.slab, n.views[0], b[0], b[1], b[2]); }
+void RunScatter(const Node& n, Buffers b) { ScatterSlab(n.slab, n.views[0], b[0], b[1], b[2]); }
+void RunSoftmax(const Node& n, Buffers b) { SoftmaxRows(n.slab, n.logarithm, b[0], b[1]); }
+void RunSoftmaxGradient(const Node& n, Buffers b) {
+  SoftmaxGradient(n.slab, n.logarithm, b[0], b[1], b[2]);
+}
+
+void RunCrossEntropy(const Node& n, Buffers b) {
+  const Totals totals = CrossEntropy(n.slab, n.loss, b[0], b[1], b[2], b[4]);
+  std::memcpy(b[3], &totals, sizeof totals);
 }
 
 }  // namespace
 
+bool UsesLanes(const Graph& graph, const Node& node) {
+  // Packing the weights for the other kernel pays only once they outgrow the cache.
+  constexpr int64_t kMostWeights = 128 * int64_t{1024};
+  if (node.op >= Op::kLinear && node.op <= Op::kLinearWeightGradient)
+    return node.dense.rows == graph.samples && node.dense.in * node.dense.out <= kMostWeights;
+  return node.op >= Op::kConv && node.op <= Op::kMaxPoolGradient && !node.window.channels_last;
+}
+
 const std::map<Op, Lowering>& KernelTable() {
   static const std::map<Op, Lowering> table = {
-      {Op::kLoadSamples, LowerLoadSamples},
-      {Op::kConv, LowerConv},
-      {Op::kConvInputGradient, LowerConvInputGradient},
-      {Op::kConvWeightGradient, LowerConvWeightGradient},
+      {Op::kLoad, LowerLoad},
+      {Op::kMap, LowerMap},
+      {Op::kAssemble, LowerAssemble},
+      {Op::kSum, Plain<RunSum>},
+      {Op::kResample, Plain<RunResample>},
+      {Op::kGather, Plain<RunGather>},
+      {Op::kScatter, Plain<RunScatter>},
+      {Op::kMatMul, LowerMatMul},
       {Op::kLinear, LowerLinear},
       {Op::kLinearInputGradient, LowerLinearInputGradient},
       {Op::kLinearWeightGradient, LowerLinearWeightGradient},
+      {Op::kConv, LowerConv},
+      {Op::kConvInputGradient, LowerConvInputGradient},
+      {Op::kConvWeightGradient, LowerConvWeightGradient},
       {Op::kMaxPool, LowerMaxPool},
       {Op::kMaxPoolGradient, LowerMaxPoolGradient},
-      {Op::kRelu, LowerElementwise<ReluGradient>},  // x where x > 0 is x's own gradient rule.
-      {Op::kReluGradient, LowerElementwise<ReluGradient>},
-      {Op::kAdd, LowerElementwise<Add>},
-      {Op::kCrossEntropy, LowerCrossEntropy},
+      {Op::kSoftmax, Plain<RunSoftmax>},
+      {Op::kSoftmaxGradient, Plain<RunSoftmaxGradient>},
+      {Op::kLayerNorm, Plain<LayerNormRows>},
+      {Op::kLayerNormGradient, Plain<LayerNormGradient>},
+      {Op::kBatchNorm, LowerBatchNorm},
+      {Op::kBatchNormGradient, LowerBatchNorm},
+      {Op::kCrossEntropy, Plain<RunCrossEntropy>},
   };
   return table;
 }
 
-absl::StatusOr<std::unique_ptr<CpuProgram>> Lower(const Graph& graph) {
+std::unique_ptr<CpuProgram> Lower(const Graph& graph) {
   ProgramBuilder builder(graph);
   for (const Node& node : graph.nodes) {
-    try {
-      KernelTable().at(node.op)(builder, node);
-    } catch (const std::exception& error) {  // From oneDNN.
-      return absl::InternalError(
-          absl::StrCat("no CPU kernel for \"", node.name, "\": ", error.what()));
+    KernelTable().at(node.op)(builder, node);
+    for (const ValueId id : node.outputs) {
+      if (id != kNoValue && graph.values[id].storage == Storage::kSums)
+        builder.In(id, Layout::kRows);
     }
   }
   return std::move(builder).Finish();

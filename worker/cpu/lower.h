@@ -13,12 +13,16 @@ using Lowering = void (*)(ProgramBuilder&, const Node&);
 
 const std::map<Op, Lowering>& KernelTable();
 
-absl::StatusOr<std::unique_ptr<CpuProgram>> Lower(const Graph& graph);
+std::unique_ptr<CpuProgram> Lower(const Graph& graph);
+
+// Whether a node runs with the samples in the vector lanes.
+bool UsesLanes(const Graph& graph, const Node& node);
 
 void LowerConv(ProgramBuilder& builder, const Node& node);
 void LowerConvInputGradient(ProgramBuilder& builder, const Node& node);
 void LowerConvWeightGradient(ProgramBuilder& builder, const Node& node);
 
+void LowerMatMul(ProgramBuilder& builder, const Node& node);
 void LowerLinear(ProgramBuilder& builder, const Node& node);
 void LowerLinearInputGradient(ProgramBuilder& builder, const Node& node);
 void LowerLinearWeightGradient(ProgramBuilder& builder, const Node& node);

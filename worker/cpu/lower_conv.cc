@@ -1,19 +1,11 @@
 #include "worker/cpu/kernels/conv.h"
-#include "worker/cpu/kernels/elementwise.h"
+#include "worker/cpu/kernels/depthwise.h"
 #include "worker/cpu/kernels/layout.h"
+#include "worker/cpu/kernels/moves.h"
 #include "worker/cpu/lower.h"
-#include "worker/cpu/onednn.h"
 
 namespace ddp::cpu {
 namespace {
-
-// oneDNN puts channels in the vector lanes, which wastes most of them when there are few.
-bool SuitsLanes(const Window& window) {
-  constexpr int64_t kEnoughChannels = 16;
-  constexpr int64_t kMostWeights = 16384;  // Their partial sums should stay in the cache.
-  return window.groups == 1 && window.weights() <= kMostWeights &&
-         std::min(window.in_channels, window.out_channels) < kEnoughChannels;
-}
 
 bool HasPadding(const Window& window) {
   return window.rows.padded() > window.rows.in || window.columns.padded() > window.columns.in;
@@ -29,30 +21,67 @@ int PaddedInput(ProgramBuilder& builder, const Node& node, const LaneConv& conv)
   return padded;
 }
 
-// `input`, `weight`, `bias` and `output` name the forward pass's tensors, or their gradients.
-void CallOneDnn(ProgramBuilder& builder, const Node& node, int input, int weight, int bias,
-                int output) {
-  const OneDnnConv conv(node.op, node.window, builder.samples(), bias != kNoBuffer);
-  builder.Once([conv](const Context&, float* x, float* w, float* b, float* y,
-                      float* scratch) { conv.Run(x, w, b, y, scratch); },
-               input, weight, bias, output, builder.SharedScratch(conv.scratch_floats()));
+bool IsDepthwise(const Window& window) {
+  return window.groups > 1 && window.groups == window.in_channels &&
+         window.groups == window.out_channels;
+}
+
+int Scratch(ProgramBuilder& builder, const Window& window) {
+  return builder.SharedScratch(IsDepthwise(window) ? window.weights() : kProductScratchFloats);
+}
+
+// The forward pass or the input's gradient, with the channels last.
+void LowerWideProduct(ProgramBuilder& builder, const Node& node) {
+  const Window& window = node.window;
+  const bool forward = node.op == Op::kConv;
+  const int64_t ins = window.in_channels / window.groups;
+  const int64_t outs = window.out_channels / window.groups;
+  const int64_t filter = window.taps() * ins;
+  const Factor factor = forward ? Factor{outs, 1, filter} : Factor{ins, filter, 1, outs, ins};
+  const int input = builder.In(node.inputs[0]);
+  const int weight = builder.In(node.inputs[1]);
+  const int bias = forward ? builder.In(node.inputs[2]) : kNoBuffer;
+  builder.Once(
+      [=, patches = forward ? Patches::OfInput(window) : Patches::OfOutput(window),
+       relu = node.relu](const Context&, const float* x, const float* w, const float* b,
+                         float* scratch, float* y) {
+        if (IsDepthwise(window))
+          return MultiplyDepthwise(patches, x, window.groups, w, {b, relu}, scratch, y);
+        for (int64_t group = 0; group < window.groups; ++group) {
+          MultiplyPatches(patches, x + group * (forward ? ins : outs), factor,
+                          w + group * outs * filter, {b == nullptr ? b : b + group * outs, relu},
+                          scratch, y + group * factor.columns);
+        }
+      },
+      input, weight, bias, Scratch(builder, window), builder.Out(node.outputs[0]));
+}
+
+void LowerWideWeightGradient(ProgramBuilder& builder, const Node& node) {
+  builder.OnNode(node,
+                 [window = node.window, patches = Patches::OfInput(node.window)](
+                     const Context&, float* const* buffers) {
+                   const auto [x, dy, dw, db, scratch] =
+                       std::tuple(buffers[0], buffers[1], buffers[2], buffers[3], buffers[4]);
+                   if (db != nullptr)
+                     SumSlab({1, window.batch * window.out_area(), window.out_channels}, dy, db);
+                   if (IsDepthwise(window))
+                     return CorrelateDepthwise(patches, x, dy, window.groups, scratch, dw);
+                   const int64_t outs = window.out_channels / window.groups;
+                   for (int64_t group = 0; group < window.groups; ++group) {
+                     CorrelatePatches(patches, x + group * (window.in_channels / window.groups),
+                                      dy + group * outs, outs, scratch,
+                                      dw + group * outs * patches.columns);
+                   }
+                 },
+                 {Scratch(builder, node.window)});
 }
 
 }  // namespace
 
 void LowerConv(ProgramBuilder& builder, const Node& node) {
+  if (node.window.channels_last) return LowerWideProduct(builder, node);
   const int weight = builder.In(node.inputs[1]);
   const int bias = builder.In(node.inputs[2]);
-  if (!SuitsLanes(node.window)) {
-    const int output = builder.Out(node.outputs[0]);
-    CallOneDnn(builder, node, builder.In(node.inputs[0]), weight, bias, output);
-    if (!node.relu) return;
-    // Not oneDNN's own ReLU, which would hide a NaN.
-    builder.Once([count = builder.value(node.outputs[0]).size * builder.samples()](
-                     const Context&, float* y) { Relu(y, count, y); },
-                 output);
-    return;
-  }
   const LaneConv conv(node.window);
   const int input = PaddedInput(builder, node, conv);
   builder.ForEachGroup(
@@ -62,11 +91,8 @@ void LowerConv(ProgramBuilder& builder, const Node& node) {
 }
 
 void LowerConvInputGradient(ProgramBuilder& builder, const Node& node) {
+  if (node.window.channels_last) return LowerWideProduct(builder, node);
   const int weight = builder.In(node.inputs[1]);
-  if (!SuitsLanes(node.window)) {
-    const int gradient = builder.In(node.inputs[0]);
-    return CallOneDnn(builder, node, builder.Out(node.outputs[0]), weight, kNoBuffer, gradient);
-  }
   const LaneConv conv(node.window);
   const int gradient = builder.In(node.inputs[0], Layout::kLanes);
   const int result = builder.Out(node.outputs[0], Layout::kLanes);
@@ -84,13 +110,9 @@ void LowerConvInputGradient(ProgramBuilder& builder, const Node& node) {
 }
 
 void LowerConvWeightGradient(ProgramBuilder& builder, const Node& node) {
+  if (node.window.channels_last) return LowerWideWeightGradient(builder, node);
   const int weight_gradient = builder.Out(node.outputs[0]);
   const int bias_gradient = builder.Out(node.outputs[1]);
-  if (!SuitsLanes(node.window)) {
-    const int input = builder.In(node.inputs[0]);
-    return CallOneDnn(builder, node, input, weight_gradient, bias_gradient,
-                      builder.In(node.inputs[1]));
-  }
   const LaneConv conv(node.window);
   const int gradient = builder.In(node.inputs[1], Layout::kLanes);
   const int input = PaddedInput(builder, node, conv);

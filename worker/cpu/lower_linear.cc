@@ -1,18 +1,15 @@
-#include "worker/cpu/kernels/elementwise.h"
 #include "worker/cpu/kernels/layout.h"
 #include "worker/cpu/kernels/linear.h"
+#include "worker/cpu/kernels/moves.h"
+#include "worker/cpu/kernels/product.h"
 #include "worker/cpu/lower.h"
-#include "worker/cpu/onednn.h"
 
 namespace ddp::cpu {
 namespace {
 
-// oneDNN packs its operands first, which pays only once the weights outgrow the cache.
-bool SuitsLanes(const Dense& dense) { return dense.in * dense.out <= 128 * int64_t{1024}; }
-
 // y = x times the weight, plus the bias.
 void Product(ProgramBuilder& builder, const Node& node, const Dense& dense, int bias) {
-  const Layout layout = SuitsLanes(dense) ? Layout::kLanes : Layout::kRows;
+  const Layout layout = UsesLanes(builder.graph(), node) ? Layout::kLanes : Layout::kRows;
   const int input = builder.In(node.inputs[0], layout);
   const int weight = builder.In(node.inputs[1]);
   const int output = builder.Out(node.outputs[0], layout);
@@ -24,18 +21,49 @@ void Product(ProgramBuilder& builder, const Node& node, const Dense& dense, int 
     return;
   }
   builder.Once(
-      [dense, samples = builder.samples(), relu = node.relu](
-          const Context&, const float* x, const float* w, const float* b, float* y) {
-        MatrixProduct({x, false}, {w, !dense.transposed}, samples, dense.out, dense.in, y);
-        for (float* row = y; row < y + samples * dense.out; row += dense.out) {
-          if (b != nullptr) Add(row, b, dense.out, row);
-          if (relu) Relu(row, dense.out, row);
-        }
+      [rows = Patches::OfMatrix(dense.rows, dense.in, dense.in, dense.out),
+       factor = dense.transposed ? Factor{dense.out, dense.out} : Factor{dense.out, 1, dense.in},
+       relu = node.relu](const Context&, const float* x, const float* w, const float* b,
+                         float* scratch, float* y) {
+        MultiplyPatches(rows, x, factor, w, {b, relu}, scratch, y);
       },
-      input, weight, bias, output);
+      input, weight, bias, builder.SharedScratch(kProductScratchFloats), output);
+}
+
+// Where each of a view's matrices starts.
+std::vector<int64_t> MatrixStarts(Strided view) {
+  view.shape.resize(view.rank() - 2);
+  return view.Offsets();
 }
 
 }  // namespace
+
+void LowerMatMul(ProgramBuilder& builder, const Node& node) {
+  const Strided& a = node.views[0];
+  const Strided& b = node.views[1];
+  const int64_t last = a.rank() - 1;
+  const int64_t rows = a.shape[last - 1];
+  const int64_t depth = a.shape[last];
+  const int64_t columns = b.shape[last];
+  const bool by_rows = a.HasRows();
+  const Patches patches =
+      by_rows ? Patches::OfMatrix(rows, depth, a.strides[last - 1], columns)
+              : Patches::OfMatrix(depth, columns, b.strides[last - 1], a.strides[last]);
+  const Factor factor =
+      b.HasRows() ? Factor{columns, b.strides[last - 1]} : Factor{columns, 1, b.strides[last]};
+  builder.OnNode(node,
+                 [=, lefts = MatrixStarts(a), rights = MatrixStarts(b)](const Context&,
+                                                                        float* const* buffers) {
+                   for (int64_t i = 0; i < std::ssize(lefts); ++i) {
+                     const float* left = buffers[0] + lefts[i];
+                     const float* right = buffers[1] + rights[i];
+                     float* out = buffers[2] + i * rows * columns;
+                     by_rows ? MultiplyPatches(patches, left, factor, right, {}, buffers[3], out)
+                             : CorrelatePatches(patches, right, left, rows, buffers[3], out);
+                   }
+                 },
+                 {builder.SharedScratch(kProductScratchFloats)});
+}
 
 void LowerLinear(ProgramBuilder& builder, const Node& node) {
   Product(builder, node, node.dense, builder.In(node.inputs[2]));
@@ -47,7 +75,7 @@ void LowerLinearInputGradient(ProgramBuilder& builder, const Node& node) {
 
 void LowerLinearWeightGradient(ProgramBuilder& builder, const Node& node) {
   const Dense& dense = node.dense;
-  const Layout layout = SuitsLanes(dense) ? Layout::kLanes : Layout::kRows;
+  const Layout layout = UsesLanes(builder.graph(), node) ? Layout::kLanes : Layout::kRows;
   const int input = builder.In(node.inputs[0], layout);
   const int gradient = builder.In(node.inputs[1], layout);
   // The weight's gradient is the sum of left[sample][i] * right[sample][j].
@@ -55,10 +83,8 @@ void LowerLinearWeightGradient(ProgramBuilder& builder, const Node& node) {
       dense.transposed ? std::pair(input, gradient) : std::pair(gradient, input);
   const int64_t height = dense.transposed ? dense.in : dense.out;
   const int64_t width = dense.transposed ? dense.out : dense.in;
-  const int64_t samples = builder.samples();
   const int64_t groups = builder.groups();
   const int64_t lanes = builder.lanes();
-
   if (layout == Layout::kLanes) {
     const int64_t pitch = RoundUp(width, lanes);
     builder.Once(
@@ -71,19 +97,17 @@ void LowerLinearWeightGradient(ProgramBuilder& builder, const Node& node) {
         },
         left, right, builder.GroupScratch(lanes * pitch), builder.Out(node.outputs[0]));
   } else {
-    builder.Once(
-        [=](const Context&, const float* a, const float* b, float* dw) {
-          MatrixProduct({a, true}, {b, false}, height, width, samples, dw);
-        },
-        left, right, builder.Out(node.outputs[0]));
+    builder.Once([height, rows = Patches::OfMatrix(dense.rows, width, width, height)](
+                     const Context&, const float* a, const float* b, float* scratch,
+                     float* dw) { CorrelatePatches(rows, b, a, height, scratch, dw); },
+                 left, right, builder.SharedScratch(kProductScratchFloats),
+                 builder.Out(node.outputs[0]));
   }
-
   if (node.outputs[1] == kNoValue) return;
   builder.Once(
-      [=, size = dense.out](const Context&, const float* dy, float* db) {
-        if (layout == Layout::kLanes) return SumSamples(groups, dy, size, db);
-        std::copy_n(dy, size, db);
-        for (int64_t sample = 1; sample < samples; ++sample) Add(db, dy + sample * size, size, db);
+      [=](const Context&, const float* dy, float* db) {
+        layout == Layout::kLanes ? SumSamples(groups, dy, dense.out, db)
+                                 : SumSlab({1, dense.rows, dense.out}, dy, db);
       },
       gradient, builder.Out(node.outputs[1]));
 }

@@ -10,11 +10,13 @@ namespace ddp::cpu {
 
 // What a kernel call is told besides its buffers.
 struct Context {
-  const Dataset* data = nullptr;
+  const Table* table = nullptr;
   // The group's samples in a call for each group, otherwise the micro-batch's.
   std::span<const int64_t> samples;
+  int64_t first_sample = 0;  // Within the micro-batch.
   bool first_group = true;
   bool last_group = true;
+  RandomKey key = {};
   double* load_seconds = nullptr;
 };
 
@@ -26,7 +28,7 @@ struct Place {
 };
 
 inline constexpr int kNoBuffer = -1;
-inline constexpr size_t kMostBuffersACall = 8;
+inline constexpr size_t kMostBuffersACall = 2 * size_t{kMostFormulaInputs};
 
 struct Call {
   std::function<void(const Context&, float* const* buffers)> kernel;
@@ -42,13 +44,13 @@ struct Segment {
 class CpuProgram : public Program {
  public:
   CpuProgram(int64_t samples, std::vector<Segment> segments, std::vector<Place> places,
-             int64_t workspace_floats);
+             int64_t workspace_floats, std::vector<float> constants);
 
   int64_t workspace_floats() const override { return workspace_floats_; }
 
   // `memory` is what the command's addresses count from; `samples` are the whole launch's.
-  void Run(const RunProgram& command, float* memory, const Dataset& data,
-           std::span<const int64_t> samples, double& load_seconds) const;
+  void Run(const RunProgram& command, float* memory, const Table& table,
+           std::span<const int64_t> samples, RandomKey key, double& load_seconds) const;
 
  private:
   int64_t samples_;
@@ -56,6 +58,7 @@ class CpuProgram : public Program {
   std::vector<Segment> segments_;
   std::vector<Place> places_;
   int64_t workspace_floats_;
+  std::vector<float> constants_;
 };
 
 }  // namespace ddp::cpu

@@ -17,17 +17,22 @@ int ProgramBuilder::In(ValueId id, Layout layout) {
   if (id == kNoValue) return kNoBuffer;
   if (const auto found = buffer_of_.find({id, layout}); found != buffer_of_.end())
     return found->second;
-  if (value(id).storage == Storage::kWeights) return Out(id);
+  if (!written_as_.contains(id)) Out(id);  // A weight or a constant.
+  if (layout == LayoutOf(id)) return buffer_of_.at({id, layout});
 
   const int source = buffer_of_.at({id, LayoutOf(id)});
   const int converted = Out(id, layout);
   ForEachGroup(
-      [layout, size = value(id).size](const Context& context, const float* from, float* to) {
+      [layout, size = value(id).size / samples()](const Context& context, const float* from,
+                                                  float* to) {
         const int64_t count = std::ssize(context.samples);
-        layout == Layout::kLanes ? RowsToLanes(from, count, size, to)
-                                 : LanesToRows(from, count, size, size, to);
+        layout == Layout::kLanes
+            ? RowsToLanes(from + context.first_sample * size, count, size, to)
+            : LanesToRows(from, count, size, size, to + context.first_sample * size);
       },
       source, converted);
+  // Whoever reads the rows wants all of them.
+  if (layout == Layout::kRows) segments_.emplace_back();
   return converted;
 }
 
@@ -35,8 +40,8 @@ int ProgramBuilder::Out(ValueId id, Layout layout) {
   if (id == kNoValue) return kNoBuffer;
   written_as_.emplace(id, layout);
   const Value& made = value(id);
-  return buffer_of_[{id, layout}] = made.per_sample
-                                        ? GroupScratch(made.size * lanes_)
+  return buffer_of_[{id, layout}] = layout == Layout::kLanes
+                                        ? GroupScratch(made.size / samples() * lanes_)
                                         : AddBuffer({made.storage, made.offset}, made.size);
 }
 
@@ -49,6 +54,15 @@ int ProgramBuilder::SharedScratch(int64_t floats) { return AddBuffer({}, floats)
 int ProgramBuilder::AddBuffer(Place place, int64_t floats) {
   buffers_.push_back({place, floats});
   return static_cast<int>(buffers_.size()) - 1;
+}
+
+void ProgramBuilder::OnNode(const Node& node, decltype(Call::kernel) kernel,
+                            const std::vector<int>& more, Layout layout) {
+  Call call = {std::move(kernel)};
+  for (const ValueId id : node.inputs) call.buffers.push_back(In(id, layout));
+  for (const ValueId id : node.outputs) call.buffers.push_back(Out(id, layout));
+  call.buffers.insert(call.buffers.end(), more.begin(), more.end());
+  Append(layout == Layout::kLanes, std::move(call));
 }
 
 void ProgramBuilder::Append(bool for_each_group, Call call) {
@@ -91,7 +105,7 @@ std::unique_ptr<CpuProgram> ProgramBuilder::Finish() && {
   const MemoryPlan plan = PlanMemory(lifetimes);
   for (size_t i = 0; i < places.size(); ++i) places[i].offset += plan.offsets[i];
   return std::make_unique<CpuProgram>(samples(), std::move(segments_), std::move(places),
-                                      plan.floats);
+                                      plan.floats, graph_.constants);
 }
 
 }  // namespace ddp::cpu

@@ -10,7 +10,7 @@ namespace ddp::cpu {
 
 enum class Layout {
   kLanes,  // [group][feature][lane]; see kernels/vector_unit.h.
-  kRows,   // [sample][feature], as in ONNX. Weights and sums are always plain like this.
+  kRows,   // As the graph has it. Weights, sums and constants are always like this.
 };
 
 // Collects kernel calls, converts layouts between them, and plans their memory.
@@ -24,6 +24,7 @@ class ProgramBuilder {
   int64_t samples() const { return graph_.samples; }
   int64_t groups() const { return DivideUp(samples(), lanes_); }
   int64_t lanes() const { return lanes_; }
+  const Graph& graph() const { return graph_; }
   const Value& value(ValueId id) const { return graph_.values[id]; }
 
   // The layout that a value was written in.
@@ -46,6 +47,11 @@ class ProgramBuilder {
   void Once(Kernel kernel, Buffers... buffers) {
     Append(false, Bind(std::move(kernel), std::index_sequence_for<Buffers...>(), {buffers...}));
   }
+
+  // Appends a call of kernel(context, pointers) on the node's inputs, its outputs and then `more`,
+  // which are all in `layout`.
+  void OnNode(const Node& node, decltype(Call::kernel) kernel, const std::vector<int>& more = {},
+              Layout layout = Layout::kRows);
 
   std::unique_ptr<CpuProgram> Finish() &&;
 

@@ -1,8 +1,8 @@
 # A library that the trainer loads at run time, so that one build serves hosts with and without
 # a GPU. The host code is an object library because the tests link it to their stand-in too.
 add_library(ddp_cuda_host OBJECT
-  conv.cc cuda_device.cc cudnn_graph.cc errors.cc feed.cc gpu.cc lower.cc matmul.cc nccl_group.cc
-  plugin.cc program.cc routine.cc)
+  conv.cc cuda_device.cc cudnn_graph.cc errors.cc feed.cc gpu.cc lower.cc lower_kernels.cc
+  lower_products.cc matmul.cc nccl_group.cc plugin.cc program.cc routine.cc)
 target_include_directories(ddp_cuda_host SYSTEM PUBLIC ${DDP_CUDA_INCLUDES})
 target_link_libraries(ddp_cuda_host PUBLIC ddp_device)
 set_target_properties(ddp_cuda_host PROPERTIES CXX_VISIBILITY_PRESET hidden)

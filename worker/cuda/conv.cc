@@ -1,5 +1,7 @@
 #include "worker/cuda/conv.h"
 
+#include "worker/graph/layers.h"
+
 namespace ddp::cuda {
 namespace {
 
@@ -33,8 +35,8 @@ class ConvGraph {
 
   std::vector<Handle> Operations() {
     const Kind kind = KindOf(problem_.op);
-    const Handle input = Tensor(
-        kInput, {problem_.samples, window_.in_channels, window_.rows.in, window_.columns.in});
+    const Handle input =
+        Tensor(kInput, {window_.batch, window_.in_channels, window_.rows.in, window_.columns.in});
     // cuDNN infers the groups from the weight's and the input's channels.
     const Handle weight =
         Tensor(kWeight, {window_.out_channels, window_.in_channels / window_.groups,
@@ -63,7 +65,8 @@ class ConvGraph {
  private:
   Handle Tensor(int64_t id, const Shape& shape) {
     constexpr int64_t kByteAlignment = 16;
-    const Shape strides = {shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1};
+    const Shape strides =
+        Strided::InOrder(shape, window_.channels_last ? kChannelsLast : Sequence(4)).strides;
     return descriptors_.New(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
         .Set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE,
              problem_.precision == Precision::kBf16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_FLOAT)
@@ -78,7 +81,7 @@ class ConvGraph {
   // Only the last result is in memory.
   Handle Result(bool last) {
     return Tensor(last ? kOutput : next_virtual_++,
-                  {problem_.samples, window_.out_channels, window_.rows.out, window_.columns.out});
+                  {window_.batch, window_.out_channels, window_.rows.out, window_.columns.out});
   }
 
   Handle Geometry() {

@@ -10,13 +10,13 @@ namespace ddp::cuda {
 struct ConvProblem {
   Op op = Op::kConv;  // Or one of its gradients.
   Window window;
-  int64_t samples = 0;
+
   Precision precision = Precision::kFp32;  // With kBf16, every tensor is bfloat16.
   bool bias = false;                       // These two only with kConv.
   bool relu = false;
 };
 
-// A convolution on tensors in ONNX's layout.
+// A convolution on tensors in the window's layout.
 class CudnnConv {
  public:
   static absl::StatusOr<CudnnConv> Plan(cudnnHandle_t handle, const ConvProblem& problem);

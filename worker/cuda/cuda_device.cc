@@ -26,13 +26,15 @@ class CudaDevice : public Device {
 
   absl::StatusOr<std::unique_ptr<Program>> Compile(const Graph& graph) override {
     DDP_ASSIGN_OR_RETURN(const Lane lane, gpu_->LaneAt(0));
-    return Lower(graph, lane.cudnn, gpu_->cublas());
+    DDP_ASSIGN_OR_RETURN(auto program, Lower(graph, lane.cudnn, gpu_->cublas()));
+    DDP_RETURN_IF_ERROR(
+        gpu_->Upload(program->constants(), std::as_bytes(std::span(program->graph().constants))));
+    return program;
   }
 
-  absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Dataset& data,
-                                                 int64_t most_samples) override {
+  absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Table& table, int64_t most_rows) override {
     DDP_ASSIGN_OR_RETURN(const int64_t free, FreeBytes());
-    return CudaFeed::Open(*gpu_, data, most_samples, free);
+    return CudaFeed::Open(*gpu_, table, most_rows, free);
   }
 
   absl::StatusOr<int64_t> FreeBytes() override {

@@ -6,87 +6,81 @@
 namespace ddp::cuda {
 namespace {
 
-constexpr int64_t kLabelBytes = sizeof(int32_t);
 constexpr int64_t kRowBytes = sizeof(int64_t);
 
 std::byte* Bytes(void* start) { return static_cast<std::byte*>(start); }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<CudaFeed>> CudaFeed::Open(Gpu& gpu, const Dataset& data,
-                                                         int64_t most_samples, int64_t free_bytes) {
-  auto feed = std::make_unique<CudaFeed>(gpu, data, most_samples);
-  DDP_RETURN_IF_ERROR(feed->Upload(feed->mean_, std::span(data.mean)));
-  DDP_RETURN_IF_ERROR(feed->Upload(feed->deviation_, std::span(data.deviation)));
-  DDP_RETURN_IF_ERROR(gpu.Allocate(feed->rows_, most_samples * kRowBytes));
-  DDP_CUDA(cudaHostAlloc(Into(feed->pinned_rows_), kQueueDepth * most_samples * kRowBytes,
-                         cudaHostAllocDefault));
+absl::StatusOr<std::unique_ptr<CudaFeed>> CudaFeed::Open(Gpu& gpu, const Table& table,
+                                                         int64_t most_rows, int64_t free_bytes) {
+  auto feed = std::make_unique<CudaFeed>(gpu, table, most_rows);
+  const int64_t in_flight = kQueueDepth * most_rows;
+  DDP_RETURN_IF_ERROR(gpu.Allocate(feed->rows_, most_rows * kRowBytes));
+  DDP_CUDA(cudaHostAlloc(Into(feed->pinned_rows_), in_flight * kRowBytes, cudaHostAllocDefault));
+  int64_t bytes = 0;
+  for (const Column& column : table.columns) bytes += table.rows * column.row_bytes();
   // Most of the memory is left for the model.
-  if (data.size() * data.sample_bytes() > free_bytes / 4 &&
-      data.size() > kQueueDepth * most_samples) {
-    DDP_RETURN_IF_ERROR(feed->OpenStaging());
-  } else {
-    DDP_RETURN_IF_ERROR(feed->Upload(feed->inputs_, data.inputs.bytes()));
-    DDP_RETURN_IF_ERROR(feed->Upload(feed->labels_, std::span(data.labels)));
+  const bool staged = table.changes || (bytes > free_bytes / 4 && table.rows > in_flight);
+  for (const Column& column : table.columns) {
+    ColumnMemory& memory = feed->columns_.emplace_back();
+    DDP_RETURN_IF_ERROR(gpu.Upload(memory.mean, std::as_bytes(std::span(column.mean))));
+    DDP_RETURN_IF_ERROR(gpu.Upload(memory.deviation, std::as_bytes(std::span(column.deviation))));
+    if (staged) {
+      DDP_RETURN_IF_ERROR(gpu.Allocate(memory.data, in_flight * column.row_bytes()));
+      DDP_CUDA(
+          cudaHostAlloc(Into(memory.pinned), in_flight * column.row_bytes(), cudaHostAllocDefault));
+    } else {
+      DDP_RETURN_IF_ERROR(gpu.Upload(
+          memory.data, {column.data, static_cast<size_t>(table.rows * column.row_bytes())}));
+    }
+  }
+  if (staged) {
+    DDP_CUDA(cudaStreamCreateWithFlags(Into(feed->copy_stream_), cudaStreamNonBlocking));
+    DDP_RETURN_IF_ERROR(CreateEvent(feed->copied_));
   }
   return feed;
 }
 
-template <typename T>
-absl::Status CudaFeed::Upload(DeviceMemory& to, std::span<T> values) {
-  DDP_RETURN_IF_ERROR(gpu_.Allocate(to, values.size_bytes()));
-  return gpu_.Copy(to.get(), values.data(), values.size_bytes());
-}
-
-absl::Status CudaFeed::OpenStaging() {
-  const int64_t rows = kQueueDepth * most_samples_;
-  DDP_RETURN_IF_ERROR(gpu_.Allocate(inputs_, rows * data_.sample_bytes()));
-  DDP_RETURN_IF_ERROR(gpu_.Allocate(labels_, rows * kLabelBytes));
-  DDP_CUDA(cudaHostAlloc(Into(pinned_inputs_), rows * data_.sample_bytes(), cudaHostAllocDefault));
-  DDP_CUDA(cudaHostAlloc(Into(pinned_labels_), rows * kLabelBytes, cudaHostAllocDefault));
-  DDP_CUDA(cudaStreamCreateWithFlags(Into(copy_stream_), cudaStreamNonBlocking));
-  return CreateEvent(copied_);
-}
-
-SampleSource CudaFeed::source() const {
-  return {inputs_.get(),
-          static_cast<const int32_t*>(labels_.get()),
-          static_cast<const int64_t*>(rows_.get()),
-          static_cast<const float*>(mean_.get()),
-          static_cast<const float*>(deviation_.get()),
-          static_cast<int32_t>(data_.mean.size()),
-          data_.is_bytes};
+std::vector<SampleSource> CudaFeed::Sources() const {
+  std::vector<SampleSource> sources;
+  for (size_t i = 0; i < columns_.size(); ++i) {
+    const Column& column = table_.columns[i];
+    sources.push_back({columns_[i].data.get(), static_cast<const int64_t*>(rows_.get()),
+                       static_cast<const float*>(columns_[i].mean.get()),
+                       static_cast<const float*>(columns_[i].deviation.get()),
+                       static_cast<int32_t>(column.mean.size()), column.is_bytes, column.full_scale,
+                       static_cast<int32_t>(column.size)});
+  }
+  return sources;
 }
 
 // The launch that last used this slot has been collected, so its buffers are free.
-absl::Status CudaFeed::Select(std::span<const int64_t> samples) const {
-  if (samples.empty()) return absl::OkStatus();
-  const int64_t first_row = gpu_.next_slot() * most_samples_;
+absl::Status CudaFeed::Select(std::span<const int64_t> selected) const {
+  if (selected.empty()) return absl::OkStatus();
+  const int64_t first_row = gpu_.next_slot() * most_rows_;
   int64_t* rows = static_cast<int64_t*>(pinned_rows_.get()) + first_row;
   if (copy_stream_ == nullptr) {
-    std::copy(samples.begin(), samples.end(), rows);
+    std::copy(selected.begin(), selected.end(), rows);
   } else {
-    std::iota(rows, rows + samples.size(), first_row);
-    DDP_RETURN_IF_ERROR(Stage(samples, first_row));
+    std::iota(rows, rows + selected.size(), first_row);
+    DDP_RETURN_IF_ERROR(Stage(selected, first_row));
   }
-  DDP_CUDA(cudaMemcpyAsync(rows_.get(), rows, samples.size_bytes(), cudaMemcpyHostToDevice,
+  DDP_CUDA(cudaMemcpyAsync(rows_.get(), rows, selected.size_bytes(), cudaMemcpyHostToDevice,
                            gpu_.main_stream()));
   return absl::OkStatus();
 }
 
-absl::Status CudaFeed::Stage(std::span<const int64_t> samples, int64_t first_row) const {
-  const auto stage = [&](const void* all, void* pinned, void* device, int64_t size) {
-    std::byte* start = Bytes(pinned) + first_row * size;
-    for (int64_t i = 0; i < std::ssize(samples); ++i) {
-      std::memcpy(start + i * size, static_cast<const std::byte*>(all) + samples[i] * size, size);
-    }
-    return ToStatus(cudaMemcpyAsync(Bytes(device) + first_row * size, start, samples.size() * size,
-                                    cudaMemcpyHostToDevice, copy_stream_.get()),
-                    "cudaMemcpyAsync");
-  };
-  DDP_RETURN_IF_ERROR(
-      stage(data_.inputs.as<void>(), pinned_inputs_.get(), inputs_.get(), data_.sample_bytes()));
-  DDP_RETURN_IF_ERROR(stage(data_.labels.data(), pinned_labels_.get(), labels_.get(), kLabelBytes));
+absl::Status CudaFeed::Stage(std::span<const int64_t> selected, int64_t first_row) const {
+  for (size_t index = 0; index < columns_.size(); ++index) {
+    const Column& column = table_.columns[index];
+    const int64_t size = column.row_bytes();
+    std::byte* start = Bytes(columns_[index].pinned.get()) + first_row * size;
+    for (int64_t i = 0; i < std::ssize(selected); ++i)
+      std::memcpy(start + i * size, column.data + selected[i] * size, size);
+    DDP_CUDA(cudaMemcpyAsync(Bytes(columns_[index].data.get()) + first_row * size, start,
+                             selected.size() * size, cudaMemcpyHostToDevice, copy_stream_.get()));
+  }
   DDP_CUDA(cudaEventRecord(copied_.get(), copy_stream_.get()));
   DDP_CUDA(cudaStreamWaitEvent(gpu_.main_stream(), copied_.get(), 0));
   return absl::OkStatus();

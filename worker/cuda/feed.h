@@ -7,35 +7,38 @@
 
 namespace ddp::cuda {
 
-// A data set that fits stays on the GPU, and a launch sends only row numbers. A larger one is
-// gathered into pinned buffers, and copied on a stream of its own while the previous step runs.
+// A table that fits and does not change stays on the GPU, and a launch sends only row numbers.
+// Another is gathered into pinned buffers, and copied on a stream of its own while the previous
+// step runs.
 class CudaFeed : public Feed {
  public:
-  static absl::StatusOr<std::unique_ptr<CudaFeed>> Open(Gpu& gpu, const Dataset& data,
-                                                        int64_t most_samples, int64_t free_bytes);
+  static absl::StatusOr<std::unique_ptr<CudaFeed>> Open(Gpu& gpu, const Table& table,
+                                                        int64_t most_rows, int64_t free_bytes);
 
-  CudaFeed(Gpu& gpu, const Dataset& data, int64_t most_samples)
-      : gpu_(gpu), data_(data), most_samples_(most_samples) {}
+  CudaFeed(Gpu& gpu, const Table& table, int64_t most_rows)
+      : gpu_(gpu), table_(table), most_rows_(most_rows) {}
 
-  // The same for every launch, as a graph's arguments must be.
-  SampleSource source() const;
+  // One for each column. They are the same for every launch, as a graph's arguments must be.
+  std::vector<SampleSource> Sources() const;
 
-  // Makes `samples` the source's rows for the GPU's next launch.
-  absl::Status Select(std::span<const int64_t> samples) const;
+  // Makes these the sources' rows for the GPU's next launch.
+  absl::Status Select(std::span<const int64_t> selected) const;
 
  private:
-  template <typename T>
-  absl::Status Upload(DeviceMemory& to, std::span<T> values);
-  absl::Status OpenStaging();
-  absl::Status Stage(std::span<const int64_t> samples, int64_t first_row) const;
+  struct ColumnMemory {
+    DeviceMemory data, mean, deviation;
+    PinnedMemory pinned;  // Only if it is staged.
+  };
+
+  absl::Status Stage(std::span<const int64_t> selected, int64_t first_row) const;
 
   Gpu& gpu_;
-  const Dataset& data_;
-  int64_t most_samples_;
-  DeviceMemory inputs_, labels_, rows_, mean_, deviation_;
+  const Table& table_;
+  int64_t most_rows_;
+  std::vector<ColumnMemory> columns_;
+  DeviceMemory rows_;
   PinnedMemory pinned_rows_;
-  // Only if the data does not fit.
-  PinnedMemory pinned_inputs_, pinned_labels_;
+  // Only if it is staged.
   Stream copy_stream_;
   Event copied_;
 };

@@ -1,6 +1,7 @@
 #include "worker/cuda/gpu.h"
 
 #include <atomic>
+#include <bit>
 
 namespace ddp::cuda {
 
@@ -14,6 +15,7 @@ absl::StatusOr<std::unique_ptr<Gpu>> Gpu::Open(int index) {
   gpu->pinned().aborted = 0;
   DDP_RETURN_IF_ERROR(gpu->Allocate(gpu->outcome_, sizeof(Outcome)));
   DDP_RETURN_IF_ERROR(gpu->Allocate(gpu->clocks_, kClocks * sizeof(uint64_t)));
+  DDP_RETURN_IF_ERROR(gpu->Allocate(gpu->step_, sizeof(StepValues)));
   for (Event& event : gpu->finished_) DDP_RETURN_IF_ERROR(CreateEvent(event));
   return gpu;
 }
@@ -39,6 +41,12 @@ absl::Status Gpu::Allocate(DeviceMemory& memory, int64_t bytes) {
   DDP_CUDA(cudaMalloc(Into(memory), bytes));
   DDP_CUDA(cudaMemsetAsync(memory.get(), 0, bytes, main_stream()));
   return AwaitIdle();
+}
+
+absl::Status Gpu::Upload(DeviceMemory& memory, std::span<const std::byte> bytes) {
+  if (bytes.empty()) return absl::OkStatus();
+  DDP_RETURN_IF_ERROR(Allocate(memory, std::ssize(bytes)));
+  return Copy(memory.get(), bytes.data(), std::ssize(bytes));
 }
 
 absl::Status Gpu::Copy(void* to, const void* from, int64_t bytes) {
@@ -71,8 +79,11 @@ Conclude Gpu::Conclusion(Address totals) const {
           static_cast<Outcome*>(outcome_.get()), Clock(0), kClocks};
 }
 
-absl::Status Gpu::Launch(const Routine& routine) {
+absl::Status Gpu::Launch(const Routine& routine, const StepValues& values) {
   DDP_RETURN_IF_ERROR(nccl_failure_);
+  StepValues& staged = pinned().steps[next_slot()] = values;
+  DDP_CUDA(
+      cudaMemcpyAsync(step_.get(), &staged, sizeof staged, cudaMemcpyHostToDevice, main_stream()));
   DDP_CUDA(cudaGraphLaunch(graphs_.at(&routine).get(), main_stream()));
   DDP_CUDA(cudaMemcpyAsync(&pinned().outcomes[next_slot()], outcome_.get(), sizeof(Outcome),
                            cudaMemcpyDeviceToHost, main_stream()));
@@ -88,7 +99,7 @@ absl::StatusOr<Totals> Gpu::Collect() {
   if (outcome.whole == 0) return nccl_failure_;
   times_.compute += outcome.compute_seconds;
   times_.wait += outcome.wait_seconds;
-  return Totals{outcome.loss, outcome.correct};
+  return std::bit_cast<Totals>(outcome.totals);
 }
 
 absl::Status Gpu::AwaitIdle() {

@@ -37,6 +37,7 @@ class Gpu {
 
   // Zeroed.
   absl::Status Allocate(DeviceMemory& memory, int64_t bytes);
+  absl::Status Upload(DeviceMemory& memory, std::span<const std::byte> bytes);
   // In either direction, after all earlier launches. Returns when the copy is complete.
   absl::Status Copy(void* to, const void* from, int64_t bytes);
 
@@ -52,7 +53,9 @@ class Gpu {
   Conclude Conclusion(Address totals) const;
   // Which of the kQueueDepth copies the next launch uses.
   int next_slot() const { return static_cast<int>(launched_ % kQueueDepth); }
-  absl::Status Launch(const Routine& routine);
+  absl::Status Launch(const Routine& routine, const StepValues& values);
+  // Where the running launch finds its values.
+  const StepValues* step() const { return static_cast<const StepValues*>(step_.get()); }
   absl::StatusOr<Totals> Collect();
 
   absl::Status AwaitIdle();
@@ -69,6 +72,7 @@ class Gpu {
   struct Pinned {
     volatile int32_t aborted;
     Outcome outcomes[kQueueDepth];
+    StepValues steps[kQueueDepth];
   };
 
   Pinned& pinned() const { return *static_cast<Pinned*>(pinned_.get()); }
@@ -80,6 +84,7 @@ class Gpu {
   DeviceMemory memory_;
   DeviceMemory outcome_;
   DeviceMemory clocks_;
+  DeviceMemory step_;
   DeviceTimes times_;
   PinnedMemory pinned_;
   void* pinned_on_device_ = nullptr;

@@ -4,8 +4,11 @@
 
 #include <cuda_runtime_api.h>
 
-// The hand-written kernels, one struct of arguments each. All pointers are device memory, tensors
-// are [sample][channel][position], and no kernel uses atomics: a sum's order depends on sizes only.
+#include "worker/device/update_rule.h"
+#include "worker/graph/formula.h"
+
+// The hand-written kernels, one struct of arguments each. All pointers are device memory, and no
+// kernel uses atomics: a sum's order depends on sizes only. worker/graph/graph.h says what they do.
 
 namespace ddp::cuda {
 
@@ -15,22 +18,22 @@ using Bfloat16 = uint16_t;
 #pragma GCC diagnostic push
 #pragma GCC diagnostic error "-Wpadded"
 
-// Where a launch's samples are: sample i is row rows[i] of `inputs` and `labels`.
+// One field of a launch's samples: sample i is row rows[i] of `data`.
 struct SampleSource {
-  const void* inputs;
-  const int32_t* labels;
+  const void* data;
   const int64_t* rows;
   const float* mean;
   const float* deviation;
   int32_t channels;
   int32_t is_bytes;
+  float full_scale;
+  int32_t size;
 };
 
 struct LoadSamples {
   SampleSource source;
   float* x;
-  int32_t count;
-  int32_t sample_size;
+  int64_t count;
 };
 
 struct Narrow {
@@ -59,6 +62,131 @@ struct SumChannels {
   int32_t area;
 };
 
+struct View {
+  int32_t shape[8];
+  int32_t strides[8];
+  int32_t rank;
+  int32_t offset;
+};
+
+// A step of a formula, on registers. `word` is the third operand, the tag or the constant's bits.
+struct Instruction {
+  Fn fn;
+  uint8_t out, a, b;
+  uint32_t word;
+};
+
+struct MapElements {
+  const float* inputs[kMostFormulaInputs];
+  float* outputs[kMostFormulaInputs];  // Null after the last.
+  const StepValues* step;
+  int64_t count;
+  View views[kMostFormulaInputs];
+  Instruction code[kMostFormulaSteps];
+  uint8_t results[kMostFormulaInputs];
+  int32_t length;
+  uint32_t piece;
+};
+
+struct PlacePart {
+  const float* from;
+  float* to;
+  View source, target;
+  int32_t count;
+  int32_t adds;
+};
+
+// [outer][length][inner] to [outer][slices][inner]. Slices give a long sum enough blocks.
+struct SumSlices {
+  const float* in;
+  float* out;
+  int32_t outer, length, inner, slices;
+};
+
+// Output j has the taps from starts[j] to starts[j + 1], each a source and a weight.
+struct ResampleAxis {
+  const float* x;
+  const float* starts;
+  const float* taps;
+  float* y;
+  int32_t count, in_length, out_length, inner;
+};
+
+struct Picks {
+  const float* indices;
+  int32_t strides[3];
+  int32_t picks, length, inner;
+};
+
+struct GatherPicks {
+  Picks picks;
+  const float* table;
+  float* y;
+  int64_t count;
+};
+
+// Adds to zeros. Each column of the table has kScatterShares threads, which divide its rows.
+inline constexpr int kScatterShares = 16;
+struct ScatterPicks {
+  Picks picks;
+  const float* dy;
+  float* dtable;
+  int64_t count;  // Of threads.
+};
+
+// The forward pass, unless `dy` is set: then `x` is its result.
+struct SoftmaxRows {
+  const float* x;
+  const float* dy;
+  float* out;
+  int64_t rows;
+  int32_t length;
+  int32_t logarithm;
+};
+
+// What the kernels of a LayerNorm or a BatchNorm share. `dy` is null in the forward pass.
+struct Norm {
+  const float* x;
+  const float* dy;
+  const float* scale;
+  const float* bias;
+  float* moments;
+  float* out;  // y or dx.
+  int32_t rows, columns;
+  int32_t by_rows;  // LayerNorm.
+  int32_t centered, relu;
+  float epsilon, ceiling;
+  int32_t slices;
+};
+
+struct LayerNormRows {
+  Norm norm;
+};
+
+// For each slice of the rows, two sums of each column, as [slice][2][column]: x and its square,
+// measured from the first row; or dy and dy times the normalized x.
+struct SumNormColumns {
+  Norm norm;
+  float* sums;
+};
+
+struct BatchNormMoments {
+  Norm norm;
+  const float* sums;
+  const float* running_mean;
+  const float* running_variance;
+  float* mean_change;
+  float* variance_change;
+  int32_t count;
+  float pull;  // The momentum times the samples.
+};
+
+struct BatchNormElements {
+  Norm norm;
+  const float* sums;
+  int64_t count;
+};
+
 struct PoolAxis {
   int32_t in, out, kernel, stride, dilation, pad;
 };
@@ -69,7 +197,8 @@ struct MaxPool {
   float* y;
   int32_t* choice;
   PoolAxis rows, columns;
-  int32_t count;  // Of outputs.
+  int64_t count;  // Of outputs.
+  int32_t inner;  // The channels if they come last, otherwise 1.
   int32_t relu;
 };
 
@@ -78,14 +207,8 @@ struct MaxPoolGradient {
   const int32_t* choice;
   float* dx;
   PoolAxis rows, columns;
-  int64_t count;  // Of inputs.
-};
-
-struct ReluGradient {
-  const float* dy;
-  const float* y;
-  float* dx;
-  int64_t count;
+  int32_t count;  // Of inputs.
+  int32_t inner;
 };
 
 struct Add {
@@ -95,20 +218,21 @@ struct Add {
   int64_t count;
 };
 
-// Writes each sample's loss and whether it was right, as scores[sample][2].
-struct CrossEntropy {
-  SampleSource source;
+// Writes each row's own Totals.
+struct CrossEntropyRows {
   const float* logits;
-  float* scores;
+  const float* labels;
+  const float* class_weights;  // May be null.
+  float* totals;
   float* gradient;  // May be null.
-  int32_t samples;
-  int32_t classes;
+  int64_t rows;
+  int32_t classes, top_k;
+  float label_smoothing, ignore_index;
 };
 
 // What the host learns of a launch.
 struct Outcome {
-  float loss;
-  float correct;
+  float totals[5];
   float compute_seconds;
   float wait_seconds;
   int32_t whole;  // 0 if a collective was aborted, which leaves garbage in the sums.
@@ -128,17 +252,22 @@ struct Conclude {
   int64_t clock_count;
 };
 
-struct Sgd {
+// A block a chunk.
+struct SquareChunks {
   const Outcome* outcome;
+  const UpdateChunk* chunks;
   const float* sums;
+  float* squares;
+  int64_t chunk_count;
+};
+
+struct UpdateChunks {
+  SquareChunks gradient;  // Its squares have been summed into the first, if the rule clips.
+  const StepValues* step;
   float* weights;
-  float* velocity;
-  int32_t count;
-  int32_t nesterov;
-  float samples;
-  float learning_rate;
-  float momentum;
-  float weight_decay;
+  float* first_moment;
+  float* second_moment;
+  UpdateRule rule;
 };
 
 #pragma GCC diagnostic pop

@@ -33,15 +33,25 @@ absl::Status Matmul::Describe(const MatmulProblem& problem) {
   // The heuristic reads only the alignment of this pointer. Run sets the real one.
   if (problem.bias) DDP_RETURN_IF_ERROR(Set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, uintptr_t{256}));
 
-  const auto lay_out = [](Layout& layout, cudaDataType type, int64_t rows, int64_t columns,
-                          bool transposed) {
+  const auto lay_out = [&](Layout& layout, cudaDataType type, int64_t rows, int64_t columns,
+                           bool transposed) -> absl::Status {
     if (transposed) std::swap(rows, columns);
-    return cublasLtMatrixLayoutCreate(Into(layout), type, rows, columns, rows);
+    DDP_CUDA(cublasLtMatrixLayoutCreate(Into(layout), type, rows, columns, rows));
+    if (problem.batch == 1) return absl::OkStatus();
+    const auto count = static_cast<int32_t>(problem.batch);
+    const int64_t stride = rows * columns;
+    DDP_CUDA(cublasLtMatrixLayoutSetAttribute(layout.get(), CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+                                              &count, sizeof count));
+    DDP_CUDA(cublasLtMatrixLayoutSetAttribute(
+        layout.get(), CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &stride, sizeof stride));
+    return absl::OkStatus();
   };
   const cudaDataType operands = problem.precision == Precision::kBf16 ? CUDA_R_16BF : CUDA_R_32F;
-  DDP_CUDA(lay_out(parts_->a, operands, problem.columns, problem.depth, problem.right_transposed));
-  DDP_CUDA(lay_out(parts_->b, operands, problem.depth, problem.rows, problem.left_transposed));
-  DDP_CUDA(lay_out(parts_->d, CUDA_R_32F, problem.columns, problem.rows, false));
+  DDP_RETURN_IF_ERROR(
+      lay_out(parts_->a, operands, problem.columns, problem.depth, problem.right_transposed));
+  DDP_RETURN_IF_ERROR(
+      lay_out(parts_->b, operands, problem.depth, problem.rows, problem.left_transposed));
+  DDP_RETURN_IF_ERROR(lay_out(parts_->d, CUDA_R_32F, problem.columns, problem.rows, false));
   return absl::OkStatus();
 }
 

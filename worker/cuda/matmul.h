@@ -17,6 +17,7 @@ struct MatmulProblem {
   Precision precision = Precision::kFp32;  // With kBf16, `left` and `right` are bfloat16.
   bool bias = false;                       // One a column.
   bool relu = false;
+  int64_t batch = 1;  // Products whose matrices follow each other without gaps.
 };
 
 class Matmul {

@@ -6,7 +6,7 @@ namespace ddp::cuda {
 
 ValueId CudaProgram::AddScratch(size_t node, int64_t bytes) {
   if (bytes == 0) return kNoValue;
-  const ValueId id = graph_.AddValue({.size = DivideUp(bytes, sizeof(float)), .per_sample = false});
+  const ValueId id = graph_.AddValue({DivideUp(bytes, sizeof(float))});
   scratch_nodes_.emplace_back(id, node);
   return id;
 }
@@ -15,7 +15,7 @@ void CudaProgram::PlanWorkspace() {
   std::vector<Lifetime> lifetimes(graph_.values.size());
   const auto use = [&](ValueId id, int64_t node) {
     if (id == kNoValue || graph_.values[id].storage != Storage::kWorkspace) return;
-    lifetimes[id].floats = graph_.Floats(id);
+    lifetimes[id].floats = graph_.values[id].size;
     lifetimes[id].Include({node, node + 1});
   };
   for (int64_t node = 0; node < std::ssize(graph_.nodes); ++node) {
@@ -29,11 +29,12 @@ void CudaProgram::PlanWorkspace() {
   workspace_floats_ = plan.floats;
 }
 
-absl::Status CudaProgram::Enqueue(const RunProgram& command, float* memory, SampleSource source,
+absl::Status CudaProgram::Enqueue(const RunProgram& command, const Surroundings& surroundings,
                                   Lane lane) const {
-  source.rows += command.first_sample;
-  const Frame frame = {lane, source, memory, command, graph_.values};
-  for (int64_t node = command.nodes.first; node < command.nodes.end; ++node) {
+  const Frame frame = {lane, surroundings, static_cast<float*>(constants_.get()), command,
+                       graph_.values};
+  const Range nodes = graph_.NodesFor(command.part);
+  for (int64_t node = nodes.first; node < nodes.end; ++node) {
     for (const Call& call : calls_[node]) DDP_RETURN_IF_ERROR(call(frame));
   }
   return absl::OkStatus();

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "worker/cuda/errors.h"
+#include "worker/cuda/handles.h"
 #include "worker/cuda/kernels.h"
 #include "worker/device/device.h"
 
@@ -15,18 +16,29 @@ struct Lane {
   cudnnHandle_t cudnn = nullptr;
 };
 
+// What is the same for all of a launch's micro-batches.
+struct Surroundings {
+  float* memory;  // What addresses count from.
+  const StepValues* step;
+  std::vector<SampleSource> fields;
+};
+
 // One node's view of one micro-batch.
 struct Frame {
   // Null for kNoValue.
   template <typename T = float>
   T* at(ValueId id) const {
     if (id == kNoValue) return nullptr;
-    return reinterpret_cast<T*>(memory + command.Base(values[id].storage) + values[id].offset);
+    const Value& value = values[id];
+    return reinterpret_cast<T*>((value.storage == Storage::kConstants
+                                     ? constants
+                                     : surroundings.memory + command.Base(value.storage)) +
+                                value.offset);
   }
 
   Lane lane;
-  SampleSource source;
-  float* memory;
+  const Surroundings& surroundings;
+  float* constants;
   const RunProgram& command;
   const std::vector<Value>& values;
 };
@@ -43,12 +55,14 @@ class CudaProgram : public Program {
   // To build it, add each node's scratch and calls, and then plan its memory.
   ValueId AddScratch(size_t node, int64_t bytes);
   void AddCall(size_t node, Call call) { calls_[node].push_back(std::move(call)); }
+  ValueId AddConstants(const std::vector<float>& numbers) { return graph_.AddConstants(numbers); }
   void PlanWorkspace();
+  // Last, the graph's constants go here.
+  DeviceMemory& constants() { return constants_; }
 
   int64_t workspace_floats() const override { return workspace_floats_; }
 
-  // `memory` is what the command's addresses count from; `source` is the whole launch's.
-  absl::Status Enqueue(const RunProgram& command, float* memory, SampleSource source,
+  absl::Status Enqueue(const RunProgram& command, const Surroundings& surroundings,
                        Lane lane) const;
 
  private:
@@ -56,6 +70,7 @@ class CudaProgram : public Program {
   std::vector<std::vector<Call>> calls_;
   std::vector<std::pair<ValueId, int64_t>> scratch_nodes_;
   int64_t workspace_floats_ = 0;
+  DeviceMemory constants_;
 };
 
 }  // namespace ddp::cuda

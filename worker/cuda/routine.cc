@@ -6,17 +6,24 @@
 namespace ddp::cuda {
 namespace {
 
+struct UpdateMemory {
+  DeviceMemory chunks;
+  DeviceMemory squares;
+};
+
 class CudaRoutine : public Routine {
  public:
   CudaRoutine(Gpu& gpu, const CudaFeed& feed) : gpu_(gpu), feed_(feed) {}
   ~CudaRoutine() override { gpu_.graphs().erase(this); }
 
-  absl::Status Launch(std::span<const int64_t> samples) override {
+  absl::Status Launch(std::span<const int64_t> rows, const StepValues& values) override {
     const Stopwatch watch;
-    DDP_RETURN_IF_ERROR(feed_.Select(samples));
+    DDP_RETURN_IF_ERROR(feed_.Select(rows));
     gpu_.times().load += watch.Seconds();
-    return gpu_.Launch(*this);
+    return gpu_.Launch(*this, values);
   }
+
+  UpdateMemory update_memory;
 
  private:
   Gpu& gpu_;
@@ -26,8 +33,13 @@ class CudaRoutine : public Routine {
 // Puts a script's commands on their streams, for real or into a capture.
 class Issuer {
  public:
-  Issuer(Gpu& gpu, const Script& script)
-      : gpu_(gpu), script_(script), source_(static_cast<const CudaFeed*>(script.feed)->source()) {}
+  Issuer(Gpu& gpu, const Script& script, UpdateMemory& memory)
+      : gpu_(gpu),
+        script_(script),
+        update_(std::get_if<Update>(&script.commands.back().work)),
+        update_memory_(memory),
+        surroundings_{gpu.memory(), gpu.step(),
+                      static_cast<const CudaFeed*>(script.feed)->Sources()} {}
 
   // Creates all that Issue needs, since a capture allows no allocation.
   absl::Status Prepare() {
@@ -37,6 +49,12 @@ class Issuer {
       DDP_ASSIGN_OR_RETURN(lanes_[command.stream], gpu_.LaneAt(command.stream));
       for (const int earlier : command.after) DDP_RETURN_IF_ERROR(CreateEvent(finished_[earlier]));
     }
+    if (update_ != nullptr) {
+      const std::vector<UpdateChunk>& chunks = *update_->chunks;
+      DDP_RETURN_IF_ERROR(gpu_.Upload(update_memory_.chunks, std::as_bytes(std::span(chunks))));
+      DDP_RETURN_IF_ERROR(
+          gpu_.Allocate(update_memory_.squares, (std::ssize(chunks) + 1) * int64_t{sizeof(float)}));
+    }
     return CreateEvent(handover_);
   }
 
@@ -44,7 +62,7 @@ class Issuer {
     cudaStream_t main = gpu_.main_stream();
     DDP_CUDA(Launch(Stamp{gpu_.Clock(0)}, main));
     for (const auto& [index, lane] : lanes_) DDP_RETURN_IF_ERROR(Order(main, lane.stream));
-    const SgdUpdate* sgd = nullptr;
+
     for (int index = 0; index < std::ssize(script_.commands); ++index) {
       const Command& command = script_.commands[index];
       const Lane lane = lanes_[command.stream];
@@ -55,21 +73,32 @@ class Issuer {
       if (finished_.contains(index)) DDP_CUDA(cudaEventRecord(finished_[index].get(), lane.stream));
       if (last_run_[command.stream] == &command)
         DDP_CUDA(Launch(Stamp{gpu_.Clock(1 + command.stream)}, lane.stream));
-      if (update) sgd = std::get_if<SgdUpdate>(&command.work);
     }
     for (const auto& [index, lane] : lanes_) DDP_RETURN_IF_ERROR(Order(lane.stream, main));
     const Conclude conclusion = gpu_.Conclusion(script_.totals);
     DDP_CUDA(Launch(conclusion, main));
-    if (sgd == nullptr) return absl::OkStatus();
-    const SgdOptions& options = sgd->options;
-    DDP_CUDA(Launch(Sgd{conclusion.outcome, At(sgd->sums), At(sgd->weights), At(sgd->velocity),
-                        static_cast<int32_t>(sgd->count), options.nesterov, sgd->samples,
-                        options.learning_rate, options.momentum, options.weight_decay},
-                    main));
-    return absl::OkStatus();
+    return update && update_ != nullptr ? IssueUpdate(conclusion.outcome, main) : absl::OkStatus();
   }
 
  private:
+  absl::Status IssueUpdate(const Outcome* outcome, cudaStream_t stream) const {
+    auto* total = static_cast<float*>(update_memory_.squares.get());
+    SquareChunks gradient = {outcome, static_cast<const UpdateChunk*>(update_memory_.chunks.get()),
+                             At(update_->sums), total + 1, std::ssize(*update_->chunks)};
+    if (update_->rule.largest_norm > 0) {
+      DDP_CUDA(Launch(gradient, stream));
+      DDP_CUDA(
+          Launch(SumSlices{total + 1, total, 1, static_cast<int32_t>(gradient.chunk_count), 1, 1},
+                 stream));
+    }
+    gradient.squares = total;
+    DDP_CUDA(
+        Launch(UpdateChunks{gradient, gpu_.step(), At(update_->weights), At(update_->first_moment),
+                            At(update_->second_moment), update_->rule},
+               stream));
+    return absl::OkStatus();
+  }
+
   float* At(Address address) const { return gpu_.memory() + address; }
 
   absl::Status Order(cudaStream_t first, cudaStream_t second) {
@@ -80,14 +109,14 @@ class Issuer {
   }
 
   absl::Status Do(const RunProgram& run, Lane lane) {
-    return static_cast<const CudaProgram*>(run.program)->Enqueue(run, gpu_.memory(), source_, lane);
+    return static_cast<const CudaProgram*>(run.program)->Enqueue(run, surroundings_, lane);
   }
   absl::Status Do(const AddVectors& add, Lane lane) {
     DDP_CUDA(Launch(Add{At(add.left), At(add.right), At(add.out), add.count}, lane.stream));
     return absl::OkStatus();
   }
   // It is a script's last command, and Issue puts it after the conclusion.
-  static absl::Status Do(const SgdUpdate& /*update*/, Lane /*lane*/) { return absl::OkStatus(); }
+  static absl::Status Do(const Update& /*update*/, Lane /*lane*/) { return absl::OkStatus(); }
 
   template <typename Collective>
   absl::Status Do(const Collective& collective, Lane lane) {
@@ -97,7 +126,9 @@ class Issuer {
 
   Gpu& gpu_;
   const Script& script_;
-  SampleSource source_;
+  const Update* update_;
+  UpdateMemory& update_memory_;
+  Surroundings surroundings_;
   std::map<int, Lane> lanes_;
   std::map<int, Event> finished_;
   std::map<int, const Command*> last_run_;
@@ -107,7 +138,8 @@ class Issuer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Routine>> RecordRoutine(Gpu& gpu, const Script& script) {
-  Issuer issuer(gpu, script);
+  auto routine = std::make_unique<CudaRoutine>(gpu, *static_cast<const CudaFeed*>(script.feed));
+  Issuer issuer(gpu, script, routine->update_memory);
   DDP_RETURN_IF_ERROR(issuer.Prepare());
   // The libraries load kernels and connect to peers on first use, which a capture forbids.
   DDP_RETURN_IF_ERROR(issuer.Issue(/*update=*/false));
@@ -121,7 +153,6 @@ absl::StatusOr<std::unique_ptr<Routine>> RecordRoutine(Gpu& gpu, const Script& s
   DDP_RETURN_IF_ERROR(issued);
   DDP_RETURN_IF_ERROR(ToStatus(captured, "cudaStreamEndCapture"));
 
-  auto routine = std::make_unique<CudaRoutine>(gpu, *static_cast<const CudaFeed*>(script.feed));
   DDP_CUDA(cudaGraphInstantiate(Into(gpu.graphs()[routine.get()]), graph.get(), 0));
   return routine;
 }

@@ -2,91 +2,133 @@
 
 #include <cmath>
 
+#include "common/sampler.h"
 #include "common/text.h"
-#include "ddp/v1/job_spec.pb.h"
-#include "worker/data/idx.h"
+#include "worker/data/image_folder.h"
 
 namespace ddp {
 namespace {
 
-constexpr float kLargestLabel = 1 << 24;
-
-bool IsOneNumberASample(const IdxArray& array) { return Volume(array.shape) == array.shape[0]; }
-
-template <typename Values>
-absl::StatusOr<std::vector<float>> PerChannel(const Values& given, absl::string_view key,
-                                              float fallback, int64_t channels) {
-  if (given.size() <= 1) {
-    return std::vector<float>(channels, given.empty() ? fallback : static_cast<float>(given[0]));
+void Deliver(const std::vector<float>& values, const Column& column, std::byte* row) {
+  if (column.is_bytes) {
+    std::copy(values.begin(), values.end(), reinterpret_cast<uint8_t*>(row));
+  } else {
+    std::copy(values.begin(), values.end(), reinterpret_cast<float*>(row));
   }
-  if (given.size() != channels) {
-    return BadInput(key, " has ", given.size(), " values, but the model's input has ",
-                    Count(channels, "channel"), ". Give one value, or one a channel.");
+}
+
+// Pillow's weights, in 16 bits.
+void TurnGrey(Image& image) {
+  for (size_t at = 0; at < image.pixels.size(); at += 3) {
+    const uint8_t* rgb = &image.pixels[at];
+    image.pixels[at] =
+        static_cast<uint8_t>((rgb[0] * 19595 + rgb[1] * 38470 + rgb[2] * 7471 + 0x8000) >> 16);
   }
-  return std::vector<float>(given.begin(), given.end());
 }
 
 }  // namespace
 
-absl::StatusOr<Dataset> Dataset::Load(const v1::DataFiles& files, const std::string& key) {
-  DDP_ASSIGN_OR_RETURN(IdxArray inputs, Within(key + ".inputs", ReadIdx(files.inputs())));
-  DDP_ASSIGN_OR_RETURN(const IdxArray labels, Within(key + ".labels", ReadIdx(files.labels())));
-  Dataset data;
-  data.inputs_name = absl::StrCat(key, ".inputs: ", files.inputs());
-  data.labels_name = absl::StrCat(key, ".labels: ", files.labels());
-
-  if (!IsOneNumberASample(labels)) {
-    return BadInput(data.labels_name, " has the shape ", FormatShape(labels.shape),
-                    ", not one label a sample. ",
-                    IsOneNumberASample(inputs) ? "Inputs and labels look swapped: exchange them."
-                                               : "Give the file of labels.");
-  }
-  if (inputs.shape.size() == 1) {
-    return BadInput(data.inputs_name, " holds one number a sample, as labels do. ",
-                    "Give the file of samples.");
-  }
-  if (inputs.shape[0] != labels.shape[0]) {
-    return BadInput(key, ": ", files.inputs(), " has ", Count(inputs.shape[0], "sample"), ", but ",
-                    files.labels(), " has ", Count(labels.shape[0], "label"),
-                    ". Give files that belong together.");
-  }
-
-  data.sample_shape.assign(inputs.shape.begin() + 1, inputs.shape.end());
-  data.is_bytes = inputs.is_bytes;
-  data.inputs = std::move(inputs.elements);
-  data.labels.resize(labels.shape[0]);
-  for (int64_t i = 0; i < data.size(); ++i) {
-    const float label = labels.At(i);
-    if (label != std::floor(label) || std::abs(label) >= kLargestLabel) {
-      return BadInput(data.labels_name, ": sample ", i, " has the label ", label,
-                      ". Labels must be class numbers, counted from 0.");
-    }
-    data.labels[i] = static_cast<int32_t>(label);
-  }
-  return data;
+std::string Dataset::NameOf(int64_t sample) const {
+  return source_.images ? source_.images->Path(RowOf(sample)) : absl::StrCat(RowOf(sample));
 }
 
-absl::Status Dataset::CheckLabels(int64_t classes) const {
-  for (int64_t i = 0; i < size(); ++i) {
-    if (labels[i] < 0 || labels[i] >= classes) {
-      return BadInput(labels_name, ": sample ", i, " has the label ", labels[i],
-                      ", but the model has ", Count(classes, "class"), ". Use labels from 0 to ",
-                      classes - 1, ", or widen the model's last layer.");
+template <typename Check>
+absl::Status Dataset::CheckValues(size_t field, const Check& check) const {
+  const Array& array = fields_[field].array;
+  if (array.shape.empty()) return absl::OkStatus();
+  std::vector<float> values(array.row_size());
+  for (int64_t row = 0; row < array.rows(); ++row) {
+    array.ReadRow(row, values.data());
+    for (const float value : values) {
+      if (const absl::Status status = check(value); !status.ok())
+        return BadInput(fields_[field].name, ": sample ", row, " has ", status.message());
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status Dataset::Normalize(const v1::Normalization& normalization, int64_t channels) {
-  if (normalization.mean_size() <= 1 && normalization.std_size() <= 1) channels = 1;
-  DDP_ASSIGN_OR_RETURN(mean, PerChannel(normalization.mean(), "data.normalize.mean", 0, channels));
-  DDP_ASSIGN_OR_RETURN(deviation,
-                       PerChannel(normalization.std(), "data.normalize.std", 1, channels));
-  return absl::OkStatus();
+absl::Status Dataset::CheckIndices(size_t field, int64_t end, std::optional<float> spare,
+                                   absl::string_view what, absl::string_view advice) const {
+  return CheckValues(field, [&](float value) {
+    const bool fits = value >= 0 && value < static_cast<float>(end) && value == std::floor(value);
+    return fits || value == spare ? absl::OkStatus()
+                                  : BadInput("the ", what, " ", value, ", but ", advice);
+  });
 }
 
-void Dataset::AddTo(Digest& digest) const {
-  digest.Add(FormatShape(sample_shape)).Add(inputs.bytes()).Add(std::as_bytes(std::span(labels)));
+absl::Status Dataset::CheckProbabilities(size_t field) const {
+  return CheckValues(field, [&](float value) {
+    return value >= 0 && value <= 1
+               ? absl::OkStatus()
+               : BadInput("the label ", value,
+                          ", but binary_cross_entropy needs labels from 0 to 1. Scale them.");
+  });
+}
+
+absl::StatusOr<Dataset> Dataset::HoldBack(double share) {
+  Dataset held = *this;
+  held.size_ = std::min<int64_t>(std::llround(share * static_cast<double>(size_)), size_ / 2);
+  const int64_t left = size_ - held.size_ - std::max<int64_t>(overlap_, 0);
+  if (held.size_ == 0 || left <= 0) {
+    return BadInput("data.validation_split: ", share, " of ", Count(size_, "sample"),
+                    " leaves one side without any. Change it, or give data.validation.");
+  }
+  if (overlap_ >= 0) {
+    held.first_row_ = size_ - held.size_;
+  } else {
+    stretches_ = held.stretches_ = held.size_;
+    held.is_held_back_ = true;
+  }
+  size_ = left;
+  return held;
+}
+
+int64_t Dataset::RowOf(int64_t sample) const {
+  if (stretches_ == 0) return first_row_ + sample;
+  // The first stretches are one longer than the rest, and each has lent one sample.
+  const int64_t kept = stored_rows_ / stretches_ - 1;
+  const int64_t longer = stored_rows_ % stretches_;
+  const int64_t index = is_held_back_                  ? sample
+                        : sample < longer * (kept + 1) ? sample / (kept + 1)
+                                                       : (sample - longer) / kept;
+  const Range stretch = EvenShare({0, stored_rows_}, stretches_, index);
+  const int64_t lent = stretch.first + static_cast<int64_t>(MixWords(0, index) % stretch.size());
+  if (is_held_back_) return lent;
+  return sample + index < lent ? sample + index : sample + index + 1;
+}
+
+bool Dataset::IsPlain() const {
+  return std::all_of(fields_.begin(), fields_.end(),
+                     [](const Field& field) { return field.planes == 0 && field.array.IsPlain(); });
+}
+
+absl::Status Dataset::Read(int64_t sample, std::optional<uint64_t> key,
+                           std::span<std::byte* const> rows) const {
+  const int64_t row = RowOf(sample);
+  const int64_t area = framing_.size().height * framing_.size().width;
+  std::vector<float> stored;
+  std::vector<float> framed;
+  for (size_t i = 0; i < fields_.size(); ++i) {
+    const Field& field = fields_[i];
+    framed.resize(field.planes * area);
+    if (i == 0 && source_.images) {
+      DDP_ASSIGN_OR_RETURN(Image image, Catching([&] { return source_.images->Read(row); }));
+      if (field.planes == 1) TurnGrey(image);
+      const Size size = {image.height, image.width};
+      for (int64_t c = 0; c < field.planes; ++c)
+        Cut<uint8_t>({&image.pixels[c], size, 3}, framing_.Choose(size, key), Blend::kBytes,
+                     &framed[c * area]);
+    } else {
+      stored.resize(field.array.row_size());
+      field.array.ReadRow(row, stored.data());
+      for (int64_t c = 0; c < field.planes; ++c) {
+        Cut<float>({&stored[c * field.picture.height * field.picture.width], field.picture},
+                   framing_.Choose(field.picture, key), field.blend, &framed[c * area]);
+      }
+    }
+    Deliver(field.planes > 0 ? framed : stored, field.column, rows[i]);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace ddp

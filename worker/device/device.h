@@ -6,7 +6,7 @@
 
 #include "common/status.h"
 #include "worker/collective/membership.h"
-#include "worker/data/dataset.h"
+#include "worker/data/table.h"
 #include "worker/device/script.h"
 #include "worker/graph/graph.h"
 
@@ -19,7 +19,7 @@ class Program {
   virtual int64_t workspace_floats() const = 0;
 };
 
-// A Dataset where a device can read it.
+// A Table where a device can read it.
 class Feed {
  public:
   virtual ~Feed() = default;
@@ -30,8 +30,8 @@ class Routine {
  public:
   virtual ~Routine() = default;
 
-  // Queues one run on these samples of the script's feed. Runs happen in launch order.
-  virtual absl::Status Launch(std::span<const int64_t> samples) = 0;
+  // Queues one run on these rows of the script's feed. Runs happen in launch order.
+  virtual absl::Status Launch(std::span<const int64_t> rows, const StepValues& values) = 0;
 };
 
 struct DeviceTraits {
@@ -73,9 +73,9 @@ class Device {
 
   virtual absl::StatusOr<std::unique_ptr<Program>> Compile(const Graph& graph) = 0;
 
-  // `data` must outlive the feed. A launch names at most `most_samples` of its samples.
-  virtual absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Dataset& data,
-                                                         int64_t most_samples) = 0;
+  // `table` must outlive the feed. A launch names at most `most_rows` of its rows, and has read
+  // them when it returns.
+  virtual absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Table& table, int64_t most_rows) = 0;
 
   // The most that Reserve could take now.
   virtual absl::StatusOr<int64_t> FreeBytes() = 0;

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <variant>
 #include <vector>
 
+#include "worker/device/update_rule.h"
 #include "worker/graph/graph.h"
 
 namespace ddp {
@@ -18,8 +20,9 @@ using Address = int64_t;
 // A stage of one micro-batch: the launch's samples from `first_sample` on.
 struct RunProgram {
   const Program* program = nullptr;
-  Range nodes;  // All of them, unless the device overlaps transfers.
+  Range part;  // Of the sums, which it completes. All, unless the device overlaps transfers.
   int64_t first_sample = 0;
+  uint32_t piece = 0;  // Its number in the whole batch, which keys its random numbers.
   Address weights = 0;
   Address sums = 0;
   Address workspace = 0;
@@ -56,25 +59,18 @@ struct AllReduce {
   bool contributes = true;  // Otherwise this rank's data counts as zeros.
 };
 
-struct SgdOptions {
-  float learning_rate = 0;
-  float momentum = 0;
-  float weight_decay = 0;
-  bool nesterov = false;
-};
-
-// torch.optim.SGD's update, for the gradient `sums` / `samples`.
-struct SgdUpdate {
+// The optimizer's step. It is a script's last command, and waits for all of its streams.
+struct Update {
   Address weights = 0;
-  Address velocity = 0;
+  Address first_moment = 0;  // SGD's velocity.
+  Address second_moment = 0;
   Address sums = 0;
-  int64_t count = 0;
-  float samples = 0;
-  SgdOptions options;
+  UpdateRule rule = {};
+  std::shared_ptr<const std::vector<UpdateChunk>> chunks;
 };
 
 struct Command {
-  using Work = std::variant<RunProgram, AddVectors, Exchange, AllReduce, SgdUpdate>;
+  using Work = std::variant<RunProgram, AddVectors, Exchange, AllReduce, Update>;
 
   // A stream runs its commands in order: it is a thread on a CPU, a CUDA stream on a GPU.
   int stream = 0;
@@ -87,7 +83,8 @@ struct Command {
 struct Script {
   const Feed* feed = nullptr;
   std::vector<Command> commands;
-  Address totals = 0;  // Where the whole batch's Totals end up.
+  Address sums = 0;    // Where the whole batch's sums end up,
+  Address totals = 0;  // and its Totals among them.
   Address end = 0;     // The memory that it needs.
 };
 

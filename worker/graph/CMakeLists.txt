@@ -1,5 +1,8 @@
 ddp_library(ddp_graph
-  SOURCES differentiate.cc fuse.cc graph.cc memory_plan.cc model.cc
-          onnx/importer.cc onnx/layers.cc onnx/shapes.cc onnx/tensors.cc
+  SOURCES along_axes.cc differentiate.cc formula.cc fuse.cc graph.cc layers.cc loss.cc
+          memory_plan.cc model.cc parameter.cc passes.cc strided.cc tensor.cc
+          onnx/elementwise.cc onnx/importer.cc onnx/indexing.cc onnx/normalization.cc
+          onnx/products.cc onnx/rebatch.cc onnx/reductions.cc onnx/resize.cc onnx/rewrite.cc
+          onnx/roles.cc onnx/shapes.cc onnx/tensors.cc onnx/windows.cc
   PUBLIC ddp_common
   PRIVATE onnx_protos)

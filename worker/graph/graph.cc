@@ -1,37 +1,42 @@
 #include "worker/graph/graph.h"
 
-#include <map>
+#include "worker/graph/memory_plan.h"
 
 namespace ddp {
 
-int64_t ForwardMultiplyAdds(const Graph& graph) {
-  int64_t count = 0;
-  for (const Node& node : graph.nodes) {
-    if (node.op == Op::kConv) count += node.window.weights() * node.window.out_area();
-    if (node.op == Op::kLinear) count += node.dense.in * node.dense.out;
-  }
-  return count;
+ValueId Graph::AddConstants(const std::vector<float>& numbers) {
+  const int64_t offset = std::ssize(constants);
+  constants.insert(constants.end(), numbers.begin(), numbers.end());
+  constants.resize(RoundUp(std::ssize(constants), kAlignment));
+  return AddValue({std::ssize(numbers), Storage::kConstants, offset});
 }
 
-std::vector<Stage> CutIntoStages(const Graph& graph, int64_t bucket_floats) {
-  std::map<int64_t, int64_t, std::greater<>> written_by;  // Offset to node.
-  for (int64_t index = 0; index < std::ssize(graph.nodes); ++index) {
-    for (const ValueId id : graph.nodes[index].outputs) {
-      if (id != kNoValue && graph.values[id].storage == Storage::kSums)
-        written_by[graph.values[id].offset] = index;
+Range Graph::NodesFor(Range sums) const {
+  const auto complete_from = [&](int64_t offset) {
+    int64_t end = std::ssize(nodes);
+    const auto reaches = [&](ValueId id) {
+      return id != kNoValue && values[id].storage == Storage::kSums &&
+             values[id].offset + values[id].size > offset;
+    };
+    while (offset > 0 && end > 0 &&
+           std::none_of(nodes[end - 1].outputs.begin(), nodes[end - 1].outputs.end(), reaches)) {
+      --end;
     }
+    return end;
+  };
+  return {complete_from(sums.end), complete_from(sums.first)};
+}
+
+int64_t MultiplyAdds(const Graph& graph) {
+  int64_t count = 0;
+  for (const Node& node : graph.nodes) {
+    if (node.op == Op::kMatMul) count += node.views[0].size() * node.views[1].shape.back();
+    if (node.op >= Op::kLinear && node.op <= Op::kLinearWeightGradient)
+      count += node.dense.rows * node.dense.in * node.dense.out;
+    if (node.op >= Op::kConv && node.op <= Op::kConvWeightGradient)
+      count += node.window.batch * node.window.weights() * node.window.out_area();
   }
-  std::vector<Stage> stages;
-  Stage rest = {{0, std::ssize(graph.nodes)}, {0, graph.sums_size}};
-  int64_t node_end = 0;
-  for (const auto& [offset, node] : written_by) {
-    node_end = std::max(node_end, node + 1);
-    if (offset == 0 || rest.sums.end - offset < bucket_floats) continue;
-    stages.push_back({{rest.nodes.first, node_end}, {offset, rest.sums.end}});
-    rest = {{node_end, rest.nodes.end}, {0, offset}};
-  }
-  stages.push_back(rest);
-  return stages;
+  return count;
 }
 
 }  // namespace ddp

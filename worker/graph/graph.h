@@ -1,10 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
+#include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "common/range.h"
+#include "worker/graph/formula.h"
+#include "worker/graph/strided.h"
 
 namespace ddp {
 
@@ -15,38 +20,54 @@ enum class Storage {
   kWorkspace,  // A back end places it, in a layout of its choice.
   kWeights,    // At `offset` in the model's flat weight vector.
   kSums,       // At `offset` in the vector that is summed over micro-batches.
+  kConstants,  // At `offset` in the graph's constants.
 };
 
-// A run of floats. Geometry belongs to the nodes, so a reshape is no node at all.
+// A run of floats, written once. Whole numbers and truth values are floats too.
 struct Value {
-  int64_t size = 0;  // Of one sample, if `per_sample`.
-  bool per_sample = true;
+  int64_t size = 0;
   Storage storage = Storage::kWorkspace;
   int64_t offset = 0;
 };
 
 // What a back end must have a kernel for. Each line gives inputs -> outputs; "?" may be kNoValue.
 enum class Op {
-  kLoadSamples,           // -> x
+  kLoad,      // -> one field of the samples
+  kMap,       // views... -> the formula's results
+  kAssemble,  // views... -> y, with each at its target
+  kSum,       // x -> y, over the slab's length
+  kResample,  // x -> y, along the slab's length
+  kGather,    // table, indices -> y; NaN for an index out of range
+  kScatter,   // dy, indices -> dtable
+  kMatMul,    // [..., rows, depth], [..., depth, columns] -> y; at most one is column-major
+  kLinear,    // x, weight, bias? -> y
+  kLinearInputGradient,   // dy, weight -> dx
+  kLinearWeightGradient,  // x, dy -> dweight, dbias?
   kConv,                  // x, weight, bias? -> y
   kConvInputGradient,     // dy, weight -> dx
   kConvWeightGradient,    // x, dy -> dweight, dbias?
-  kLinear,                // x, weight, bias? -> y
-  kLinearInputGradient,   // dy, weight -> dx
-  kLinearWeightGradient,  // x, dy -> dweight, dbias?
   kMaxPool,               // x -> y, choice (which tap won, in the back end's own code)
   kMaxPoolGradient,       // dy, choice -> dx
-  kRelu,                  // x -> y
-  kReluGradient,          // dy, y -> dx
-  kAdd,                   // a, b -> a + b
-  kCrossEntropy,          // logits -> totals, dlogits? (of the summed loss)
+  // The rest work on a matrix of slab.outer rows and slab.length columns.
+  kSoftmax,            // x -> y
+  kSoftmaxGradient,    // dy, y -> dx
+  kLayerNorm,          // x, scale?, bias? -> y, moments (mean and 1 / deviation of each row)
+  kLayerNormGradient,  // dy, x, moments, scale? -> dx, dscale?, dbias?
+  // x, scale, bias, running mean, running variance -> y, moments (the columns' means, then their
+  // 1 / deviation), and what the micro-batch adds to the two running statistics, times its samples.
+  kBatchNorm,
+  kBatchNormGradient,  // dy, x, moments, scale, bias -> dx?, dscale, dbias
+  kCrossEntropy,       // logits, labels, class weights? -> totals, dlogits? (of the summed loss)
   kCount,
 };
 
-// What kCrossEntropy writes, and what the sum over a batch ends with.
+// What the sum over a batch ends with.
 struct Totals {
   float loss = 0;
+  float weight = 0;  // What the loss and the gradient are divided by.
+  float guesses = 0;
   float correct = 0;
+  float within_top_k = 0;
 };
 inline constexpr int64_t kTotalsSize = sizeof(Totals) / sizeof(float);
 
@@ -68,13 +89,16 @@ struct Axis {
   }
 };
 
-// A convolution's or a pooling's geometry, over [channels][rows][columns].
+// A convolution's or a pooling's geometry. Tensors are [batch][channel][row][column] and weights
+// [out][in][row][column], unless `channels_last` moves the second axis to the end of both.
 struct Window {
+  int64_t batch = 0;
   int64_t in_channels = 0;
   int64_t out_channels = 0;
   int64_t groups = 1;
   Axis rows;
   Axis columns;
+  bool channels_last = false;
 
   int64_t taps() const { return rows.kernel * columns.kernel; }
   int64_t in_area() const { return rows.in * columns.in; }
@@ -87,6 +111,33 @@ struct Dense {
   int64_t in = 0;
   int64_t out = 0;
   bool transposed = false;
+  int64_t rows = 0;
+};
+
+// A tensor as [outer][length][inner], around the axis that a node works along.
+struct Slab {
+  int64_t outer = 1;
+  int64_t length = 1;
+  int64_t inner = 1;
+};
+
+// Output j of a resampling is the sum of weight * input[source] over taps[j].
+struct Tap {
+  int32_t source = 0;
+  float weight = 1;
+};
+using Taps = std::vector<std::vector<Tap>>;
+
+struct NormOptions {
+  float epsilon = 0;
+  bool centered = true;  // Otherwise kLayerNorm is RMSNorm.
+  float momentum = 0;    // PyTorch's.
+};
+
+struct CrossEntropyOptions {
+  float label_smoothing = 0;
+  float ignore_index = -100;
+  int32_t top_k = 5;
 };
 
 struct Node {
@@ -94,10 +145,25 @@ struct Node {
   std::string name;
   std::vector<ValueId> inputs;
   std::vector<ValueId> outputs;
+  // How kMap, kAssemble and kMatMul read each input. Those of a kMap have one shape, and its
+  // outputs follow their order. kGather's and kScatter's only one is the indices', as
+  // [outer, picks, inner].
+  std::vector<Strided> views;
+  std::vector<Strided> targets;
+  bool overlapping = false;  // kAssemble starts from zeros and adds, in order.
+  int field = 0;
+  Formula formula;
   Window window;
   Dense dense;
-  // kConv, kLinear and kMaxPool may end in a ReLU. kMaxPool's `choice` then carries its mask.
+  Slab slab;
+  std::shared_ptr<const Taps> taps;
+  NormOptions norm;
+  CrossEntropyOptions loss;
+  bool logarithm = false;  // Of a softmax.
+  // kConv, kLinear, kMaxPool and kBatchNorm may end in a ReLU. kMaxPool's `choice` then carries
+  // its mask, and kBatchNormGradient recomputes it.
   bool relu = false;
+  float ceiling = std::numeric_limits<float>::infinity();  // Of kBatchNorm's ReLU.
 };
 
 // Of the operands of convolutions and matrix products. Weights and sums are always float32.
@@ -105,38 +171,37 @@ enum class Precision { kFp32, kTf32, kBf16 };
 
 // The computation on one micro-batch, with every size fixed and the nodes in running order.
 struct Graph {
-  int64_t samples = 0;
-  Precision precision = Precision::kFp32;
-  std::vector<Value> values;
-  std::vector<Node> nodes;
-  ValueId logits = kNoValue;
-  // The length of the vector that is summed over micro-batches. It ends with the Totals.
-  int64_t sums_size = 0;
-
   ValueId AddValue(const Value& value) {
     values.push_back(value);
     return static_cast<ValueId>(values.size()) - 1;
   }
-  // A new workspace value of the same size.
-  ValueId AddValueLike(ValueId other) {
-    return AddValue({.size = values[other].size, .per_sample = values[other].per_sample});
+  ValueId AddConstants(const std::vector<float>& numbers);
+
+  // Whether a kMap reads all of an input's value, in the order in which it writes.
+  bool ReadsFlat(const Node& node, size_t input) const {
+    return node.views[input].IsAllOf(values[node.inputs[input]].size);
   }
-  int64_t Floats(ValueId id) const {
-    return values[id].size * (values[id].per_sample ? samples : 1);
-  }
+  // The nodes after which this part of the sums is complete, given that the parts behind it
+  // were done before. The backward pass completes them from the end.
+  Range NodesFor(Range sums) const;
+
+  int64_t samples = 0;
+  Precision precision = Precision::kFp32;
+  std::vector<Value> values;
+  std::vector<Node> nodes;
+  std::vector<float> constants;
+  // The length of the vector that is summed over micro-batches. It ends with the Totals.
+  int64_t sums_size = 0;
+
+  // While it is built.
+  std::string naming;  // What new nodes are called.
+  std::map<std::shared_ptr<const std::vector<double>>, ValueId> placed;
+  // The fields that serve as indices, and the size of the smallest table that each looks into.
+  std::map<int, int64_t> index_limits;
+  int random_streams = 0;
 };
 
-// Multiply-adds of the forward pass, for one sample.
-int64_t ForwardMultiplyAdds(const Graph& graph);
-
-// A run of nodes, and the part of the sums that is complete after it.
-struct Stage {
-  Range nodes;
-  Range sums;
-};
-
-// Cuts a graph wherever `bucket_floats` more of its sums are complete. The backward pass completes
-// them from the end, so they can travel while it goes on.
-std::vector<Stage> CutIntoStages(const Graph& graph, int64_t bucket_floats);
+// Of the convolutions and matrix products, on the whole micro-batch.
+int64_t MultiplyAdds(const Graph& graph);
 
 }  // namespace ddp

@@ -5,10 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "common/digest.h"
-#include "common/shape.h"
-#include "common/status.h"
-#include "worker/graph/graph.h"
+#include "worker/graph/parameter.h"
+#include "worker/graph/tensor.h"
 
 namespace onnx {
 class ModelProto;
@@ -16,55 +14,61 @@ class ModelProto;
 
 namespace ddp {
 
-// A trained tensor, and its place in the flat weight vector.
-struct Parameter {
+struct ModelInput {
   std::string name;
-  Shape shape;
-  int64_t offset = 0;
-
-  std::span<const float> In(std::span<const float> weights) const {
-    return weights.subspan(offset, Volume(shape));
-  }
+  Shape shape;  // With the batch first; -1 where a size is not fixed.
+  Element type = Element::kFloat;
 };
 
-// An ONNX classifier: one input, one output of class scores. Errors name its file.
+// An ONNX file and its weights. Errors name the file.
 class Model {
  public:
-  // Checks everything that does not depend on the data's shape.
-  static absl::StatusOr<Model> Load(const std::string& path);
+  // Checks everything that does not depend on the data's shape, except `unsupported`.
+  static absl::StatusOr<Model> Load(const std::string& path,
+                                    const std::vector<std::string>& freeze);
+
+  const std::string& path() const { return path_; }
+  int64_t opset() const;
+  const std::vector<ModelInput>& inputs() const { return inputs_; }
+  const std::vector<std::string>& output_names() const { return output_names_; }
+  const std::vector<std::string>& warnings() const { return warnings_; }
+  const std::vector<std::string>& unsupported() const { return unsupported_; }
+  absl::Status CheckSupported() const;
+  bool has_batch_norm() const;
 
   // In the order of their first use.
   const std::vector<Parameter>& parameters() const { return parameters_; }
-  int64_t parameter_count() const;
+  // Without the running statistics.
+  int64_t CountParameters(bool frozen) const;
+  // Those that change come first, and end at trained_size(). Each is aligned, with zeros between.
+  std::vector<float>& weights() { return weights_; }
+  const std::vector<float>& weights() const { return weights_; }
+  int64_t trained_size() const { return trained_size_; }
 
-  // Each parameter is aligned, so this is a little longer than parameter_count().
-  const std::vector<float>& initial_weights() const { return weights_; }
+  // Appends the forward pass, and returns its outputs. Throws InputError.
+  std::vector<Tensor> Forward(Graph& graph, const std::vector<Tensor>& inputs, bool training) const;
 
-  // The shape in which the model takes a stored sample: [1, 28, 28] or [784] for [28, 28].
-  absl::StatusOr<Shape> InputShapeFor(const Shape& stored) const;
-
-  // The forward pass on `samples` samples of the shape that InputShapeFor gave.
-  absl::StatusOr<Graph> Forward(int64_t samples, const Shape& input_shape) const;
-
-  // A self-contained ONNX file with these weights.
+  // A self-contained ONNX file for inference, with these weights.
   absl::StatusOr<std::string> Serialize(std::span<const float> weights) const;
-
-  void AddTo(Digest& digest) const;
+  // Of the graph and its constants, without the weights.
+  std::string GraphDigest() const;
 
  private:
-  absl::Status Read();
-  absl::Status CollectParameters();
+  absl::Status Read(const std::vector<std::string>& freeze);
+  void ReadInputs();
+  void PlaceParameters(const std::vector<std::string>& freeze);
 
   std::string path_;
-  std::string file_digest_;
-  std::shared_ptr<onnx::ModelProto> proto_;
-  std::string input_name_;
-  Shape declared_input_;  // With the batch first; -1 where a size is not fixed.
+  // Neither holds the parameters' values.
+  std::shared_ptr<onnx::ModelProto> training_;
+  std::shared_ptr<onnx::ModelProto> inference_;
+  std::vector<ModelInput> inputs_;
+  std::vector<std::string> output_names_;
+  std::vector<std::string> warnings_;
+  std::vector<std::string> unsupported_;
   std::vector<Parameter> parameters_;
   std::vector<float> weights_;
+  int64_t trained_size_ = 0;
 };
-
-// Hashes names, shapes and values, in the order of the names.
-std::string WeightsDigest(const std::vector<Parameter>& parameters, std::span<const float> weights);
 
 }  // namespace ddp

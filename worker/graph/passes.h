@@ -1,17 +1,24 @@
 #pragma once
 
-#include "worker/graph/graph.h"
+#include "worker/graph/tensor.h"
 
 namespace ddp {
 
-// Folds each ReLU into a neighbouring node where that changes no result.
-void FuseRelus(Graph& graph);
+// Each of these makes `result`, which ends with the Totals, the end of the graph's sums, and leaves
+// the graph ready for a device.
+void FinishForward(Graph& graph, const Tensor& result);
+// The sums begin with the gradient of the Totals' loss, laid out like the first `trained_size`
+// floats of the weights. A running statistic has its change there.
+void FinishWithGradients(Graph& graph, const Tensor& result, int64_t trained_size);
 
-// Ends a forward graph with the loss. Its sums are the Totals alone.
-void AppendLoss(Graph& graph);
-
-// Ends a forward graph with the loss and the backward pass. Its sums are the gradient, laid out
-// like the `weights_size` floats of the weights, and then the Totals.
-void AppendLossAndGradients(Graph& graph, int64_t weights_size);
+// The parts of those. `result` is a value that must survive, besides the sums.
+void RemoveUnusedNodes(Graph& graph, ValueId result);
+// Folds biases and ReLUs into neighbouring layers.
+void FuseIntoLayers(Graph& graph, ValueId result);
+// Joins each kMap to the one that alone reads it.
+void FuseMaps(Graph& graph, ValueId result);
+void Differentiate(Graph& graph, ValueId totals, int64_t trained_size);
+// Moves a value into the sums, through a copy if it cannot be written there in the first place.
+void MoveToSums(Graph& graph, ValueId value, int64_t offset);
 
 }  // namespace ddp

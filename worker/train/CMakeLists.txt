@@ -1,7 +1,8 @@
 ddp_library(ddp_train
-  SOURCES checkpoint.cc checkpoint_writer.cc journal.cc open_device.cc output_folder.cc replica.cc
-          roll_call.cc safetensors.cc self_test.cc state_sync.cc step_script.cc trainer.cc
-          workload.cc
+  SOURCES checkpoint.cc checkpoint_writer.cc inspect.cc journal.cc objective.cc open_device.cc
+          optimizer.cc output_folder.cc replica.cc replica_plan.cc roll_call.cc safetensors.cc
+          score.cc scoring.cc self_test.cc self_test_cases.cc state_sync.cc step_script.cc
+          trainer.cc trainer_evaluation.cc workload.cc workload_math.cc
   PUBLIC ddp_device
   PRIVATE ddp_cpu nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 

@@ -4,6 +4,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/strip.h>
 
+#include "common/digest.h"
 #include "common/files.h"
 #include "common/pages.h"
 #include "ddp/v1/stored.pb.h"
@@ -16,8 +17,8 @@ constexpr uint32_t kFormatVersion = 1;
 constexpr size_t kChecksumBytes = 32;
 
 template <typename T>
-void Put(std::string& bytes, std::span<const T> values) {
-  bytes.append(reinterpret_cast<const char*>(values.data()), values.size_bytes());
+absl::string_view BytesOf(std::span<const T> values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
 }
 
 template <typename T>
@@ -27,12 +28,15 @@ bool Take(absl::string_view& bytes, std::span<T> values) {
   return true;
 }
 
-// Calls visit(floats) for each tensor's weights, and then for each one's velocity.
+// Calls visit(floats) for each tensor's weights, and then for each of the optimizer's vectors
+// that `values` holds.
 template <typename Floats, typename Visit>
-void ForEachTensor(const Workload& workload, std::span<Floats> values, const Visit& visit) {
-  for (const size_t half : {size_t{0}, values.size() / 2}) {
-    for (const Parameter& parameter : workload.model.parameters()) {
-      visit(values.subspan(half + parameter.offset, Volume(parameter.shape)));
+void ForEachTensor(const Model& model, std::span<Floats> values, const Visit& visit) {
+  for (size_t start = 0; start < values.size();
+       start += start == 0 ? model.weights().size() : model.trained_size()) {
+    for (const Parameter& parameter : model.parameters()) {
+      if (start == 0 || !parameter.frozen)
+        visit(values.subspan(start + parameter.offset, Volume(parameter.shape)));
     }
   }
 }
@@ -60,7 +64,7 @@ absl::Status CheckSameMath(const Workload& workload, const v1::CheckpointHeader&
 absl::StatusOr<TrainingState> Decode(absl::string_view bytes, const Workload& workload,
                                      const std::string& fingerprint) {
   const size_t length = bytes.size() - std::min(bytes.size(), kChecksumBytes);
-  if (Digest().Add(bytes.substr(0, length)).Hex() != bytes.substr(length))
+  if (Digest().Continue(bytes.substr(0, length)).Hex() != bytes.substr(length))
     return absl::DataLossError("its checksum is wrong");
   bytes = bytes.substr(0, length);
   uint32_t numbers[2] = {};
@@ -75,15 +79,23 @@ absl::StatusOr<TrainingState> Decode(absl::string_view bytes, const Workload& wo
     return malformed;
   bytes.remove_prefix(header_size);
   DDP_RETURN_IF_ERROR(CheckSameMath(workload, header));
-  if (header.steps() < 0 || header.steps() > std::ssize(bytes)) return malformed;
-
-  TrainingState state = {std::vector<float>(2 * workload.model.initial_weights().size()),
+  for (const int64_t count : {header.steps(), header.evaluations()}) {
+    if (count < 0 || count > std::ssize(bytes)) return malformed;
+  }
+  TrainingState state = {std::vector<float>(workload.state_size()),
                          std::vector<Totals>(header.steps()), header.train_seconds(),
-                         header.fingerprint() != fingerprint};
+                         header.fingerprint() != fingerprint,
+                         std::vector<Score>(header.evaluations())};
+  std::vector<float> best(header.has_best_weights() ? workload.model.weights().size() : 0);
   bool whole = true;
-  ForEachTensor(workload, std::span(state.values),
-                [&](std::span<float> values) { whole &= Take(bytes, values); });
-  if (!whole || !Take<Totals>(bytes, state.history) || !bytes.empty()) return malformed;
+  for (std::vector<float>* floats : {&state.values, &best}) {
+    ForEachTensor(workload.model, std::span(*floats),
+                  [&](std::span<float> values) { whole &= Take(bytes, values); });
+  }
+  if (!whole || !Take<Totals>(bytes, state.history) || !Take<Score>(bytes, state.validations) ||
+      !bytes.empty())
+    return malformed;
+  if (!best.empty()) state.best_weights = std::make_shared<std::vector<float>>(std::move(best));
   return state;
 }
 
@@ -106,11 +118,14 @@ std::map<int64_t, std::string> ListCheckpoints(const std::string& output) {
   return found;
 }
 
-std::string EncodeCheckpoint(const Workload& workload, const TrainingState& state,
-                             const std::string& fingerprint) {
+absl::Status WriteCheckpoint(const OutputFolder& folder, const Workload& workload,
+                             const TrainingState& state, const std::string& fingerprint) {
   v1::CheckpointHeader header;
   header.set_steps(state.steps());
   header.set_train_seconds(state.train_seconds);
+  header.set_slots(workload.slots);
+  header.set_evaluations(std::ssize(state.validations));
+  header.set_has_best_weights(state.best_weights != nullptr);
   if (!state.mixed) header.set_fingerprint(fingerprint);
   for (const auto& [key, value] : workload.Math()) {
     auto& setting = *header.add_math();
@@ -120,16 +135,23 @@ std::string EncodeCheckpoint(const Workload& workload, const TrainingState& stat
   for (const Parameter& parameter : workload.model.parameters()) {
     auto& tensor = *header.add_tensors();
     tensor.set_name(parameter.name);
+    tensor.set_channels_last(parameter.channels_last);
+    tensor.set_frozen(parameter.frozen);
     tensor.mutable_shape()->Add(parameter.shape.begin(), parameter.shape.end());
   }
-  std::string bytes = kMagic;
-  const uint32_t numbers[] = {kFormatVersion, static_cast<uint32_t>(header.ByteSizeLong())};
-  Put<uint32_t>(bytes, numbers);
-  header.AppendToString(&bytes);
-  ForEachTensor(workload, std::span(state.values),
-                [&](std::span<const float> values) { Put(bytes, values); });
-  Put<Totals>(bytes, state.history);
-  return bytes += Digest().Add(bytes).Hex();
+  const std::string header_bytes = header.SerializeAsString();
+  const uint32_t numbers[] = {kFormatVersion, static_cast<uint32_t>(header_bytes.size())};
+  std::vector<absl::string_view> pieces = {kMagic, BytesOf<uint32_t>(numbers), header_bytes};
+  const auto put = [&](std::span<const float> values) { pieces.push_back(BytesOf(values)); };
+  ForEachTensor(workload.model, std::span(state.values), put);
+  if (state.best_weights) ForEachTensor(workload.model, std::span(*state.best_weights), put);
+  pieces.push_back(BytesOf<Totals>(state.history));
+  pieces.push_back(BytesOf<Score>(state.validations));
+  Digest digest;
+  for (const absl::string_view piece : pieces) digest.Continue(piece);
+  const std::string checksum = digest.Hex();
+  pieces.emplace_back(checksum);
+  return folder.Write(CheckpointName(state.steps()), pieces);
 }
 
 absl::StatusOr<std::optional<TrainingState>> LoadNewestCheckpoint(
@@ -138,9 +160,9 @@ absl::StatusOr<std::optional<TrainingState>> LoadNewestCheckpoint(
   const std::map<int64_t, std::string> paths = ListCheckpoints(workload.spec.output());
   for (auto entry = paths.rbegin(); entry != paths.rend(); ++entry) {
     const std::string& path = entry->second;
-    const absl::StatusOr<std::string> bytes = ReadFile(path, MemoryLimitBytes());
+    const absl::StatusOr<Pages> bytes = Pages::MapFile(path);
     absl::StatusOr<TrainingState> state = bytes.ok()
-                                              ? Decode(*bytes, workload, fingerprint)
+                                              ? Decode(bytes->text(), workload, fingerprint)
                                               : absl::DataLossError(bytes.status().message());
     if (state.ok()) return *std::move(state);
     if (!absl::IsDataLoss(state.status()))

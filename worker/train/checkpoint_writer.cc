@@ -43,18 +43,18 @@ void CheckpointWriter::Serve(const std::stop_token& closing) {
 }
 
 absl::Status CheckpointWriter::Write(const OutputFolder& folder, const TrainingState& state) const {
-  DDP_RETURN_IF_ERROR(folder.Write(CheckpointName(state.steps()),
-                                   EncodeCheckpoint(workload_, state, fingerprint_)));
+  DDP_RETURN_IF_ERROR(WriteCheckpoint(folder, workload_, state, fingerprint_));
   // One from beyond this step is left alone. It will be reached again.
   std::vector<int64_t> steps;
   for (const auto& [step, path] : ListCheckpoints(workload_.spec.output())) {
     if (step > 0 && step <= state.steps()) steps.push_back(step);
   }
   const Schedule& schedule = workload_.schedule;
+  const int64_t chosen = BestOf(state.validations, workload_.spec.evaluation().early_stopping());
   const auto loss = [&](int64_t step) {
-    return Summarize(schedule, state.history,
-                     {std::max<int64_t>(step - schedule.steps_per_epoch(), 0), step})
-        .loss;
+    if (chosen >= 0) return step == state.validations[chosen].step ? 0.0 : 1.0;
+    return Summarize(state.history, {std::max<int64_t>(step - schedule.steps_per_epoch(), 0), step})
+        .mean_loss();
   };
   const auto best = std::min_element(steps.begin(), steps.end(),
                                      [&](int64_t a, int64_t b) { return loss(a) < loss(b); });

@@ -7,6 +7,7 @@
 #include "common/json.h"
 #include "common/text.h"
 #include "worker/collective/membership.h"
+#include "worker/train/optimizer.h"
 #include "worker/train/safetensors.h"
 
 namespace ddp {
@@ -14,15 +15,23 @@ namespace {
 
 constexpr int kResultFormat = 1;
 
-std::string MetricsLine(int64_t step, const StepPlan& plan, Totals totals) {
-  const auto samples = static_cast<float>(plan.positions.size());
+std::string MetricsLine(const Workload& workload, int64_t step, const Totals& totals) {
+  const StepPlan plan = workload.schedule.Plan(step);
   v1::StepMetrics metrics;
   metrics.set_step(step + 1);
   metrics.set_epoch(plan.epoch + 1);
   metrics.set_samples(plan.positions.size());
-  metrics.set_loss(totals.loss / samples);
-  metrics.set_accuracy(totals.correct / samples);
+  metrics.set_loss(totals.loss / DivisorFor(totals.weight));
+  if (totals.guesses > 0) metrics.set_accuracy(totals.correct / totals.guesses);
+  metrics.set_lr(static_cast<float>(workload.spec.optimizer().lr()) *
+                 ValuesForStep(workload.spec, workload.schedule, step).rate_factor);
   return ToJson(metrics, JsonStyle::kOneLine) + "\n";
+}
+
+std::string InWords(const Score& score) {
+  return absl::StrFormat(
+      "loss %.4f%s", score.mean_loss(),
+      score.guesses > 0 ? absl::StrFormat(", accuracy %.2f%%", 100 * score.accuracy()) : "");
 }
 
 int64_t PeakMemoryBytes() {
@@ -118,15 +127,14 @@ void Journal::ReportProgress() {
   const int64_t length = schedule.steps_per_epoch();
   v1::TrainerEvent event;
   for (int64_t epoch = steps.first / length + 1; epoch * length <= steps.end; ++epoch) {
-    const Score score = Summarize(schedule, history_, {(epoch - 1) * length, epoch * length});
-    event.set_log(absl::StrFormat("epoch %d: loss %.4f, accuracy %.2f%%", epoch, score.loss,
-                                  100 * score.accuracy));
+    const Score score = Summarize(history_, {(epoch - 1) * length, epoch * length});
+    event.set_log(absl::StrCat("epoch ", epoch, ": ", InWords(score)));
     send_(event);
   }
   v1::Progress& progress = *event.mutable_progress();
   progress.set_step(steps.end);
   progress.set_epoch(DivideUp(steps.end, length));
-  progress.set_loss(Summarize(schedule, history_, steps).loss);
+  progress.set_loss(Summarize(history_, steps).mean_loss());
   progress.set_samples_per_second(result_.samples_per_second());
   progress.set_seconds_left(result_.train_seconds() / static_cast<double>(steps.end) *
                             static_cast<double>(schedule.total_steps() - steps.end));
@@ -136,27 +144,49 @@ void Journal::ReportProgress() {
 absl::Status Journal::WriteMetrics() {
   std::string lines;
   for (int64_t step = steps_written_; step < std::ssize(history_); ++step) {
-    lines += MetricsLine(step, workload_->schedule.Plan(step), history_[step]);
+    lines += MetricsLine(*workload_, step, history_[step]);
   }
   DDP_RETURN_IF_ERROR(folder_->AppendMetrics(lines));
   steps_written_ = std::ssize(history_);
   return absl::OkStatus();
 }
 
-absl::Status Journal::Succeed(std::span<const float> weights, const std::optional<Score>& test) {
+absl::Status Journal::WriteValidations(const std::vector<Score>& validations) {
+  std::string lines;
+  for (const Score& score : validations)
+    lines += ToJson(Describe(score, workload_->spec, result_.plan().validation_samples()),
+                    JsonStyle::kOneLine) +
+             "\n";
+  return folder_->Write(kValidationFile, lines);
+}
+
+void Journal::Validated(const std::vector<Score>& validations) {
+  const std::lock_guard lock(mutex_);
+  if (folder_ == nullptr || validations.empty()) return;
+  ReportProgress();
+  v1::TrainerEvent event;
+  event.set_log(absl::StrCat("validation after step ", validations.back().step, ": ",
+                             InWords(validations.back())));
+  send_(event);
+  if (const absl::Status written = WriteValidations(validations);
+      !written.ok() && !IsPeerLost(written))
+    Warn(std::string(written.message()));
+}
+
+absl::Status Journal::Succeed(std::span<const float> weights, const v1::JobResult& findings) {
   const std::lock_guard lock(mutex_);
   if (result_.state() != v1::Job::unknown) return GenerationOver();
   const Model& model = workload_->model;
   ReportProgress();
   DDP_RETURN_IF_ERROR(WriteMetrics());
-  DDP_RETURN_IF_ERROR(folder_->Write(kWeightsFile, ToSafetensors(model.parameters(), weights)));
+  DDP_RETURN_IF_ERROR(
+      folder_->Write(kWeightsFile, ToSafetensors(model.parameters(), weights, workload_->schema)));
   DDP_ASSIGN_OR_RETURN(const std::string onnx, model.Serialize(weights));
   DDP_RETURN_IF_ERROR(folder_->Write(kModelFile, onnx));
   result_.set_weights_digest(WeightsDigest(model.parameters(), weights));
-  if (test) {
-    result_.set_test_loss(test->loss);
-    result_.set_test_accuracy(test->accuracy);
-  }
+  result_.MergeFrom(findings);
+  if (findings.has_test()) result_.set_test_loss(findings.test().loss());
+  if (findings.test().has_accuracy()) result_.set_test_accuracy(findings.test().accuracy());
   return WriteResult(v1::Job::succeeded);
 }
 
@@ -178,9 +208,8 @@ absl::Status Journal::WriteResult(v1::Job::State outcome) {
   const Schedule& schedule = workload_->schedule;
   if (const int64_t steps = result_.steps(); steps > 0) {
     result_.set_train_loss(
-        Summarize(schedule, history_,
-                  {schedule.Plan(steps - 1).epoch * schedule.steps_per_epoch(), steps})
-            .loss);
+        Summarize(history_, {schedule.Plan(steps - 1).epoch * schedule.steps_per_epoch(), steps})
+            .mean_loss());
   }
   result_.set_peak_memory_bytes(PeakMemoryBytes());
   v1::JobResult result = result_;

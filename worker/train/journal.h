@@ -37,8 +37,11 @@ class Journal {
   // Writes and reports the queued steps. Call it a few times a second, on another thread.
   void Flush();
 
-  // Writes the model and the result.
-  absl::Status Succeed(std::span<const float> weights, const std::optional<Score>& test);
+  // Writes all of the validations so far, and logs the latest.
+  void Validated(const std::vector<Score>& validations);
+
+  // Writes the model and the result, which gets its evaluations from `findings`.
+  absl::Status Succeed(std::span<const float> weights, const v1::JobResult& findings);
 
   // Writes the result, unless there is one. Returns the one that stands, if this is the writer.
   std::optional<v1::JobResult> End(v1::Job::State outcome, const std::string& error);
@@ -47,6 +50,7 @@ class Journal {
   void TakeQueued();
   void ReportProgress();
   absl::Status WriteMetrics();
+  absl::Status WriteValidations(const std::vector<Score>& validations);
   absl::Status WriteResult(v1::Job::State outcome);
 
   const Send send_;

@@ -5,10 +5,13 @@
 #include <csignal>
 #include <iostream>
 
+#include "common/digest.h"
 #include "common/files.h"
 #include "common/job_file.h"
 #include "common/text.h"
+#include "worker/train/inspect.h"
 #include "worker/train/open_device.h"
+#include "worker/train/scoring.h"
 #include "worker/train/self_test.h"
 #include "worker/train/supervised.h"
 #include "worker/train/trainer.h"
@@ -22,6 +25,9 @@ constexpr char kUsage[] = R"(To train, use ddpctl submit. DEVICE is cpu:THREADS 
   ddp-trainer self-test DEVICE             compare every kernel with the CPU's
   ddp-trainer train DEVICE                 serve a worker daemon
   ddp-trainer run DEVICE JOB [KEY=VALUE]   train alone, without a cluster
+  ddp-trainer inspect FORM MODEL SIZE...   FORM is text or json
+  ddp-trainer evaluate DEVICE FORM         these two read a ddp.v1.JobSpec from standard input
+  ddp-trainer predict DEVICE FORM [raw]
 )";
 
 absl::Status Answer(const google::protobuf::MessageLite& message) {
@@ -50,10 +56,19 @@ absl::Status RunAlone(Device& device, const std::string& job_file,
 absl::Status Main(const std::vector<std::string>& words) {
   if (words.size() == 1 && words[0] == "gpus") return Answer(TakeGpuInventory());
   if (words.size() == 2 && words[0] == "train") return TrainForDaemon(words[1]);
+  if (words.size() >= 3 && words[0] == "inspect")
+    return Inspect(words[2], {words.begin() + 3, words.end()}, words[1] == "json", std::cout);
   if (words.size() >= 2) {
     DDP_ASSIGN_OR_RETURN(const std::unique_ptr<Device> device, OpenDevice(words[1]));
     if (words[0] == "describe") return Describe(*device);
     if (words[0] == "self-test") return SelfTest(*device, std::cout);
+    if ((words[0] == "evaluate" || words[0] == "predict") && words.size() > 2) {
+      DDP_ASSIGN_OR_RETURN(const std::string bytes, ReadAll(STDIN_FILENO, "the job", 1 << 24));
+      v1::JobSpec spec;
+      if (!spec.ParseFromString(bytes)) return BadInput("standard input holds no job");
+      const ScoringOptions options = {words[2] == "json", words.size() > 3};
+      return (words[0] == "evaluate" ? EvaluateModel : Predict)(*device, spec, options);
+    }
     if (words[0] == "run" && words.size() > 2)
       return RunAlone(*device, words[2], {words.begin() + 3, words.end()});
   }

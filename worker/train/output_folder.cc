@@ -59,7 +59,8 @@ absl::StatusOr<std::shared_ptr<OutputFolder>> OutputFolder::Claim(const std::str
   folder->drafts_ = folder->PathOf(absl::StrCat(DraftsPrefix(run_id), generation));
   const bool fresh = !take_over && !BelongsTo(path, run_id);
   std::error_code error;
-  for (const char* file : {kResultFile, kWeightsFile, kModelFile, kMetricsFile, "checkpoints"}) {
+  for (const char* file :
+       {kResultFile, kWeightsFile, kModelFile, kMetricsFile, kValidationFile, "checkpoints"}) {
     if (fresh && exists(std::filesystem::symlink_status(folder->PathOf(file), error)))
       return Occupied(path, file);
   }
@@ -97,8 +98,9 @@ absl::Status OutputFolder::UnlessFenced(const absl::Status& status) const {
              : PeerLost("another writer has taken over " + path_);
 }
 
-absl::Status OutputFolder::Write(absl::string_view file, absl::string_view content) const {
-  return UnlessFenced(WriteFileAtomically(PathOf(file), DraftOf(file), content));
+absl::Status OutputFolder::Write(absl::string_view file,
+                                 std::span<const absl::string_view> pieces) const {
+  return UnlessFenced(WriteFileAtomically(PathOf(file), DraftOf(file), pieces));
 }
 
 void OutputFolder::Remove(absl::string_view file) const {

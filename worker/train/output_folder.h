@@ -10,6 +10,7 @@ namespace ddp {
 inline constexpr char kWeightsFile[] = "model.safetensors";
 inline constexpr char kModelFile[] = "model.onnx";
 inline constexpr char kMetricsFile[] = "metrics.jsonl";
+inline constexpr char kValidationFile[] = "validation.jsonl";
 inline constexpr char kResultFile[] = "result.json";
 
 // One generation's right to write a job's output folder.
@@ -28,7 +29,10 @@ class OutputFolder {
                                                              int64_t generation, bool take_over);
 
   // Whole or not at all. Threads may write different files at once.
-  absl::Status Write(absl::string_view file, absl::string_view content) const;
+  absl::Status Write(absl::string_view file, std::span<const absl::string_view> pieces) const;
+  absl::Status Write(absl::string_view file, absl::string_view content) const {
+    return Write(file, std::span(&content, 1));
+  }
   void Remove(absl::string_view file) const;
 
   // The first call replaces the file, so an earlier writer's descriptor leads nowhere. A failure

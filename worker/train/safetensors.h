@@ -4,11 +4,24 @@
 #include <string>
 #include <vector>
 
-#include "worker/graph/model.h"
+#include "worker/data/source.h"
+#include "worker/graph/parameter.h"
 
 namespace ddp {
 
-// The content of a .safetensors file with these parameters, under their own names.
-std::string ToSafetensors(const std::vector<Parameter>& parameters, std::span<const float> weights);
+// The content of a .safetensors file with these parameters, under all of their names.
+std::string ToSafetensors(const std::vector<Parameter>& parameters, std::span<const float> weights,
+                          const Schema& schema);
+
+// What a file gave a model.
+struct LoadedWeights {
+  Schema schema;                     // Empty unless ddpctl wrote the file.
+  std::vector<std::string> missing;  // The parameters that it lacks, or has in another shape.
+};
+
+// Names may differ by a prefix, as those of a model and of a wrapper around it do.
+absl::StatusOr<LoadedWeights> LoadSafetensors(const std::string& path,
+                                              const std::vector<Parameter>& parameters,
+                                              std::span<float> weights);
 
 }  // namespace ddp

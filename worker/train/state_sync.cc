@@ -9,6 +9,17 @@
 namespace ddp {
 namespace {
 
+constexpr size_t kStandingNumbers = 4;
+
+std::string InWords(const Standing& standing) {
+  return absl::StrJoin(
+      {standing.rollbacks, standing.steps, standing.validations, standing.has_best_weights}, " ");
+}
+
+Standing StandingIn(const std::vector<int64_t>& numbers) {
+  return {numbers[0], numbers[1], numbers[2], numbers[3]};
+}
+
 // A letter here is a list of numbers that begins with a standing.
 absl::StatusOr<std::vector<int64_t>> ReceiveNumbers(const Membership& membership, int peer,
                                                     size_t at_least) {
@@ -27,16 +38,18 @@ absl::StatusOr<std::vector<int64_t>> ReceiveNumbers(const Membership& membership
 absl::StatusOr<Handover> AgreeOnLeader(const Membership& membership, Standing own,
                                        const std::function<absl::StatusOr<Standing>()>& restore) {
   if (membership.rank != 0) {
-    membership.mailbox->Send(0, absl::StrCat(own.rollbacks, " ", own.steps));
-    DDP_ASSIGN_OR_RETURN(const std::vector<int64_t> verdict, ReceiveNumbers(membership, 0, 3));
-    return Handover{{verdict[0], verdict[1]},
-                    static_cast<int>(verdict[2]),
-                    {verdict.begin() + 3, verdict.end()}};
+    membership.mailbox->Send(0, InWords(own));
+    DDP_ASSIGN_OR_RETURN(const std::vector<int64_t> verdict,
+                         ReceiveNumbers(membership, 0, kStandingNumbers + 1));
+    return Handover{StandingIn(verdict),
+                    static_cast<int>(verdict[kStandingNumbers]),
+                    {verdict.begin() + kStandingNumbers + 1, verdict.end()}};
   }
   std::vector<Standing> all = {own};
   for (int peer = 1; peer < membership.size; ++peer) {
-    DDP_ASSIGN_OR_RETURN(const std::vector<int64_t> theirs, ReceiveNumbers(membership, peer, 2));
-    all.push_back({theirs[0], theirs[1]});
+    DDP_ASSIGN_OR_RETURN(const std::vector<int64_t> theirs,
+                         ReceiveNumbers(membership, peer, kStandingNumbers));
+    all.push_back(StandingIn(theirs));
   }
   if (*std::max_element(all.begin(), all.end()) == Standing()) {
     DDP_ASSIGN_OR_RETURN(all[0], restore());
@@ -53,9 +66,8 @@ absl::StatusOr<Handover> AgreeOnLeader(const Membership& membership, Standing ow
   };
   for (int peer = 1; peer < membership.size; ++peer) {
     const Handover verdict = verdict_for(peer);
-    membership.mailbox->Send(
-        peer, absl::StrCat(best->rollbacks, " ", best->steps, " ", verdict.leader, " ",
-                           absl::StrJoin(verdict.behind, " ")));
+    membership.mailbox->Send(peer, absl::StrCat(InWords(*best), " ", verdict.leader, " ",
+                                                absl::StrJoin(verdict.behind, " ")));
   }
   return verdict_for(0);
 }

@@ -12,6 +12,8 @@ namespace ddp {
 struct Standing {
   int64_t rollbacks = 0;
   int64_t steps = 0;
+  int64_t validations = 0;
+  int64_t has_best_weights = 0;
 
   auto operator<=>(const Standing&) const = default;
 };

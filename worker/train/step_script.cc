@@ -20,8 +20,8 @@ class ScriptBuilder {
  public:
   explicit ScriptBuilder(const StepRecipe& recipe)
       : recipe_(recipe),
-        staged_(recipe.stages.size() > 1),
-        sums_size_(recipe.stages[0].sums.end),
+        staged_(recipe.parts.size() > 1),
+        sums_size_(recipe.parts[0].end),
         leaves_(recipe.split.pieces()),
         script_{.feed = recipe.feed, .end = recipe.scratch} {}
 
@@ -30,15 +30,16 @@ class ScriptBuilder {
     const Address total = by_stage[0].empty() ? Allocate(sums_size_) : by_stage[0][0].sum.address;
     std::vector<Partial> complete;
     for (size_t stage = 0; stage < by_stage.size(); ++stage) {
-      const Range part = recipe_.stages[stage].sums;
+      const Range part = recipe_.parts[stage];
       const std::vector<Partial> roots = SumAcrossStreams(by_stage[stage], part);
       complete.push_back(world_size() == 1 ? roots[0] : SumAcrossRanks(roots, part, total));
     }
-    if (std::optional<SgdUpdate> update = recipe_.update) {
+    if (std::optional<Update> update = recipe_.update) {
       update->sums = total;
-      update->samples = static_cast<float>(recipe_.split.samples);
+      update->rule.samples = static_cast<float>(recipe_.split.samples);
       Append(kMainStream, *update, complete);
     }
+    script_.sums = total;
     script_.totals = total + sums_size_ - kTotalsSize;
     return std::move(script_);
   }
@@ -53,7 +54,7 @@ class ScriptBuilder {
   // that the streams are left with.
   std::vector<Roots> ComputeOwnShare() {
     const Range share = ShareOf(recipe_.rank);
-    std::vector<Roots> roots(recipe_.stages.size());
+    std::vector<Roots> roots(recipe_.parts.size());
     for (int index = 0; index < std::min<int64_t>(recipe_.streams, share.size()); ++index) {
       const std::vector<Fold> folds =
           ComputeRun(index + (staged_ ? 1 : 0), EvenShare(share, recipe_.streams, index));
@@ -68,21 +69,22 @@ class ScriptBuilder {
   std::vector<Fold> ComputeRun(int stream, Range run) {
     const int64_t share_start = recipe_.split.SamplesOf(ShareOf(recipe_.rank)).first;
     RunProgram compute = {.weights = recipe_.weights, .workspace = Allocate(LargestWorkspace())};
-    std::vector<Fold> folds(recipe_.stages.size(), Fold(leaves_));
+    std::vector<Fold> folds(recipe_.parts.size(), Fold(leaves_));
     std::vector<Address> spare;
     for (int64_t piece = run.first; piece < run.end; ++piece) {
       if (spare.empty()) spare.push_back(Allocate(sums_size_));
       const Range samples = recipe_.split.SamplesOf(piece);
       compute.program = recipe_.programs.at(samples.size());
       compute.first_sample = samples.first - share_start;
+      compute.piece = static_cast<uint32_t>(piece);
       compute.sums = spare.back();
       spare.pop_back();
       for (size_t stage = 0; stage < folds.size(); ++stage) {
-        compute.nodes = recipe_.stages[stage].nodes;
+        compute.part = recipe_.parts[stage];
         folds[stage].Push({{piece, piece + 1}, {compute.sums, Append(stream, compute, {})}},
                           [&](Partial left, Partial right) {
                             if (stage == 0) spare.push_back(right.address);
-                            return Add(left, right, recipe_.stages[stage].sums, stream);
+                            return Add(left, right, recipe_.parts[stage], stream);
                           });
       }
     }

@@ -22,14 +22,15 @@ struct StepRecipe {
   const Feed* feed = nullptr;
   // By micro-batch size, for every size in this rank's share.
   std::map<int64_t, const Program*> programs;
-  // With several, stream 0 is kept for sums, which then travel while later stages run.
-  std::vector<Stage> stages;
+  // Of the sums, from their end. With several, stream 0 is kept for sums, which then travel while
+  // the stages that complete the later parts run.
+  std::vector<Range> parts;
   Reduction reduction = Reduction::kExact;
   Address weights = 0;
   // Memory from here on is the script's own while it runs.
   Address scratch = 0;
-  // Absent in evaluation. Its `sums` and `samples` are filled in.
-  std::optional<SgdUpdate> update;
+  // Absent in evaluation. Its sums and samples are filled in.
+  std::optional<Update> update;
 };
 
 // One rank's commands for one batch: compute its micro-batches, add them in the fixed tree with

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
+#include "common/digest.h"
 #include "common/text.h"
 #include "worker/train/checkpoint.h"
 #include "worker/train/open_device.h"
@@ -14,13 +14,10 @@ namespace {
 constexpr double kRollCallSeconds = 0.25;
 constexpr double kCheckSeconds = 10;
 
-absl::Status Diverged(absl::string_view what) {
-  return BadInput(what, ". Lower optimizer.lr, or check that the data is normalized.");
-}
-
 absl::Status CheckFinite(const Workload& workload, const TrainingState& state) {
   for (const Parameter& parameter : workload.model.parameters()) {
-    const std::span<const float> values = parameter.In(state.values);
+    const std::span<const float> values =
+        std::span(state.values).subspan(parameter.offset, Volume(parameter.shape));
     if (!std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); })) {
       return Diverged(absl::StrCat(Quoted(parameter.name), " holds NaN or infinity after step ",
                                    state.steps()));
@@ -62,13 +59,13 @@ absl::Status Trainer::Participate() {
   DDP_RETURN_IF_ERROR(CatchUp());
   if (leads()) DDP_RETURN_IF_ERROR(TakeOutput(transport));
 
-  Balance balance({std::min(spec_.global_batch(), workload_.train.size()), workload_.micro_batch},
+  Balance balance({std::min(spec_.global_batch(), workload_.train().size()), workload_.micro_batch},
                   membership_->size);
   stretch_ = {};
   since_step_ = {};
   while (true) {
     DDP_ASSIGN_OR_RETURN(const int64_t next, RollCall(balance));
-    if (steps() == schedule_.total_steps()) return Conclude();
+    if (finished()) return Conclude();
     DDP_RETURN_IF_ERROR(TrainUntil(next));
   }
 }
@@ -80,21 +77,32 @@ absl::Status Trainer::CatchUp() {
 
   DDP_ASSIGN_OR_RETURN(const Handover handover,
                        AgreeOnLeader(*membership_, standing(), [this] { return Restore(); }));
-  if (!handover.behind.empty()) {
-    DDP_ASSIGN_OR_RETURN(const std::shared_ptr<TrainingState> state, Snapshot());
-    state->history.resize(handover.standing.steps);
-    double scalars[] = {state->train_seconds, state->mixed ? 1.0 : 0.0};
-    for (const std::span<std::byte> part : {std::as_writable_bytes(std::span(state->values)),
-                                            std::as_writable_bytes(std::span(state->history)),
-                                            std::as_writable_bytes(std::span<double>(scalars))}) {
-      DDP_RETURN_IF_ERROR(replica_.Spread(handover.leader, handover.behind, part));
-    }
-    if (membership_->rank != handover.leader) {
-      Adopt({std::move(state->values), std::move(state->history), scalars[0], scalars[1] != 0});
-      rollbacks_ = handover.standing.rollbacks;
-    }
-  }
+  if (!handover.behind.empty()) DDP_RETURN_IF_ERROR(HandOver(handover));
   return replica_.PlaceValues();
+}
+
+absl::Status Trainer::HandOver(const Handover& handover) {
+  DDP_ASSIGN_OR_RETURN(const std::shared_ptr<TrainingState> state, Snapshot());
+  state->history.resize(handover.standing.steps);
+  state->validations.resize(handover.standing.validations);
+  std::vector<float> best = state->best_weights ? *state->best_weights : std::vector<float>();
+  best.resize(handover.standing.has_best_weights * workload_.model.weights().size());
+  double scalars[] = {state->train_seconds, state->mixed ? 1.0 : 0.0};
+  for (const std::span<std::byte> part : {std::as_writable_bytes(std::span(state->values)),
+                                          std::as_writable_bytes(std::span(state->history)),
+                                          std::as_writable_bytes(std::span(state->validations)),
+                                          std::as_writable_bytes(std::span(best)),
+                                          std::as_writable_bytes(std::span<double>(scalars))}) {
+    DDP_RETURN_IF_ERROR(replica_.Spread(handover.leader, handover.behind, part));
+  }
+  if (membership_->rank == handover.leader) return absl::OkStatus();
+  state->train_seconds = scalars[0];
+  state->mixed = scalars[1] != 0;
+  state->best_weights =
+      best.empty() ? nullptr : std::make_shared<std::vector<float>>(std::move(best));
+  Adopt(std::move(*state));
+  rollbacks_ = handover.standing.rollbacks;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Standing> Trainer::Restore() {
@@ -126,6 +134,7 @@ absl::Status Trainer::TakeOutput(const std::string& transport) {
   plan.set_generation(generation_);
   plan.set_mixed_history(state_.mixed);
   journal_.Begin(generation_, folder_, workload_, state_, result);
+  journal_.Validated(state_.validations);
   return absl::OkStatus();
 }
 
@@ -135,22 +144,15 @@ absl::Status Trainer::TrainUntil(int64_t end) {
   absl::Status status;
   for (int64_t launched = steps(); steps() < end;) {
     while (status.ok() && launched < std::min(steps() + device_.traits().queue_depth, end)) {
-      status = membership_->over.stop_requested() ? GenerationOver() : Launch(launched);
-      if (status.ok()) ++launched;
+      const absl::StatusOr<int64_t> samples =
+          membership_->over.stop_requested() ? GenerationOver() : replica_.LaunchStep(launched);
+      status = samples.status();
+      if (status.ok()) ++launched, stretch_.samples += *samples;
     }
     if (launched == steps()) break;
     DDP_RETURN_IF_ERROR(Collect());
   }
   return status;
-}
-
-absl::Status Trainer::Launch(int64_t step) {
-  const StepPlan plan = schedule_.Plan(step);
-  const Replica::Pass& pass = replica_.PassFor(Phase::kTrain, plan.positions.size());
-  samples_.resize(pass.share.size());
-  schedule_.SamplesAt(plan.epoch, plan.positions.first + pass.share.first, samples_);
-  stretch_.samples += pass.share.size();
-  return pass.routine->Launch(samples_);
 }
 
 absl::Status Trainer::Collect() {
@@ -167,15 +169,20 @@ absl::Status Trainer::Collect() {
 }
 
 absl::StatusOr<int64_t> Trainer::RollCall(Balance& balance) {
-  const int64_t every = spec_.checkpoint().every_steps();
-  const bool at_milestone = steps() == schedule_.total_steps() ||
-                            (every > 0 && steps() % every == 0 && stretch_.steps > 0);
   std::vector<Answer> answers(membership_->size);
-  Answer& own = answers[membership_->rank] = {.times = device_.TakeTimes(),
+  Answer& own = answers[membership_->rank] = {.times = replica_.TakeTimes(),
                                               .samples = stretch_.samples,
                                               .steps_to_next = StepsToNextRollCall()};
+  DDP_ASSIGN_OR_RETURN(const bool at_best, ValidateIfDue());
+  const int64_t every = spec_.checkpoint().every_steps();
+  const bool at_milestone =
+      finished() || at_best || (every > 0 && steps() % every == 0 && stretch_.steps > 0);
+  // A job for one worker has nobody to disagree with, so it spares itself the copies.
+  const bool solitary = spec_.workers().max() == 1 && membership_->size == 1;
+  const bool check_is_due =
+      solitary ? CheckpointIsDue() : stretch_.ends_in_check || spec_.verify() > 0;
   std::shared_ptr<const TrainingState> checked;
-  if (stretch_.ends_in_check || at_milestone || spec_.verify() > 0) {
+  if (at_milestone || check_is_due) {
     DDP_ASSIGN_OR_RETURN(checked, Snapshot());
     DDP_ASSIGN_OR_RETURN(const std::string digest, DigestWithAudits(*checked));
     digest.copy(own.digest.data(), own.digest.size());
@@ -187,7 +194,7 @@ absl::StatusOr<int64_t> Trainer::RollCall(Balance& balance) {
   if (const std::optional<v1::Dispute> dispute = FindDispute(answers)) return RollBack(*dispute);
   if (checked != nullptr) {
     DDP_RETURN_IF_ERROR(CheckFinite(workload_, *checked));
-    verified_ = checked;
+    verified_ = solitary && !finished() ? nullptr : checked;
     since_check_ = {};
     if (leads() && steps() > 0 && (at_milestone || CheckpointIsDue())) {
       checkpoints_.Save(folder_, checked);
@@ -202,8 +209,11 @@ absl::StatusOr<int64_t> Trainer::RollCall(Balance& balance) {
     journal_.Post(std::move(event));
   }
   stretch_ = {.ends_in_check = answers[0].next_is_check != 0};
-  const int64_t next = std::min(steps() + answers[0].steps_to_next, schedule_.total_steps());
-  return every > 0 ? std::min(next, RoundUp(steps() + 1, every)) : next;
+  int64_t next = std::min(steps() + answers[0].steps_to_next, schedule_.total_steps());
+  for (const int64_t interval : {every, StepsBetweenValidations()}) {
+    if (interval > 0) next = std::min(next, RoundUp(steps() + 1, interval));
+  }
+  return next;
 }
 
 bool Trainer::CheckpointIsDue() const {
@@ -227,14 +237,14 @@ absl::StatusOr<std::string> Trainer::DigestWithAudits(const TrainingState& state
   const double pieces_each =
       static_cast<double>(stretch_.steps * DivideUp(spec_.global_batch(), workload_.micro_batch)) /
       membership_->size;
-  samples_.resize(size);
+  std::vector<int64_t> samples(size);
   for (int64_t audit = 0; audit < std::max<int64_t>(std::llround(spec_.verify() * pieces_each), 1);
        ++audit) {
-    schedule_.SamplesAt(steps(), audit * size % (workload_.train.size() - size + 1), samples_);
-    DDP_ASSIGN_OR_RETURN(const std::string gradient, replica_.Audit(samples_));
+    schedule_.SamplesAt(steps(), audit * size % (workload_.train().size() - size + 1), samples);
+    DDP_ASSIGN_OR_RETURN(const std::string gradient, replica_.Audit(samples));
     digest.Add(gradient);
   }
-  device_.TakeTimes();  // Audits would distort the balance.
+  replica_.TakeTimes();  // Audits would distort the balance.
   return digest.Hex();
 }
 
@@ -247,36 +257,6 @@ absl::Status Trainer::RollBack(v1::Dispute dispute) {
   rollbacks_ = verified_ == nullptr ? 0 : rollbacks_ + 1;
   Adopt(verified_ == nullptr ? TrainingState{replica_.InitialValues()} : *verified_);
   return PeerLost(dispute.reason());
-}
-
-absl::Status Trainer::Conclude() {
-  std::optional<Score> test;
-  if (workload_.test) {
-    DDP_ASSIGN_OR_RETURN(test, Evaluate(*workload_.test));
-  }
-  if (!leads()) return absl::OkStatus();
-  checkpoints_.AwaitIdle();
-  return journal_.Succeed(verified_->values, test);
-}
-
-// Batches are split and summed as in training, so the result is as exact.
-absl::StatusOr<Score> Trainer::Evaluate(const Dataset& test) {
-  const int64_t batch = spec_.global_batch();
-  Score sum;
-  for (int64_t index = 0; index < DivideUp(test.size(), batch); ++index) {
-    const Range positions = Piece({0, test.size()}, batch, index);
-    const Replica::Pass& pass = replica_.PassFor(Phase::kTest, positions.size());
-    samples_.resize(pass.share.size());
-    std::iota(samples_.begin(), samples_.end(), positions.first + pass.share.first);
-    DDP_RETURN_IF_ERROR(pass.routine->Launch(samples_));
-    DDP_ASSIGN_OR_RETURN(const Totals totals, device_.Collect());
-    sum.loss += totals.loss;
-    sum.accuracy += totals.correct;
-  }
-  if (!std::isfinite(sum.loss))
-    return Diverged(absl::StrCat("the test loss is not finite after step ", steps()));
-  const auto samples = static_cast<double>(test.size());
-  return Score{sum.loss / samples, sum.accuracy / samples};
 }
 
 absl::Status Trainer::Save(int64_t generation) {

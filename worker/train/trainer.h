@@ -12,6 +12,10 @@
 
 namespace ddp {
 
+inline absl::Status Diverged(absl::string_view what) {
+  return BadInput(what, ". Lower optimizer.lr, or check that the data is normalized.");
+}
+
 // One worker's part in a job, through all of its generations.
 class Trainer {
  public:
@@ -27,15 +31,21 @@ class Trainer {
  private:
   int64_t steps() const { return state_.steps(); }
   bool leads() const { return membership_->rank == 0; }
-  Standing standing() const { return {rollbacks_, steps()}; }
+  Standing standing() const {
+    return {rollbacks_, steps(), std::ssize(state_.validations), state_.best_weights ? 1 : 0};
+  }
+  bool finished() const {
+    return steps() == schedule_.total_steps() || ShouldStop(state_.validations, spec_.evaluation());
+  }
 
   absl::Status Participate();
   absl::Status CatchUp();
+  absl::Status HandOver(const Handover& handover);
   absl::StatusOr<Standing> Restore();
   absl::Status TakeOutput(const std::string& transport);
 
   absl::Status TrainUntil(int64_t end);
-  absl::Status Launch(int64_t step);
+
   absl::Status Collect();
 
   // Returns the step of the next one.
@@ -46,7 +56,11 @@ class Trainer {
   bool CheckpointIsDue() const;
 
   absl::Status Conclude();
-  absl::StatusOr<Score> Evaluate(const Dataset& test);
+  absl::StatusOr<Score> Evaluate(Phase phase);
+  // 0 without validation data.
+  int64_t StepsBetweenValidations() const;
+  // Returns whether it validated, with the best result so far.
+  absl::StatusOr<bool> ValidateIfDue();
 
   absl::StatusOr<std::shared_ptr<TrainingState>> Snapshot();
   void Adopt(TrainingState state);
@@ -67,7 +81,6 @@ class Trainer {
   std::shared_ptr<const TrainingState> verified_;
   Stopwatch since_check_;
   Stopwatch since_checkpoint_;
-  std::vector<int64_t> samples_;
 
   // Of the present generation.
   int64_t generation_ = 0;

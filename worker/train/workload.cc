@@ -1,111 +1,183 @@
 #include "worker/train/workload.h"
 
-#include <charconv>
-
+#include "common/digest.h"
+#include "common/text.h"
+#include "worker/graph/along_axes.h"
 #include "worker/graph/passes.h"
+#include "worker/train/objective.h"
+#include "worker/train/optimizer.h"
+#include "worker/train/safetensors.h"
 
 namespace ddp {
 namespace {
 
-absl::Status Prepare(Dataset& data, const v1::JobSpec& spec, const Shape& input_shape,
-                     const Graph& forward) {
-  DDP_RETURN_IF_ERROR(data.CheckLabels(forward.values[forward.logits].size));
-  return data.Normalize(spec.data().normalize(), input_shape[0]);
+Workload WithModel(const v1::JobSpec& spec) {
+  Workload workload = {
+      spec, Must(Model::Load(spec.model(), {spec.freeze().begin(), spec.freeze().end()}))};
+  Must(workload.model.CheckSupported());
+  workload.warnings = workload.model.warnings();
+  return workload;
 }
 
-template <typename Content>
-std::string DigestOf(const Content& content) {
-  Digest digest;
-  content.AddTo(digest);
-  return digest.Hex();
+std::string SomeOf(const std::vector<std::string>& names) {
+  constexpr size_t kShown = 4;
+  const std::vector<std::string> shown(names.begin(),
+                                       names.begin() + std::min(names.size(), kShown));
+  return absl::StrCat(
+      absl::StrJoin(shown, ", "),
+      names.size() > kShown ? absl::StrCat(" and ", names.size() - kShown, " more") : "");
+}
+
+void LoadInit(Workload& workload) {
+  const std::string& path = workload.spec.init();
+  Model& model = workload.model;
+  const std::vector<std::string> missing =
+      Must(Within("init", LoadSafetensors(path, model.parameters(), model.weights()))).missing;
+  Require(missing.size() < model.parameters().size(), "init: ", path,
+          " has no tensor with the name and shape of ", "one of the model's, such as ",
+          SomeOf(missing), ". Give this model's weights.");
+  if (missing.empty()) return;
+  workload.warnings.push_back(absl::StrCat("init: ", path, " has nothing of the same shape for ",
+                                           SomeOf(missing), ". They start as in the model file."));
+}
+
+// The first data to be loaded sets the schema, unless there is one.
+void LoadData(Workload& workload, Phase phase, const v1::DataFiles& files, const std::string& key) {
+  const v1::JobSpec& spec = workload.spec;
+  const bool own_loss = spec.loss() == "model";
+  Request request = {spec.data(), {}, phase != Phase::kPredict || own_loss, spec.loss() != "mse"};
+  if (phase != Phase::kTrain) request.schema = workload.schema;
+  std::vector<Slot> slots;
+  for (const ModelInput& input : workload.model.inputs()) {
+    request.input_names.push_back(input.name);
+    slots.push_back(
+        {input.name, {input.shape.begin() + 1, input.shape.end()}, input.type == Element::kFloat});
+  }
+  const Dataset& data = workload.data[phase] =
+      Must(Dataset::Load(files, key, request, slots, own_loss));
+  if (phase == Phase::kTrain) workload.schema = data.source().schema;
+  if (const int64_t skipped = data.source().skipped; skipped > 0) {
+    workload.skipped += skipped;
+    workload.warnings.push_back(absl::StrCat(key, ": skipped ", Count(skipped, "bad sample"),
+                                             "; the first is ", data.source().first_skipped));
+  }
+}
+
+// Checks the data against the model, and returns its multiply-adds for each sample and weight.
+double Survey(const Workload& workload, Phase phase) {
+  const v1::JobSpec& spec = workload.spec;
+  const Model& model = workload.model;
+  const Dataset& data = workload.data.at(phase);
+  const int64_t exported = model.inputs()[0].shape[0];
+  Graph graph = {.samples = exported > 0 && exported <= spec.global_batch() ? exported : 2};
+  const std::vector<Tensor> outputs = Outputs(graph, model, data, phase == Phase::kTrain);
+  if (phase != Phase::kPredict) AppendLoss(graph, spec, model, data, outputs);
+  CheckValues(graph, spec, model, data);
+  return static_cast<double>(MultiplyAdds(graph)) / static_cast<double>(graph.samples) /
+         static_cast<double>(model.weights().size());
+}
+
+void ChooseMicroBatch(Workload& workload, Phase phase) {
+  const v1::JobSpec& spec = workload.spec;
+  const double uses_per_weight = Survey(workload, phase);
+  workload.micro_batch = spec.has_micro_batch()
+                             ? std::min(spec.micro_batch(), spec.global_batch())
+                             : DefaultMicroBatch(spec.global_batch(), uses_per_weight,
+                                                 workload.model.has_batch_norm());
+}
+
+Workload LoadForTraining(const v1::JobSpec& spec) {
+  Workload workload = WithModel(spec);
+  const Model& model = workload.model;
+  if (!spec.init().empty()) LoadInit(workload);
+  workload.update = Must(PlanUpdate(spec, model.parameters()));
+  workload.slots = SlotsOf(spec.optimizer());
+  workload.model_digest = Digest()
+                              .Add(model.GraphDigest())
+                              .Add(WeightsDigest(model.parameters(), model.weights()))
+                              .Hex();
+
+  const v1::DataSpec& data = spec.data();
+  LoadData(workload, Phase::kTrain, data.train(), "data.train");
+  ChooseMicroBatch(workload, Phase::kTrain);
+  if (data.has_validation())
+    LoadData(workload, Phase::kValidation, data.validation(), "data.validation");
+  if (data.has_test()) LoadData(workload, Phase::kTest, data.test(), "data.test");
+  for (const auto& [phase, samples] : workload.data) {
+    if (phase != Phase::kTrain) Survey(workload, phase);
+  }
+  if (data.validation_split() > 0)
+    workload.data[Phase::kValidation] =
+        Must(workload.data[Phase::kTrain].HoldBack(data.validation_split()));
+  workload.schedule = Must(Schedule::Create(spec, workload.train().size()));
+  return workload;
 }
 
 }  // namespace
 
 absl::StatusOr<Workload> Workload::Load(const v1::JobSpec& spec) {
-  DDP_ASSIGN_OR_RETURN(Model model, Model::Load(spec.model()));
-  DDP_ASSIGN_OR_RETURN(Dataset train, Dataset::Load(spec.data().train(), "data.train"));
-  DDP_ASSIGN_OR_RETURN(const Shape input_shape,
-                       Within(train.inputs_name, model.InputShapeFor(train.sample_shape)));
-  DDP_ASSIGN_OR_RETURN(const Graph forward, model.Forward(1, input_shape));
-  DDP_RETURN_IF_ERROR(Prepare(train, spec, input_shape, forward));
+  return Catching([&] { return LoadForTraining(spec); });
+}
 
-  std::optional<Dataset> test;
-  if (spec.data().has_test()) {
-    DDP_ASSIGN_OR_RETURN(test, Dataset::Load(spec.data().test(), "data.test"));
-    if (model.InputShapeFor(test->sample_shape).value_or(Shape()) != input_shape) {
-      return BadInput(test->inputs_name, " has samples of the shape ",
-                      FormatShape(test->sample_shape), ", but the training samples have ",
-                      FormatShape(train.sample_shape), ". Give files that belong together.");
-    }
-    DDP_RETURN_IF_ERROR(Prepare(*test, spec, input_shape, forward));
-  }
-
-  DDP_ASSIGN_OR_RETURN(const Schedule schedule, Schedule::Create(spec, train.size()));
-  const double uses_per_weight = static_cast<double>(ForwardMultiplyAdds(forward)) /
-                                 static_cast<double>(model.parameter_count());
-  const int64_t micro_batch = spec.has_micro_batch()
-                                  ? std::min(spec.micro_batch(), spec.global_batch())
-                                  : DefaultMicroBatch(spec.global_batch(), uses_per_weight);
-  Workload workload = {spec,        std::move(model), std::move(train), std::move(test),
-                       input_shape, schedule,         micro_batch};
-  workload.model_digest = DigestOf(workload.model);
-  workload.train_digest = DigestOf(workload.train);
-  if (workload.test) workload.test_digest = DigestOf(*workload.test);
-  return workload;
+absl::StatusOr<Workload> Workload::LoadTrained(const v1::JobSpec& spec, Phase phase) {
+  return Catching([&] {
+    Workload workload = WithModel(spec);
+    workload.warnings.clear();
+    const LoadedWeights loaded =
+        Must(LoadSafetensors(spec.init(), workload.model.parameters(), workload.model.weights()));
+    Require(loaded.missing.empty(), spec.init(), " has nothing of the same shape for ",
+            SomeOf(loaded.missing), ". Give weights that were trained with ", spec.model(), ".");
+    workload.schema = loaded.schema;
+    LoadData(workload, phase, spec.data().test(), "data");
+    ChooseMicroBatch(workload, phase);
+    // Outputs are not summed, so each micro-batch is a batch.
+    if (phase == Phase::kPredict) workload.spec.set_global_batch(workload.micro_batch);
+    return workload;
+  });
 }
 
 absl::StatusOr<Graph> Workload::GraphFor(Phase phase, int64_t samples) const {
-  DDP_ASSIGN_OR_RETURN(Graph graph, model.Forward(samples, input_shape));
-  if (spec.precision() == "tf32") graph.precision = Precision::kTf32;
-  if (spec.precision() == "bf16") graph.precision = Precision::kBf16;
-  FuseRelus(graph);
-  phase == Phase::kTrain ? AppendLossAndGradients(graph, std::ssize(model.initial_weights()))
-                         : AppendLoss(graph);
-  return graph;
+  return Catching([&] {
+    Graph graph = {.samples = samples};
+    if (spec.precision() == "tf32") graph.precision = Precision::kTf32;
+    if (spec.precision() == "bf16") graph.precision = Precision::kBf16;
+    std::vector<Tensor> outputs = Outputs(graph, model, data.at(phase), phase == Phase::kTrain);
+    if (phase == Phase::kPredict) {
+      for (Tensor& output : outputs) output = Reshape(output, {output.size()});
+      outputs.push_back(Broadcast(0, {kTotalsSize}));
+      FinishForward(graph, Concat(outputs, 0));
+      return graph;
+    }
+    const Tensor totals = AppendLoss(graph, spec, model, data.at(phase), outputs);
+    phase == Phase::kTrain ? FinishWithGradients(graph, totals, model.trained_size())
+                           : FinishForward(graph, totals);
+    return graph;
+  });
 }
 
-std::map<std::string, std::string> Workload::Math() const {
-  // The engine computes in floats, and this is the shortest text that tells them apart.
-  const auto number = [](double value) {
-    char text[32];
-    return std::string(text, std::to_chars(text, std::end(text), static_cast<float>(value)).ptr);
-  };
-  const auto numbers = [&](const std::vector<float>& values) {
-    return absl::StrJoin(values, " ",
-                         [&](std::string* out, float value) { *out += number(value); });
-  };
-  const auto truth = [](bool value) { return value ? "true" : "false"; };
-  const v1::OptimizerSpec& optimizer = spec.optimizer();
-  return {{"model", "checksum " + model_digest},
-          {"data.train", "checksum " + train_digest},
-          {"data.normalize.mean", numbers(train.mean)},
-          {"data.normalize.std", numbers(train.deviation)},
-          {"loss", spec.loss()},
-          {"optimizer.type", optimizer.type()},
-          {"optimizer.lr", number(optimizer.lr())},
-          {"optimizer.momentum", number(optimizer.momentum())},
-          {"optimizer.weight_decay", number(optimizer.weight_decay())},
-          {"optimizer.nesterov", truth(optimizer.nesterov())},
-          {"global_batch", absl::StrCat(spec.global_batch())},
-          {"micro_batch", absl::StrCat(micro_batch)},
-          {"shuffle", truth(spec.shuffle())},
-          {"drop_last", truth(spec.drop_last())},
-          {"seed", absl::StrCat(spec.seed())},
-          {"precision", spec.precision()},
-          {"reduction", spec.reduction()}};
+std::string Workload::ContentDigest() const {
+  std::string digest = model_digest;
+  for (const auto& [phase, samples] : data) digest += samples.digest();
+  return digest;
 }
 
 v1::TrainingPlan Workload::Plan() const {
+  const auto size_of = [&](Phase phase) {
+    return data.contains(phase) ? data.at(phase).size() : 0;
+  };
   v1::TrainingPlan plan;
   plan.set_global_batch(spec.global_batch());
   plan.set_micro_batch(micro_batch);
-  plan.set_train_samples(train.size());
-  plan.set_test_samples(test ? test->size() : 0);
+  plan.set_train_samples(size_of(Phase::kTrain));
+  plan.set_validation_samples(size_of(Phase::kValidation));
+  plan.set_test_samples(size_of(Phase::kTest));
+  plan.set_skipped_samples(skipped);
   plan.set_steps_per_epoch(schedule.steps_per_epoch());
   plan.set_last_batch(schedule.Plan(schedule.steps_per_epoch() - 1).positions.size());
   plan.set_total_steps(schedule.total_steps());
-  plan.set_parameters(model.parameter_count());
+  plan.set_frozen_parameters(model.CountParameters(true));
+  plan.set_parameters(model.CountParameters(false) + plan.frozen_parameters());
+  for (const std::string& warning : warnings) plan.add_warnings(Printable(warning));
   return plan;
 }
 

@@ -6,39 +6,47 @@
 #include "common/schedule.h"
 #include "ddp/v1/job.pb.h"
 #include "worker/data/dataset.h"
+#include "worker/device/script.h"
 #include "worker/graph/model.h"
 
 namespace ddp {
 
-enum class Phase { kTrain, kTest };
+// kPredict's sums are the model's outputs, one after another.
+enum class Phase { kTrain, kValidation, kTest, kPredict };
 
 // A job's files, read and checked against each other: all that defines its math.
 struct Workload {
   // `spec` has passed CheckJob.
   static absl::StatusOr<Workload> Load(const v1::JobSpec& spec);
+  // Without training: `init` must hold all of the weights, and `data.test` is the one phase's data.
+  static absl::StatusOr<Workload> LoadTrained(const v1::JobSpec& spec, Phase phase);
 
   // What a device runs for a micro-batch of this size.
   absl::StatusOr<Graph> GraphFor(Phase phase, int64_t samples) const;
 
+  const Dataset& train() const { return data.at(Phase::kTrain); }
+  // The weights, then the optimizer's vectors.
+  int64_t state_size() const { return std::ssize(model.weights()) + slots * model.trained_size(); }
+
   // What a checkpoint must share with the job to be continued, by job-file key.
   std::map<std::string, std::string> Math() const;
-
   // Equal on two workers if they read the same model and data.
-  std::string ContentDigest() const { return model_digest + train_digest + test_digest; }
-
+  std::string ContentDigest() const;
   // Without what depends on the workers.
   v1::TrainingPlan Plan() const;
 
   v1::JobSpec spec;
   Model model;
-  Dataset train;
-  std::optional<Dataset> test;
-  Shape input_shape;
-  Schedule schedule;
+  std::map<Phase, Dataset> data;
+  Schema schema;
   int64_t micro_batch = 0;
+  std::vector<std::string> warnings;
+  // For training only.
+  Schedule schedule;
+  Update update;
+  int slots = 0;
+  int64_t skipped = 0;
   std::string model_digest;
-  std::string train_digest;
-  std::string test_digest;
 };
 
 }  // namespace ddp

@@ -36,12 +36,13 @@ void GatherBytes(const uint8_t* const* rows, int64_t size, float* group) {
   }
 }
 
-void LoadSamples(const Dataset& data, std::span<const int64_t> samples, float* group) {
-  const int64_t bytes = data.sample_bytes();
-  const int64_t size = data.is_bytes ? bytes : bytes / 4;
+void LoadSamples(const Column& data, std::span<const int64_t> samples, float* group) {
+  const int64_t bytes = data.row_bytes();
+  const int64_t size = data.size;
   const uint8_t* rows[kLanes];
   for (int64_t lane = 0; lane < kLanes; ++lane) {
-    rows[lane] = data.inputs.as<uint8_t>() + samples[lane < std::ssize(samples) ? lane : 0] * bytes;
+    rows[lane] = reinterpret_cast<const uint8_t*>(data.data) +
+                 samples[lane < std::ssize(samples) ? lane : 0] * bytes;
     for (int64_t at = 0; at < std::min<int64_t>(bytes, 1024); at += 64)
       __builtin_prefetch(rows[lane] + at);
   }
@@ -54,7 +55,7 @@ void LoadSamples(const Dataset& data, std::span<const int64_t> samples, float* g
     }
   }
   // Two true divisions, so that the values are torchvision's to the bit.
-  const Vector full_scale = Splat(data.is_bytes ? 255 : 1);
+  const Vector full_scale = Splat(data.full_scale);
   const auto live = hn::FirstN(Floats(), samples.size());
   const int64_t channels = std::ssize(data.mean);
   for (int64_t channel = 0; channel < channels; ++channel) {
@@ -64,6 +65,26 @@ void LoadSamples(const Dataset& data, std::span<const int64_t> samples, float* g
     for (float* at = group + run.first * kLanes; at < group + run.end * kLanes; at += kLanes) {
       const Vector value = hn::Div(hn::Sub(hn::Div(Load(at), full_scale), mean), deviation);
       Store(hn::IfThenElseZero(live, value), at);
+    }
+  }
+}
+
+void LoadRows(const Column& data, std::span<const int64_t> samples, float* rows) {
+  const int64_t run = data.size / std::ssize(data.mean);
+  for (const int64_t sample : samples) {
+    const std::byte* stored = data.data + sample * data.row_bytes();
+    if (data.is_bytes) {
+      std::copy_n(reinterpret_cast<const uint8_t*>(stored), data.size, rows);
+    } else {
+      std::memcpy(rows, stored, data.row_bytes());
+    }
+    for (size_t channel = 0; channel < data.mean.size(); ++channel, rows += run) {
+      ForEachFloat(run, [&](auto tag, int64_t i) HWY_ATTR {
+        const auto value = hn::LoadU(tag, rows + i) / hn::Set(tag, data.full_scale);
+        hn::StoreU(
+            (value - hn::Set(tag, data.mean[channel])) / hn::Set(tag, data.deviation[channel]), tag,
+            rows + i);
+      });
     }
   }
 }
@@ -104,6 +125,7 @@ namespace ddp::cpu {
 namespace {
 
 HWY_EXPORT(LoadSamples);
+HWY_EXPORT(LoadRows);
 HWY_EXPORT(RowsToLanes);
 HWY_EXPORT(LanesToRows);
 
@@ -124,8 +146,12 @@ void ForEachRow(const Window& window, const Copy& copy) {
 
 }  // namespace
 
-void LoadSamples(const Dataset& data, std::span<const int64_t> samples, float* group) {
+void LoadSamples(const Column& data, std::span<const int64_t> samples, float* group) {
   HWY_DYNAMIC_DISPATCH(LoadSamples)(data, samples, group);
+}
+
+void LoadRows(const Column& data, std::span<const int64_t> samples, float* rows) {
+  HWY_DYNAMIC_DISPATCH(LoadRows)(data, samples, rows);
 }
 
 void RowsToLanes(const float* rows, int64_t samples, int64_t size, float* group) {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "worker/data/dataset.h"
+#include "worker/data/table.h"
 #include "worker/graph/graph.h"
 
 // Moving one group of samples into, out of and within the lanes layout.
@@ -11,7 +11,9 @@
 namespace ddp::cpu {
 
 // Normalises `samples`, at most Lanes() of them, into one group.
-void LoadSamples(const Dataset& data, std::span<const int64_t> samples, float* group);
+void LoadSamples(const Column& data, std::span<const int64_t> samples, float* group);
+// The same for any number of samples, into a row each.
+void LoadRows(const Column& data, std::span<const int64_t> samples, float* rows);
 
 // Between a group and `samples` rows of `size` floats. Rows written are `pitch` floats apart.
 void RowsToLanes(const float* rows, int64_t samples, int64_t size, float* group);

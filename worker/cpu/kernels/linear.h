@@ -12,7 +12,9 @@ namespace ddp::cpu {
 void LinearForward(const Dense& dense, int64_t groups, const float* x, const float* weight,
                    const float* bias, bool relu, float* y);
 
-inline Dense Reversed(const Dense& dense) { return {dense.out, dense.in, !dense.transposed}; }
+inline Dense Reversed(const Dense& dense) {
+  return {dense.out, dense.in, !dense.transposed, dense.rows};
+}
 
 // out[i][j] = the sum over samples of a[sample][i] * b[sample][j]. `a` has its samples in lanes;
 // `b` has a row a sample, padded to whole vectors.

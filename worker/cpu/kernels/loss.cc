@@ -4,49 +4,127 @@
 #define HWY_TARGET_INCLUDE "worker/cpu/kernels/loss.cc"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
-// Highway comes first.
-#include <hwy/contrib/math/math-inl.h>
 
 #include "worker/cpu/kernels/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::cpu::HWY_NAMESPACE {
 
-Totals CrossEntropy(const float* logits, int64_t classes, const int32_t* labels,
-                    std::span<const int64_t> samples, float* gradient) {
-  const auto live = hn::FirstN(Floats(), samples.size());
-  float gathered[kLanes] = {};
-  for (size_t lane = 0; lane < samples.size(); ++lane) {
-    gathered[lane] = static_cast<float>(labels[samples[lane]]);
-  }
-  const Vector label = Load(gathered);
-  const auto logit = [&](int64_t k) HWY_ATTR { return Load(logits + k * kLanes); };
-  const auto number = [](int64_t k) HWY_ATTR { return Splat(static_cast<float>(k)); };
+float Largest(const float* x, int64_t count) {
+  Vector largest = Splat(x[0]);
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) largest = hn::Max(largest, Load(x + i));
+  float result = hn::GetLane(hn::MaxOfLanes(Floats(), largest));
+  for (; i < count; ++i) result = std::max(result, x[i]);
+  return result;
+}
 
-  Vector largest = logit(0);
-  Vector guess = Zeros();
-  Vector chosen = Zeros();
-  Vector poison = Zeros();  // Highway's Exp would turn a NaN into 0.
-  for (int64_t k = 0; k < classes; ++k) {
-    guess = hn::IfThenElse(hn::Gt(logit(k), largest), number(k), guess);
-    largest = hn::Max(largest, logit(k));
-    chosen = hn::IfThenElse(hn::Eq(label, number(k)), logit(k), chosen);
-    poison = hn::MulAdd(logit(k), Zeros(), poison);
+// The sum of exp(x - shift), whose terms go to `out` unless that is null.
+float Exponentiate(const float* x, int64_t count, float shift, float* out) {
+  return SumOver(count, [=](auto tag, int64_t i) HWY_ATTR {
+    const auto term = Exponential(tag, hn::LoadU(tag, x + i) - hn::Set(tag, shift));
+    if (out != nullptr) hn::StoreU(term, tag, out + i);
+    return term;
+  });
+}
+
+void SoftmaxRows(const Slab& slab, bool logarithm, const float* x, float* y) {
+  const int64_t count = slab.length;
+  for (int64_t row = 0; row < slab.outer; ++row, x += count, y += count) {
+    const float largest = Largest(x, count);
+    const float sum = Exponentiate(x, count, largest, y);
+    const float amount = logarithm ? std::log(sum) : 1 / sum;
+    ForEachFloat(count, [=](auto tag, int64_t i) HWY_ATTR {
+      hn::StoreU(logarithm ? hn::LoadU(tag, x + i) - hn::Set(tag, largest) - hn::Set(tag, amount)
+                           : hn::LoadU(tag, y + i) * hn::Set(tag, amount),
+                 tag, y + i);
+    });
   }
-  Vector sum = Zeros();
-  for (int64_t k = 0; k < classes; ++k) {
-    const Vector weight = hn::Exp(Floats(), hn::Sub(logit(k), largest));
-    if (gradient != nullptr) Store(weight, gradient + k * kLanes);
-    sum = hn::Add(sum, weight);
+}
+
+void SoftmaxGradient(const Slab& slab, bool logarithm, const float* dy, const float* y, float* dx) {
+  const int64_t count = slab.length;
+  for (int64_t row = 0; row < slab.outer; ++row, dy += count, y += count, dx += count) {
+    // Attention zeroes a row that is masked throughout, and it gets no gradient.
+    if (std::isnan(y[0])) {
+      Fill(0, count, dx);
+      continue;
+    }
+    const float sum = SumOver(count, [=](auto tag, int64_t i) HWY_ATTR {
+      return logarithm ? hn::LoadU(tag, dy + i) : hn::LoadU(tag, dy + i) * hn::LoadU(tag, y + i);
+    });
+    ForEachFloat(count, [=](auto tag, int64_t i) HWY_ATTR {
+      const auto given = hn::LoadU(tag, dy + i);
+      const auto result = hn::LoadU(tag, y + i);
+      hn::StoreU(logarithm ? given - Exponential(tag, result) * hn::Set(tag, sum)
+                           : result * (given - hn::Set(tag, sum)),
+                 tag, dx + i);
+    });
   }
-  for (int64_t k = 0; gradient != nullptr && k < classes; ++k) {
-    const Vector probability = hn::Div(Load(gradient + k * kLanes), sum);
-    const Vector truth = hn::IfThenElseZero(hn::Eq(label, number(k)), Splat(1));
-    Store(hn::IfThenElseZero(live, hn::Sub(probability, truth)), gradient + k * kLanes);
+}
+
+// How many classes come before `label` when they are sorted by score, the first of equals first.
+float PlaceOf(const float* logits, int64_t classes, int64_t label) {
+  const float own = logits[label];
+  return SumOver(label,
+                 [=](auto tag, int64_t i) HWY_ATTR {
+                   return hn::IfThenElseZero(hn::LoadU(tag, logits + i) >= hn::Set(tag, own),
+                                             hn::Set(tag, 1));
+                 }) +
+         SumOver(classes - label, [=](auto tag, int64_t i) HWY_ATTR {
+           return hn::IfThenElseZero(hn::LoadU(tag, logits + label + i) > hn::Set(tag, own),
+                                     hn::Set(tag, 1));
+         });
+}
+
+Totals CrossEntropy(const Slab& slab, const CrossEntropyOptions& options, const float* logits,
+                    const float* labels, const float* class_weights, float* gradient) {
+  const int64_t classes = slab.length;
+  const float spread = options.label_smoothing / static_cast<float>(classes);
+  const auto weight_of = [=](auto tag, int64_t i) HWY_ATTR {
+    return class_weights == nullptr ? hn::Set(tag, 1) : hn::LoadU(tag, class_weights + i);
+  };
+  const float all_weights = spread == 0 ? 0 : SumOver(classes, weight_of);
+  Totals totals;
+  double loss = 0;
+  for (int64_t row = 0; row < slab.outer; ++row) {
+    const float* x = logits + row * classes;
+    float* dx = gradient == nullptr ? nullptr : gradient + row * classes;
+    if (labels[row] == options.ignore_index ||
+        !(labels[row] >= 0 && labels[row] < static_cast<float>(classes))) {
+      if (labels[row] != options.ignore_index) loss = NAN;
+      if (dx != nullptr) Fill(0, classes, dx);
+      continue;
+    }
+    const auto label = static_cast<int64_t>(labels[row]);
+    const float weight = class_weights == nullptr ? 1 : class_weights[label];
+    const float peak = (1 - options.label_smoothing) * weight;
+    const float largest = Largest(x, classes);
+    const float sum = Exponentiate(x, classes, largest, dx);
+    const float log_sum = std::log(sum);
+    loss += peak * (log_sum - (x[label] - largest));
+    if (spread > 0) {
+      loss += spread * SumOver(classes, [&](auto tag, int64_t i) HWY_ATTR {
+                return weight_of(tag, i) *
+                       (hn::Set(tag, log_sum) - (hn::LoadU(tag, x + i) - hn::Set(tag, largest)));
+              });
+    }
+    const float place = PlaceOf(x, classes, label);
+    totals.weight += weight;
+    totals.guesses += 1;
+    totals.correct += place == 0 ? 1 : 0;
+    totals.within_top_k += place < static_cast<float>(options.top_k) ? 1 : 0;
+    if (dx == nullptr) continue;
+    const float scale = (peak + spread * all_weights) / sum;
+    ForEachFloat(classes, [&](auto tag, int64_t i) HWY_ATTR {
+      hn::StoreU(
+          hn::LoadU(tag, dx + i) * hn::Set(tag, scale) - hn::Set(tag, spread) * weight_of(tag, i),
+          tag, dx + i);
+    });
+    dx[label] -= peak;
   }
-  const Vector loss = hn::Add(hn::Sub(hn::Log(Floats(), sum), hn::Sub(chosen, largest)), poison);
-  const auto correct = hn::CountTrue(Floats(), hn::And(live, hn::Eq(guess, label)));
-  return {SumOfLanes(hn::IfThenElseZero(live, loss)), static_cast<float>(correct)};
+  totals.loss = static_cast<float>(loss);
+  return totals;
 }
 
 }  // namespace ddp::cpu::HWY_NAMESPACE
@@ -55,11 +133,21 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace ddp::cpu {
 
+HWY_EXPORT(SoftmaxRows);
+HWY_EXPORT(SoftmaxGradient);
 HWY_EXPORT(CrossEntropy);
 
-Totals CrossEntropy(const float* logits, int64_t classes, const int32_t* labels,
-                    std::span<const int64_t> samples, float* gradient) {
-  return HWY_DYNAMIC_DISPATCH(CrossEntropy)(logits, classes, labels, samples, gradient);
+void SoftmaxRows(const Slab& slab, bool logarithm, const float* x, float* y) {
+  HWY_DYNAMIC_DISPATCH(SoftmaxRows)(slab, logarithm, x, y);
+}
+
+void SoftmaxGradient(const Slab& slab, bool logarithm, const float* dy, const float* y, float* dx) {
+  HWY_DYNAMIC_DISPATCH(SoftmaxGradient)(slab, logarithm, dy, y, dx);
+}
+
+Totals CrossEntropy(const Slab& slab, const CrossEntropyOptions& options, const float* logits,
+                    const float* labels, const float* class_weights, float* gradient) {
+  return HWY_DYNAMIC_DISPATCH(CrossEntropy)(slab, options, logits, labels, class_weights, gradient);
 }
 
 }  // namespace ddp::cpu

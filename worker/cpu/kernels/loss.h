@@ -1,15 +1,15 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
-
 #include "worker/graph/graph.h"
 
+// Softmax and cross-entropy over the rows of a matrix, as the operators of graph.h say.
 namespace ddp::cpu {
 
-// The summed loss of one group, whose lanes hold `samples`. `gradient` may be null.
-// A logit that is not finite makes the loss NaN.
-Totals CrossEntropy(const float* logits, int64_t classes, const int32_t* labels,
-                    std::span<const int64_t> samples, float* gradient);
+void SoftmaxRows(const Slab& slab, bool logarithm, const float* x, float* y);
+void SoftmaxGradient(const Slab& slab, bool logarithm, const float* dy, const float* y, float* dx);
+
+// `class_weights` and `gradient` may be null.
+Totals CrossEntropy(const Slab& slab, const CrossEntropyOptions& options, const float* logits,
+                    const float* labels, const float* class_weights, float* gradient);
 
 }  // namespace ddp::cpu

@@ -3,10 +3,10 @@
 #include <cstdint>
 #include <string>
 
-// Most kernels here put samples in the vector lanes. A micro-batch is cut into groups of Lanes()
-// samples, and a tensor is stored as [group][feature][lane]. Every step is then a plain vector
-// operation with a broadcast weight, for any channel count. Lanes past the last sample start as
-// zeros and get a zero gradient, so they add nothing to any sum.
+// The kernels for narrow layers put samples in the vector lanes. A micro-batch is cut into groups
+// of Lanes() samples, and a tensor is stored as [group][feature][lane]. Every step is then a plain
+// vector operation with a broadcast weight, for any channel count. Lanes past the last sample start
+// as zeros and get a zero gradient, so they add nothing to any sum.
 
 namespace ddp::cpu {
 

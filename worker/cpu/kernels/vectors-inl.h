@@ -7,8 +7,10 @@
 #endif
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include <hwy/highway.h>
 
@@ -31,7 +33,10 @@ HWY_INLINE void AddTo(Vector vector, float* to) { Store(hn::Add(Load(to), vector
 HWY_INLINE float SumOfLanes(Vector vector) { return hn::GetLane(hn::SumOfLanes(Floats(), vector)); }
 
 // Lets NaN through, as PyTorch does, so that a diverged job shows in its loss.
-HWY_INLINE Vector Rectify(Vector x) { return hn::IfThenZeroElse(hn::Le(x, Zeros()), x); }
+template <typename V>
+HWY_INLINE V Rectify(V x) {
+  return hn::IfThenZeroElse(hn::Le(x, hn::Zero(hn::DFromV<V>())), x);
+}
 
 // Calls body(tag, index) over [0, count): whole vectors first, then single floats.
 template <typename Body>
@@ -39,6 +44,52 @@ HWY_INLINE void ForEachFloat(int64_t count, const Body& body) {
   int64_t index = 0;
   for (; index + kLanes <= count; index += kLanes) body(Floats(), index);
   for (; index < count; ++index) body(hn::CappedTag<float, 1>(), index);
+}
+
+// The sum of term(tag, index) over [0, count).
+template <typename Term>
+HWY_INLINE float SumOver(int64_t count, const Term& term) {
+  Vector even = Zeros();
+  Vector odd = Zeros();
+  int64_t index = 0;
+  for (; index + 2 * kLanes <= count; index += 2 * kLanes) {
+    even = hn::Add(even, term(Floats(), index));
+    odd = hn::Add(odd, term(Floats(), index + kLanes));
+  }
+  if (index + kLanes <= count)
+    even = hn::Add(even, term(Floats(), std::exchange(index, index + kLanes)));
+  float sum = SumOfLanes(hn::Add(even, odd));
+  for (; index < count; ++index) sum += hn::GetLane(term(hn::CappedTag<float, 1>(), index));
+  return sum;
+}
+
+HWY_INLINE void Copy(const float* from, int64_t count, float* to) {
+  ForEachFloat(count, [=](auto tag, int64_t i)
+                          HWY_ATTR { hn::StoreU(hn::LoadU(tag, from + i), tag, to + i); });
+}
+
+HWY_INLINE void Fill(float value, int64_t count, float* to) {
+  ForEachFloat(count,
+               [=](auto tag, int64_t i) HWY_ATTR { hn::StoreU(hn::Set(tag, value), tag, to + i); });
+}
+
+// Unlike Highway's, it lets NaN through. exp(x) = 2^n exp(r), with r small enough for its series.
+template <typename Tag>
+HWY_INLINE hn::Vec<Tag> Exponential(Tag tag, hn::Vec<Tag> x) {
+  const hn::RebindToSigned<Tag> ints;
+  const auto number = [&](float value) HWY_ATTR { return hn::Set(tag, value); };
+  // Adding this rounds to a whole number, and leaves the exponent of 2^n in the lowest bits.
+  const auto rounder = number(0x1.8p23F + 127);
+  const auto shifted = hn::MulAdd(x, number(1.44269504F), rounder);
+  const auto n = shifted - rounder;
+  const auto r =
+      hn::NegMulAdd(n, number(-2.12194440e-4F), hn::NegMulAdd(n, number(0.693359375F), x));
+  auto series = hn::MulAdd(number(1.0F / 720), r, number(1.0F / 120));
+  series = hn::MulAdd(hn::MulAdd(series, r, number(1.0F / 24)), r, number(1.0F / 6));
+  series = hn::MulAdd(hn::MulAdd(hn::MulAdd(series, r, number(0.5F)), r, number(1)), r, number(1));
+  const auto result = series * hn::BitCast(tag, hn::ShiftLeft<23>(hn::BitCast(ints, shifted)));
+  return hn::IfThenZeroElse(x < number(-87.3F),
+                            hn::IfThenElse(x > number(88.37F), number(INFINITY), result));
 }
 
 // Cuts [first, end) into tiles of at most kLargest, and calls body(size, start) with the size as

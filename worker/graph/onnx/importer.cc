@@ -1,109 +1,153 @@
 #include "worker/graph/onnx/importer.h"
 
-#include <set>
-
 #include "common/text.h"
+#include "worker/graph/onnx/rebatch.h"
 #include "worker/graph/onnx/tensors.h"
 
 namespace ddp {
 namespace {
 
-// Kernels index a micro-batch's tensors with 32 bits, after rounding the samples up to a vector.
-constexpr int64_t kLargestTensor = std::numeric_limits<int32_t>::max();
-constexpr int64_t kWidestVector = 16;
-
 const ImportRules& AllRules() {
   static const ImportRules rules = [] {
-    ImportRules all = LayerRules();
-    all.merge(ShapeRules());
+    ImportRules all;
+    for (const auto family : {ElementwiseRules, ShapeRules, IndexingRules, ReductionRules,
+                              ProductRules, NormalizationRules, WindowRules, ResizeRules}) {
+      all.merge(family());
+    }
     return all;
   }();
   return rules;
 }
 
-std::string OperatorName(const onnx::NodeProto& node) {
-  const bool standard = node.domain().empty() || node.domain() == "ai.onnx";
-  return standard ? node.op_type() : absl::StrCat(node.domain(), ".", node.op_type());
-}
+bool IsStandard(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
 
 }  // namespace
 
-absl::Status CheckOperators(const onnx::GraphProto& graph) {
+std::vector<std::string> SupportedOperators() {
+  std::vector<std::string> names;
+  for (const auto& [name, rule] : AllRules()) names.push_back(name);
+  return names;
+}
+
+std::vector<std::string> UnsupportedOperators(const onnx::GraphProto& graph) {
   std::set<std::string> missing;
   for (const onnx::NodeProto& node : graph.node()) {
-    if (!AllRules().contains(OperatorName(node))) missing.insert(OperatorName(node));
+    const std::string name = IsStandard(node.domain())
+                                 ? node.op_type()
+                                 : absl::StrCat(node.domain(), ".", node.op_type());
+    if (!AllRules().contains(name)) missing.insert(name);
   }
-  if (missing.empty()) return absl::OkStatus();
-  const auto name = [](std::string* out, const auto& rule) { out->append(rule.first); };
-  return BadInput("unsupported operators: ", absl::StrJoin(missing, ", "),
-                  ". Build the model from: ", absl::StrJoin(AllRules(), ", ", name), ".");
+  return {missing.begin(), missing.end()};
 }
 
-Importer::Importer(int64_t samples, int64_t exported_batch) : exported_batch_(exported_batch) {
-  graph_.samples = samples;
+int64_t OpsetOf(const onnx::ModelProto& model) {
+  for (const auto& opset : model.opset_import()) {
+    if (IsStandard(opset.domain())) return opset.version();
+  }
+  return 0;
 }
 
-absl::StatusOr<Graph> Importer::Run(const onnx::GraphProto& source, const std::string& input_name,
-                                    const Shape& input_shape,
-                                    const std::vector<Parameter>& parameters) {
-  for (const Parameter& parameter : parameters) {
-    const ValueId value = graph_.AddValue({.size = Volume(parameter.shape),
-                                           .per_sample = false,
-                                           .storage = Storage::kWeights,
-                                           .offset = parameter.offset});
-    tensors_[parameter.name] = {Tensor::kWeight, parameter.shape, value};
+Shape AxesOf(const Shape& given, int64_t rank) {
+  Shape axes;
+  for (const int64_t axis : given) {
+    axes.push_back(Position(axis, rank));
+    Require(std::count(axes.begin(), axes.end(), axes.back()) == 1, "it names the axis ", axis,
+            " twice.");
   }
-  for (const onnx::TensorProto& tensor : source.initializer()) {
-    if (!IsInteger(tensor)) continue;
-    DDP_ASSIGN_OR_RETURN(std::vector<int64_t> integers, ReadIntegers(tensor));
-    tensors_[tensor.name()] = {.shape = ShapeOf(tensor), .integers = std::move(integers)};
-  }
-  Shape batch = input_shape;
-  batch.insert(batch.begin(), samples());
-  DDP_ASSIGN_OR_RETURN(tensors_[input_name], Emit({.op = Op::kLoadSamples}, batch));
+  return axes;
+}
 
+void Importer::Define(const std::string& name, Tensor tensor) {
+  Require(tensors_.emplace(name, std::move(tensor)).second, Quoted(name),
+          " is defined twice. Export the model again.");
+}
+
+Tensors Importer::Run(const onnx::GraphProto& source, Rebatcher* rebatcher) {
+  source_ = &source;
+  rebatcher_ = rebatcher;
+  for (const auto& output : source.output()) wanted_.insert(output.name());
+  for (const auto& next : source.node()) wanted_.insert(next.input().begin(), next.input().end());
   for (const onnx::NodeProto& next : source.node()) {
-    DDP_RETURN_IF_ERROR(
-        Within(absl::StrCat(next.op_type(), " node ", Quoted(next.name())), ImportNode(next)));
+    node_ = &next;
+    graph_.naming = next.name();
+    Inside(absl::StrCat(next.op_type(), " node ", Quoted(next.name())), [&] { ImportNode(); });
   }
+  Tensors outputs;
+  for (const auto& output : source.output()) outputs.push_back(Find(output.name()));
+  return outputs;
+}
 
-  const Tensor& output = tensors_[source.output(0).name()];
-  if (output.kind != Tensor::kActivation || output.shape.size() != 2) {
-    return BadInput("its output has the shape ", FormatShape(output.shape),
-                    ", but cross_entropy needs [batch, classes]. End it with a linear layer.");
+const Tensor& Importer::Find(const std::string& name) {
+  if (!tensors_.contains(name)) {
+    const onnx::TensorProto* stored = FindInitializer(*source_, name);
+    Require(stored != nullptr, "no earlier node gives the tensor ", Quoted(name),
+            ". Export the model again.");
+    Define(name, ReadConstant(*stored));
   }
-  graph_.logits = output.value;
-  return std::move(graph_);
+  return tensors_.at(name);
 }
 
-absl::Status Importer::ImportNode(const onnx::NodeProto& source) {
-  node_ = &source;
-  if (source.output().empty()) return BadInput("it has no output. Export the model again.");
-  DDP_ASSIGN_OR_RETURN(Tensor output, AllRules().at(source.op_type())(*this));
-  if (!tensors_.emplace(source.output(0), std::move(output)).second) {
-    return BadInput(Quoted(source.output(0)), " is defined twice. Export the model again.");
+void Importer::ImportNode() {
+  Require(!node_->output().empty(), "it has no output. Export the model again.");
+  inputs_.clear();
+  for (const std::string& name : node_->input()) {
+    inputs_.push_back(name.empty() || sequences_.contains(name) ? MaybeTensor() : Find(name));
   }
-  return absl::OkStatus();
+  if (rebatcher_ != nullptr) rebatcher_->Before(*node_, inputs_);
+  const Tensors outputs = AllRules().at(node_->op_type())(*this).all;
+  if (rebatcher_ != nullptr) rebatcher_->After(*node_, inputs_, outputs);
+  for (int i = 0; i < node_->output_size(); ++i) {
+    if (!WantsOutput(i) || sequences_.contains(node_->output(i))) continue;
+    Require(i < std::ssize(outputs), "its output ", i, " is not supported.");
+    Define(node_->output(i), outputs[i]);
+  }
 }
 
-bool Importer::HasInput(int index) const {
-  return index < node_->input_size() && !node_->input(index).empty();
+bool Importer::WantsOutput(int index) const {
+  return index < node_->output_size() && !node_->output(index).empty() &&
+         wanted_.contains(node_->output(index));
 }
 
-absl::StatusOr<Tensor> Importer::Input(int index) const {
-  if (!HasInput(index)) return BadInput("input ", index, " is missing. Export the model again.");
-  const auto found = tensors_.find(node_->input(index));
-  if (found != tensors_.end()) return found->second;
-  return BadInput("its input ", Quoted(node_->input(index)),
-                  " is not the first output of an earlier node.");
+Shape Importer::Rebatched(const Shape& target) const {
+  return rebatcher_ == nullptr ? target : rebatcher_->Target(*node_, (*this)[0], target);
 }
 
-absl::StatusOr<Tensor> Importer::Input(int index, Tensor::Kind kind) const {
-  DDP_ASSIGN_OR_RETURN(Tensor tensor, Input(index));
-  if (tensor.kind == kind) return tensor;
-  constexpr const char* kNames[] = {"computed from the samples", "a weight", "a list of sizes"};
-  return BadInput("its input ", Quoted(node_->input(index)), " is ", kNames[tensor.kind],
-                  ", which is not supported here. It must be ", kNames[kind], ".");
+const Tensor& Importer::operator[](int input) const {
+  Require(Has(input), "input ", input, " is missing. Export the model again.");
+  return *inputs_[input];
+}
+
+Tensors Importer::All() const {
+  Tensors all = {(*this)[0]};
+  for (int i = 1; i < std::ssize(inputs_); ++i) all.push_back((*this)[i]);
+  return all;
+}
+
+std::vector<double> Importer::Numbers(int input) const {
+  const Tensor& tensor = (*this)[input];
+  Require(tensor.known != nullptr, "its input ", Quoted(node_->input(input)),
+          " depends on the samples or the weights, but it must be a constant.");
+  return tensor.Numbers();
+}
+
+double Importer::Number(int input, double fallback) const {
+  if (!Has(input)) return fallback;
+  const std::vector<double> numbers = Numbers(input);
+  Require(numbers.size() == 1, "its input ", Quoted(node_->input(input)), " must be one number.");
+  return numbers[0];
+}
+
+// ONNX writes "to the end" as the largest integer. This leaves room to compute with it.
+Shape Importer::Integers(int input) const {
+  Shape integers;
+  for (const double number : Numbers(input))
+    integers.push_back(std::isnan(number) ? 0 : std::llround(std::clamp(number, -0x1p60, 0x1p60)));
+  return integers;
+}
+
+std::optional<Shape> Importer::Setting(int input, absl::string_view attribute) const {
+  if (Has(input)) return Integers(input);
+  return Attribute(attribute) == nullptr ? std::optional<Shape>() : Ints(attribute, {});
 }
 
 const onnx::AttributeProto* Importer::Attribute(absl::string_view name) const {
@@ -123,25 +167,18 @@ float Importer::Float(absl::string_view name, float fallback) const {
   return attribute == nullptr ? fallback : attribute->f();
 }
 
-std::vector<int64_t> Importer::Ints(absl::string_view name,
-                                    const std::vector<int64_t>& fallback) const {
+std::string Importer::Text(absl::string_view name, const std::string& fallback) const {
   const onnx::AttributeProto* attribute = Attribute(name);
-  if (attribute == nullptr) return fallback;
-  return {attribute->ints().begin(), attribute->ints().end()};
+  return attribute == nullptr ? fallback : attribute->s();
 }
 
-absl::StatusOr<Tensor> Importer::Emit(Node node, const Shape& shape, int outputs) {
-  Shape padded = shape;
-  padded[0] = RoundUp(shape[0], kWidestVector);
-  if (Volume(padded) > kLargestTensor) {
-    return BadInput("a tensor of the shape ", FormatShape(shape), " exceeds the limit of ",
-                    WithCommas(kLargestTensor), " values. Use a smaller micro_batch.");
-  }
-  node.name = node_ == nullptr ? "input" : node_->name();
-  for (int i = 0; i < outputs; ++i) {
-    node.outputs.push_back(graph_.AddValue({.size = Volume(shape) / samples()}));
-  }
-  return Tensor{Tensor::kActivation, shape, graph_.nodes.emplace_back(std::move(node)).outputs[0]};
+Shape Importer::Ints(absl::string_view name, const Shape& fallback) const {
+  const onnx::AttributeProto* attribute = Attribute(name);
+  if (attribute == nullptr) return fallback;
+  Shape integers;
+  for (const int64_t number : attribute->ints())
+    integers.push_back(std::clamp(number, -(int64_t{1} << 60), int64_t{1} << 60));
+  return integers;
 }
 
 }  // namespace ddp

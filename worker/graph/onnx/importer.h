@@ -1,75 +1,104 @@
 #pragma once
 
+#include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
 #include <onnx/onnx_pb.h>
 
-#include "common/shape.h"
-#include "common/status.h"
-#include "worker/graph/graph.h"
-#include "worker/graph/model.h"
+#include "worker/graph/along_axes.h"
+#include "worker/graph/layers.h"
 
 namespace ddp {
 
-// What an ONNX name stands for while a graph is imported.
-struct Tensor {
-  enum Kind {
-    kActivation,  // Computed from the samples, which are its first dimension.
-    kWeight,
-    kIntegers,  // Known now: shape arithmetic is done during the import.
-  };
+class Rebatcher;
+using Tensors = std::vector<Tensor>;
 
-  Kind kind = kIntegers;
-  Shape shape;
-  ValueId value = kNoValue;
-  std::vector<int64_t> integers;
-};
-
-// Turns an ONNX graph into a Graph for one micro-batch size. Operators' rules see it with one
-// node current, and return that node's output.
+// Adds an ONNX graph's nodes to a Graph. Operators' rules see it with one node current, and return
+// that node's outputs. It reports errors as InputError.
 class Importer {
  public:
-  // `exported_batch` is the batch size that is baked into the file, or -1.
-  Importer(int64_t samples, int64_t exported_batch);
+  Importer(Graph& graph, int64_t opset) : graph_(graph), opset_(opset) {}
 
-  absl::StatusOr<Graph> Run(const onnx::GraphProto& source, const std::string& input_name,
-                            const Shape& input_shape, const std::vector<Parameter>& parameters);
+  void Define(const std::string& name, Tensor tensor);
+  // Makes the BatchNorm with this running mean use and track the micro-batch's statistics.
+  void Track(const std::string& name) { tracked_.insert(name); }
+  // Initializers that were not defined are constants. `rebatcher` may be null.
+  Tensors Run(const onnx::GraphProto& source, Rebatcher* rebatcher);
 
-  int64_t samples() const { return graph_.samples; }
-  int64_t exported_batch() const { return exported_batch_; }
-
+  Graph& graph() const { return graph_; }
+  int64_t opset() const { return opset_; }
   const onnx::NodeProto& node() const { return *node_; }
-  bool HasInput(int index) const;
-  absl::StatusOr<Tensor> Input(int index) const;
-  absl::StatusOr<Tensor> Input(int index, Tensor::Kind kind) const;
+  bool Tracks(int input) const { return tracked_.contains(node_->input(input)); }
+  bool WantsOutput(int index) const;
+  // The shape that a Reshape or an Expand really means by `target`.
+  Shape Rebatched(const Shape& target) const;
+  std::map<std::string, Tensors>& sequences() { return sequences_; }
+
+  bool Has(int input) const { return input < std::ssize(inputs_) && inputs_[input]; }
+  const Tensor& operator[](int input) const;
+  MaybeTensor Optional(int input) const { return Has(input) ? inputs_[input] : std::nullopt; }
+  Tensors All() const;
+  // Of an input that must not depend on samples or weights.
+  std::vector<double> Numbers(int input) const;
+  double Number(int input, double fallback) const;
+  Shape Integers(int input) const;
+  // Many settings were attributes in older opsets, and are inputs now.
+  std::optional<Shape> Setting(int input, absl::string_view attribute) const;
 
   // Null if the node lacks it.
   const onnx::AttributeProto* Attribute(absl::string_view name) const;
   int64_t Int(absl::string_view name, int64_t fallback) const;
   float Float(absl::string_view name, float fallback) const;
-  std::vector<int64_t> Ints(absl::string_view name, const std::vector<int64_t>& fallback) const;
-
-  // Appends `node` with `outputs` new values of `shape`, and returns the first.
-  absl::StatusOr<Tensor> Emit(Node node, const Shape& shape, int outputs = 1);
+  std::string Text(absl::string_view name, const std::string& fallback) const;
+  Shape Ints(absl::string_view name, const Shape& fallback) const;
+  // The attribute "axis", of the first input.
+  int64_t AxisOr(int64_t fallback) const {
+    return Position(Int("axis", fallback), (*this)[0].rank());
+  }
 
  private:
-  absl::Status ImportNode(const onnx::NodeProto& source);
+  const Tensor& Find(const std::string& name);
+  void ImportNode();
 
-  Graph graph_;
-  int64_t exported_batch_;
+  Graph& graph_;
+  int64_t opset_;
+  const onnx::GraphProto* source_ = nullptr;
+  Rebatcher* rebatcher_ = nullptr;
   std::map<std::string, Tensor> tensors_;
+  std::map<std::string, Tensors> sequences_;
+  std::set<std::string> tracked_;
+  std::set<std::string> wanted_;
   const onnx::NodeProto* node_ = nullptr;
+  std::vector<MaybeTensor> inputs_;
 };
 
-using ImportRule = absl::StatusOr<Tensor> (*)(Importer&);
+// A rule's outputs.
+struct Outputs {
+  Outputs(Tensor only) : all{std::move(only)} {}   // NOLINT(google-explicit-constructor)
+  Outputs(Tensors some) : all(std::move(some)) {}  // NOLINT(google-explicit-constructor)
+  Tensors all;
+};
+using ImportRule = std::function<Outputs(Importer&)>;
 using ImportRules = std::map<std::string, ImportRule>;
 
-ImportRules LayerRules();
+ImportRules ElementwiseRules();
 ImportRules ShapeRules();
+ImportRules IndexingRules();
+ImportRules ReductionRules();
+ImportRules ProductRules();
+ImportRules NormalizationRules();
+ImportRules WindowRules();
+ImportRules ResizeRules();
 
-// Names every operator of `graph` that has no rule.
-absl::Status CheckOperators(const onnx::GraphProto& graph);
+// Distinct, and counted from 0.
+Shape AxesOf(const Shape& given, int64_t rank);
+
+std::vector<std::string> SupportedOperators();
+// Those of `graph` that have no rule, in order.
+std::vector<std::string> UnsupportedOperators(const onnx::GraphProto& graph);
+int64_t OpsetOf(const onnx::ModelProto& model);
 
 }  // namespace ddp

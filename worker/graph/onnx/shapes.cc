@@ -1,158 +1,151 @@
-// Import rules for the operators that only rearrange sizes. None of them leaves a node.
-
-#include <algorithm>
-#include <set>
+// Import rules for the operators that make constants or only rearrange a tensor.
 
 #include "worker/graph/onnx/importer.h"
+#include "worker/graph/onnx/rebatch.h"
 #include "worker/graph/onnx/tensors.h"
 
 namespace ddp {
 namespace {
 
-constexpr int64_t kLongestSizeList = 64;
-
-Tensor List(std::vector<int64_t> integers) {
-  const int64_t length = std::ssize(integers);
-  return {.shape = {length}, .integers = std::move(integers)};
+Tensor ReshapeTo(Importer& in) {
+  return Reshape(in[0], ResolveReshape(in[0].shape(), in.Rebatched(in.Integers(1)),
+                                       in.Int("allowzero", 0) != 0));
 }
 
-// ONNX counts negative positions from the end.
-absl::StatusOr<int64_t> Position(int64_t index, int64_t size) {
-  if (index < -size || index >= size) return BadInput("the index ", index, " is out of range.");
-  return index < 0 ? index + size : index;
+Tensor Flatten(Importer& in) {
+  const Shape& shape = in[0].shape();
+  const auto cut = in.Int("axis", 1) == in[0].rank() ? shape.end() : shape.begin() + in.AxisOr(1);
+  return Reshape(in[0], in.Rebatched({Volume({shape.begin(), cut}), Volume({cut, shape.end()})}));
 }
 
-absl::StatusOr<Tensor> View(const Importer& in, Tensor tensor, const Shape& shape) {
-  const bool mixes_samples =
-      tensor.kind == Tensor::kActivation && (shape.empty() || shape[0] != in.samples());
-  if (mixes_samples || Volume(shape) != Volume(tensor.shape)) {
-    return BadInput("it turns the shape ", FormatShape(tensor.shape), " into ", FormatShape(shape),
-                    ", which does not keep each sample's values together. ",
-                    "Check its sizes against the data's shape.");
-  }
-  tensor.shape = shape;
-  return tensor;
-}
-
-absl::StatusOr<Tensor> Reshape(Importer& in) {
-  DDP_ASSIGN_OR_RETURN(const Tensor x, in.Input(0));
-  DDP_ASSIGN_OR_RETURN(const Tensor target, in.Input(1, Tensor::kIntegers));
-  Shape shape = target.integers;
-  if (x.kind == Tensor::kActivation && !shape.empty() && shape[0] > 0 &&
-      shape[0] == in.exported_batch()) {
-    shape[0] = in.samples();
-  }
-  for (size_t i = 0; i < shape.size() && i < x.shape.size(); ++i) {
-    if (shape[i] == 0 && in.Int("allowzero", 0) == 0) shape[i] = x.shape[i];
-  }
-  if (const auto open = std::find(shape.begin(), shape.end(), -1); open != shape.end()) {
-    *open = 1;
-    const int64_t rest = Volume(shape);
-    *open = rest > 0 && Volume(x.shape) % rest == 0 ? Volume(x.shape) / rest : -1;
-  }
-  return View(in, x, shape);
-}
-
-absl::StatusOr<Tensor> Flatten(Importer& in) {
-  DDP_ASSIGN_OR_RETURN(const Tensor x, in.Input(0));
-  DDP_ASSIGN_OR_RETURN(const int64_t axis, Position(in.Int("axis", 1), std::ssize(x.shape)));
-  const auto cut = x.shape.begin() + axis;
-  return View(in, x, {Volume({x.shape.begin(), cut}), Volume({cut, x.shape.end()})});
-}
-
-// An attribute before opset 13, an input since.
-absl::StatusOr<std::set<int64_t>> Axes(const Importer& in, int64_t rank, bool adds_axes) {
-  std::vector<int64_t> given = in.Ints("axes", {});
-  if (in.HasInput(1)) {
-    DDP_ASSIGN_OR_RETURN(const Tensor list, in.Input(1, Tensor::kIntegers));
-    given = list.integers;
-  }
-  std::set<int64_t> axes;
-  for (const int64_t axis : given) {
-    DDP_ASSIGN_OR_RETURN(const int64_t at,
-                         Position(axis, rank + (adds_axes ? std::ssize(given) : 0)));
-    if (!axes.insert(at).second) return BadInput("it names the axis ", axis, " twice.");
-  }
-  return axes;
-}
-
-absl::StatusOr<Tensor> Unsqueeze(Importer& in) {
-  DDP_ASSIGN_OR_RETURN(const Tensor x, in.Input(0));
-  DDP_ASSIGN_OR_RETURN(const std::set<int64_t> axes, Axes(in, std::ssize(x.shape), true));
-  Shape shape = x.shape;
+Tensor Unsqueeze(Importer& in) {
+  const Shape given = in.Setting(1, "axes").value_or(Shape());
+  Shape axes = AxesOf(given, in[0].rank() + std::ssize(given));
+  std::sort(axes.begin(), axes.end());
+  Shape shape = in[0].shape();
   for (const int64_t axis : axes) shape.insert(shape.begin() + axis, 1);
-  return View(in, x, shape);
+  return Reshape(in[0], shape);
 }
 
-absl::StatusOr<Tensor> Squeeze(Importer& in) {
-  DDP_ASSIGN_OR_RETURN(const Tensor x, in.Input(0));
-  DDP_ASSIGN_OR_RETURN(const std::set<int64_t> axes, Axes(in, std::ssize(x.shape), false));
+Tensor Squeeze(Importer& in) {
+  const Tensor& x = in[0];
+  const std::optional<Shape> given = in.Setting(1, "axes");
+  const Shape axes = AxesOf(given.value_or(Shape()), x.rank());
+  // x.squeeze() does not mean the batch axis of a micro-batch with one sample.
+  const bool keeps_first = !x.known && in.graph().samples == 1;
   Shape shape;
-  for (int64_t axis = 0; axis < std::ssize(x.shape); ++axis) {
-    const bool is_batch = axis == 0 && x.kind == Tensor::kActivation;
-    const bool drop = axes.empty() ? x.shape[axis] == 1 && !is_batch : axes.contains(axis);
-    if (!drop) shape.push_back(x.shape[axis]);
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
+    const bool drop = given ? std::count(axes.begin(), axes.end(), axis) > 0
+                            : x.shape()[axis] == 1 && !(axis == 0 && keeps_first);
+    if (!drop) shape.push_back(x.shape()[axis]);
   }
-  return View(in, x, shape);
+  return Reshape(x, shape);
 }
 
-absl::StatusOr<Tensor> Identity(Importer& in) { return in.Input(0); }
+Tensor TransposeAxes(Importer& in) {
+  const Shape axes = Sequence(in[0].rank());
+  return Transpose(in[0], in.Ints("perm", {axes.rbegin(), axes.rend()}));
+}
 
-absl::StatusOr<Tensor> Constant(Importer& in) {
-  if (const auto* list = in.Attribute("value_ints")) {
-    return List({list->ints().begin(), list->ints().end()});
+Tensor Expand(Importer& in) {
+  return Broadcast(in[0], BroadcastShape(in.Rebatched(in.Integers(1)), in[0].shape()));
+}
+
+Tensor Tile(Importer& in) {
+  const Shape repeats = in.Integers(1);
+  Require(std::ssize(repeats) == in[0].rank(), "it needs a number of repeats for each axis.");
+  Tensor x = in[0];
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
+    Shape apart = x.shape();
+    Shape joined = x.shape();
+    joined[axis] = Volume({joined[axis], repeats[axis]});
+    apart.insert(apart.begin() + axis, 1);
+    x = Reshape(x, apart);
+    apart[axis] = repeats[axis];
+    x = Reshape(Broadcast(x, apart), joined);
   }
-  if (const auto* number = in.Attribute("value_int")) return Tensor{.integers = {number->i()}};
+  return x;
+}
+
+int64_t BlockSize(const Importer& in) {
+  const int64_t block = in.Int("blocksize", 0);
+  Require(in[0].rank() == 4 && block > 0 && block < 1 << 12, "it needs images and a blocksize.");
+  return block;
+}
+
+Tensor DepthToSpace(Importer& in) {
+  const int64_t b = BlockSize(in);
+  const Shape& s = in[0].shape();
+  const int64_t channels = s[1] / (b * b);
+  const Tensor blocks =
+      in.Text("mode", "DCR") == "DCR"
+          ? Transpose(Reshape(in[0], {s[0], b, b, channels, s[2], s[3]}), {0, 3, 4, 1, 5, 2})
+          : Transpose(Reshape(in[0], {s[0], channels, b, b, s[2], s[3]}), {0, 1, 4, 2, 5, 3});
+  return Reshape(blocks, {s[0], channels, s[2] * b, s[3] * b});
+}
+
+Tensor SpaceToDepth(Importer& in) {
+  const int64_t b = BlockSize(in);
+  const Shape& s = in[0].shape();
+  const Tensor blocks = Reshape(in[0], {s[0], s[1], s[2] / b, b, s[3] / b, b});
+  return Reshape(Transpose(blocks, {0, 3, 5, 1, 2, 4}), {s[0], s[1] * b * b, s[2] / b, s[3] / b});
+}
+
+Tensor Constant(Importer& in) {
+  if (in.Attribute("value_ints") != nullptr) return Tensor::List(in.Ints("value_ints", {}));
+  if (const auto* one = in.Attribute("value_int"))
+    return Tensor(static_cast<double>(one->i())).As(Element::kInteger);
+  if (const auto* one = in.Attribute("value_float")) return Tensor(one->f()).As(Element::kFloat);
+  if (const auto* list = in.Attribute("value_floats")) {
+    return Tensor::Known({list->floats_size()}, {list->floats().begin(), list->floats().end()},
+                         Element::kFloat);
+  }
   const auto* value = in.Attribute("value");
-  if (value == nullptr) return BadInput("only integer constants are supported.");
-  DDP_ASSIGN_OR_RETURN(std::vector<int64_t> integers, ReadIntegers(value->t()));
-  return Tensor{.shape = ShapeOf(value->t()), .integers = std::move(integers)};
+  Require(value != nullptr, "only constants of numbers are supported.");
+  return ReadConstant(value->t());
 }
 
-absl::StatusOr<Tensor> SizesOf(Importer& in) {
-  DDP_ASSIGN_OR_RETURN(const Tensor x, in.Input(0));
-  const int64_t rank = std::ssize(x.shape);
+Tensor ConstantOfShape(Importer& in) {
+  const auto* value = in.Attribute("value");
+  return Broadcast(
+      value == nullptr ? Tensor(0).As(Element::kFloat) : Reshape(ReadConstant(value->t()), {}),
+      in.Integers(0));
+}
+
+Tensor Count(Importer& in) {
+  const double count = std::ceil((in.Number(1, 0) - in.Number(0, 0)) / in.Number(2, 1));
+  Require(count <= kLargestIndex, "it counts too far.");
+  return Positions(static_cast<int64_t>(std::max(count, 0.0)), 0, 1) * in[2] + in[0];
+}
+
+Tensor SizesOf(Importer& in) {
+  const int64_t rank = in[0].rank();
   const auto clamp = [&](int64_t at) {
     return std::clamp<int64_t>(at < 0 ? at + rank : at, 0, rank);
   };
   const int64_t start = clamp(in.Int("start", 0));
   const int64_t end = std::max(start, clamp(in.Int("end", rank)));
-  return List({x.shape.begin() + start, x.shape.begin() + end});
-}
-
-absl::StatusOr<Tensor> SizeList(const Importer& in, int index) {
-  DDP_ASSIGN_OR_RETURN(Tensor list, in.Input(index, Tensor::kIntegers));
-  if (list.shape.size() != 1 || list.shape[0] > kLongestSizeList) {
-    return BadInput("it is supported only on lists of sizes.");
-  }
-  return list;
-}
-
-absl::StatusOr<Tensor> Gather(Importer& in) {
-  DDP_ASSIGN_OR_RETURN(const Tensor list, SizeList(in, 0));
-  DDP_ASSIGN_OR_RETURN(Tensor picks, in.Input(1, Tensor::kIntegers));
-  for (int64_t& pick : picks.integers) {
-    DDP_ASSIGN_OR_RETURN(const int64_t at, Position(pick, list.shape[0]));
-    pick = list.integers[at];
-  }
-  return picks;
-}
-
-absl::StatusOr<Tensor> Concat(Importer& in) {
-  std::vector<int64_t> joined;
-  for (int i = 0; i < in.node().input_size(); ++i) {
-    DDP_ASSIGN_OR_RETURN(const Tensor part, SizeList(in, i));
-    joined.insert(joined.end(), part.integers.begin(), part.integers.end());
-  }
-  return List(std::move(joined));
+  return Tensor::List({in[0].shape().begin() + start, in[0].shape().begin() + end});
 }
 
 }  // namespace
 
 ImportRules ShapeRules() {
-  return {{"Concat", Concat}, {"Constant", Constant}, {"Flatten", Flatten},
-          {"Gather", Gather}, {"Identity", Identity}, {"Reshape", Reshape},
-          {"Shape", SizesOf}, {"Squeeze", Squeeze},   {"Unsqueeze", Unsqueeze}};
+  return {{"Constant", Constant},
+          {"ConstantOfShape", ConstantOfShape},
+          {"DepthToSpace", DepthToSpace},
+          {"Expand", Expand},
+          {"Flatten", Flatten},
+          {"Identity", [](Importer& in) { return in[0]; }},
+          {"Range", Count},
+          {"Reshape", ReshapeTo},
+          {"Shape", SizesOf},
+          {"Size", [](Importer& in) { return Reshape(Tensor::List({in[0].size()}), {}); }},
+          {"SpaceToDepth", SpaceToDepth},
+          {"Squeeze", Squeeze},
+          {"Tile", Tile},
+          {"Transpose", TransposeAxes},
+          {"Unsqueeze", Unsqueeze}};
 }
 
 }  // namespace ddp

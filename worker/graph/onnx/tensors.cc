@@ -20,19 +20,34 @@ namespace fs = std::filesystem;
 static_assert(std::endian::native == std::endian::little, "ONNX's raw data is little-endian");
 
 // A tensor keeps its values either as raw bytes or in a typed field.
-template <typename Out, typename Stored>
-absl::StatusOr<std::vector<Out>> Values(const onnx::TensorProto& tensor,
-                                        const google::protobuf::RepeatedField<Stored>& typed) {
+template <typename Out, typename Raw, typename Typed>
+std::vector<Out> Values(const onnx::TensorProto& tensor, const Typed& typed) {
   const std::string& raw = tensor.raw_data();
-  const int64_t count = raw.empty() ? typed.size() : int64_t(raw.size() / sizeof(Stored));
-  if (count != Volume(ShapeOf(tensor)) || raw.size() % sizeof(Stored) != 0) {
-    return BadInput("the tensor ", Quoted(tensor.name()), " has ", Count(count, "value"),
-                    " for the shape ", FormatShape(ShapeOf(tensor)), ". Export the model again.");
+  const int64_t count = raw.empty() ? typed.size() : int64_t(raw.size() / sizeof(Raw));
+  Require(count == Volume(ShapeOf(tensor)) && raw.size() % sizeof(Raw) == 0, "the tensor ",
+          Quoted(tensor.name()), " has ", Count(count, "value"), " for the shape ",
+          FormatShape(ShapeOf(tensor)), ". Export the model again.");
+  if (raw.empty()) return {typed.begin(), typed.end()};
+  std::vector<Out> values(count);
+  for (int64_t i = 0; i < count; ++i) {
+    Raw value;
+    std::memcpy(&value, raw.data() + i * sizeof value, sizeof value);
+    values[i] = static_cast<Out>(value);
   }
-  if (raw.empty()) return std::vector<Out>(typed.begin(), typed.end());
-  std::vector<Stored> stored(count);
-  std::memcpy(stored.data(), raw.data(), raw.size());
-  return std::vector<Out>(stored.begin(), stored.end());
+  return values;
+}
+
+std::vector<double> NumbersOf(const onnx::TensorProto& tensor) {
+  using Type = onnx::TensorProto;
+  // clang-format off
+  switch (tensor.data_type()) {
+    case Type::FLOAT: return Values<double, float>(tensor, tensor.float_data());
+    case Type::DOUBLE: return Values<double, double>(tensor, tensor.double_data());
+    case Type::INT64: return Values<double, int64_t>(tensor, tensor.int64_data());
+    case Type::INT32: return Values<double, int32_t>(tensor, tensor.int32_data());
+    default: return Values<double, uint8_t>(tensor, tensor.int32_data());
+  }
+  // clang-format on
 }
 
 bool IsInside(const fs::path& file, const fs::path& folder) {
@@ -85,30 +100,28 @@ Shape ShapeOf(const onnx::TensorProto& tensor) {
   return {tensor.dims().begin(), tensor.dims().end()};
 }
 
-bool IsInteger(const onnx::TensorProto& tensor) {
-  return tensor.data_type() == onnx::TensorProto::INT64 ||
-         tensor.data_type() == onnx::TensorProto::INT32;
+// Exporters cast to double and to bytes in passing, and floats serve for those too.
+Element ElementOf(int64_t data_type, absl::string_view what) {
+  using Type = onnx::TensorProto;
+  if (data_type == Type::FLOAT || data_type == Type::DOUBLE) return Element::kFloat;
+  if (data_type == Type::BOOL) return Element::kBool;
+  Require(data_type == Type::INT64 || data_type == Type::INT32 || data_type == Type::UINT8, what,
+          " is not float32, int64, int32 or bool. Export the model after model.float().");
+  return Element::kInteger;
 }
 
-absl::StatusOr<std::vector<float>> ReadFloats(const onnx::TensorProto& tensor) {
-  if (tensor.data_type() != onnx::TensorProto::FLOAT) {
-    return BadInput("the tensor ", Quoted(tensor.name()),
-                    " is not float32. Export the model after model.float().");
-  }
-  DDP_ASSIGN_OR_RETURN(std::vector<float> values, Values<float>(tensor, tensor.float_data()));
-  if (values.empty() ||
-      !std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); })) {
-    return BadInput("the tensor ", Quoted(tensor.name()),
-                    " is empty or holds NaN or infinity. Export the model with fresh weights.");
-  }
+std::vector<float> ReadWeights(const onnx::TensorProto& tensor) {
+  std::vector<float> values = Values<float, float>(tensor, tensor.float_data());
+  Require(!values.empty() &&
+              std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); }),
+          "the tensor ", Quoted(tensor.name()),
+          " is empty or holds NaN or infinity. Export the model with fresh weights.");
   return values;
 }
 
-absl::StatusOr<std::vector<int64_t>> ReadIntegers(const onnx::TensorProto& tensor) {
-  if (!IsInteger(tensor)) return BadInput("only integer constants are supported.");
-  return tensor.data_type() == onnx::TensorProto::INT64
-             ? Values<int64_t>(tensor, tensor.int64_data())
-             : Values<int64_t>(tensor, tensor.int32_data());
+Tensor ReadConstant(const onnx::TensorProto& tensor) {
+  const Element type = ElementOf(tensor.data_type(), "the tensor " + Quoted(tensor.name()));
+  return Tensor::Known(ShapeOf(tensor), NumbersOf(tensor), type);
 }
 
 absl::Status InlineExternalData(onnx::GraphProto& graph, const fs::path& folder,

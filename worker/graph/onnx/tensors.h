@@ -5,8 +5,7 @@
 
 #include <onnx/onnx_pb.h>
 
-#include "common/shape.h"
-#include "common/status.h"
+#include "worker/graph/tensor.h"
 
 namespace ddp {
 
@@ -15,10 +14,10 @@ const onnx::TensorProto* FindInitializer(const onnx::GraphProto& graph, const st
 
 Shape ShapeOf(const onnx::TensorProto& tensor);
 
-bool IsInteger(const onnx::TensorProto& tensor);
-
-absl::StatusOr<std::vector<float>> ReadFloats(const onnx::TensorProto& tensor);
-absl::StatusOr<std::vector<int64_t>> ReadIntegers(const onnx::TensorProto& tensor);
+// These three throw InputError. `what` names the tensor whose ONNX data type is given.
+Element ElementOf(int64_t data_type, absl::string_view what);
+std::vector<float> ReadWeights(const onnx::TensorProto& tensor);
+Tensor ReadConstant(const onnx::TensorProto& tensor);
 
 // Moves the data that initializers keep in files under `folder` into the graph.
 absl::Status InlineExternalData(onnx::GraphProto& graph, const std::filesystem::path& folder,

@@ -1,0 +1,193 @@
+#include "worker/cpu/kernels/map.h"
+
+#include "worker/graph/tensor.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "worker/cpu/kernels/map.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "worker/cpu/kernels/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ddp::cpu::HWY_NAMESPACE {
+
+constexpr int64_t kBlock = 256;
+
+// Elements [first, first + count) of a view, in `room` unless they already lie in a row.
+const float* Fetch(const Strided& view, const float* base, int64_t first, int64_t count,
+                   bool may_stay, float* room) {
+  const int64_t last = view.rank() - 1;
+  int64_t index[kMostAxes];
+  const float* at = base + view.offset;
+  for (int64_t axis = last; axis >= 0; --axis) {
+    index[axis] = axis == 0 ? first : first % view.shape[axis];
+    at += index[axis] * view.strides[axis];
+    if (axis > 0) first /= view.shape[axis];
+  }
+  const int64_t stride = view.strides[last];
+  if (may_stay && stride == 1 && index[last] + count <= view.shape[last]) return at;
+  for (float* to = room; count > 0;) {
+    const int64_t run = std::min(count, view.shape[last] - index[last]);
+    if (stride == 1) {
+      Copy(at, run, to);
+    } else if (stride == 0) {
+      Fill(*at, run, to);
+    } else {
+      for (int64_t i = 0; i < run; ++i) to[i] = at[i * stride];
+    }
+    to += run, count -= run;
+    at -= std::exchange(index[last], 0) * stride;
+    for (int64_t axis = last - 1; axis >= 0; --axis) {
+      at += view.strides[axis];
+      if (++index[axis] < view.shape[axis]) break;
+      at -= std::exchange(index[axis], 0) * view.strides[axis];
+    }
+  }
+  return room;
+}
+
+template <typename... Rest>
+HWY_INLINE Vector Polynomial(Vector x, float lowest, Rest... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return Splat(lowest);
+  } else {
+    return hn::MulAdd(Polynomial(x, higher...), x, Splat(lowest));
+  }
+}
+
+// Near 0 the closed forms lose their leading digits, and the series take over.
+HWY_INLINE Vector Tanh(Vector x) {
+  const Vector size = hn::Abs(x);
+  const Vector far = Splat(1) - Splat(2) / (Exponential(Floats(), size + size) + Splat(1));
+  const Vector near =
+      size * Polynomial(x * x, 1.0F, -1.0F / 3, 2.0F / 15, -17.0F / 315, 62.0F / 2835);
+  return hn::CopySignToAbs(hn::IfThenElse(size < Splat(0.3F), near, far), x);
+}
+
+// Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7.
+HWY_INLINE Vector Erf(Vector x) {
+  const Vector size = hn::Abs(x);
+  const Vector t = Splat(1) / hn::MulAdd(size, Splat(0.3275911F), Splat(1));
+  const Vector tail =
+      t * Polynomial(t, 0.254829592F, -0.284496736F, 1.421413741F, -1.453152027F, 1.061405429F);
+  const Vector far = hn::NegMulAdd(tail, Exponential(Floats(), hn::Neg(x * x)), Splat(1));
+  const Vector near = size * Polynomial(x * x, 1.128379167F, -0.376126389F, 0.112837917F,
+                                        -0.026866171F, 0.005223978F);
+  return hn::CopySignToAbs(hn::IfThenElse(size < Splat(0.4F), near, far), x);
+}
+
+// RandomKey::Uniform, for a vector of indices at a time.
+void Draw(RandomKey key, int64_t first, int64_t count, float* out) {
+  const hn::RebindToUnsigned<Floats> words;
+  const hn::RebindToSigned<Floats> ints;
+  const auto mix = [&](auto x) HWY_ATTR {
+    x = hn::Mul(hn::Xor(x, hn::ShiftRight<16>(x)), hn::Set(words, kMixFirst));
+    x = hn::Mul(hn::Xor(x, hn::ShiftRight<15>(x)), hn::Set(words, kMixSecond));
+    return hn::Xor(x, hn::ShiftRight<16>(x));
+  };
+  auto index = hn::Iota(words, static_cast<uint32_t>(first));
+  for (int64_t i = 0; i < count; i += kLanes, index = index + hn::Set(words, kLanes)) {
+    const auto bits = mix(mix(hn::Xor(index, hn::Set(words, key.low))) + hn::Set(words, key.high));
+    Store(hn::ConvertTo(Floats(), hn::BitCast(ints, hn::ShiftRight<8>(bits))) * Splat(0x1p-24F),
+          out + i);
+  }
+}
+
+// `count` is a whole number of vectors.
+void Compute(Fn fn, const float* as, const float* bs, const float* cs, int64_t count, float* out) {
+  const Vector zero = Zeros();
+  const Vector one = Splat(1);
+#define DDP_CASE(NAME, RESULT)                                                            \
+  case Fn::NAME:                                                                          \
+    _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; i += kLanes) {                 \
+      [[maybe_unused]] const Vector a = Load(as + i), b = Load(bs + i), c = Load(cs + i); \
+      Store(RESULT, out + i);                                                             \
+    }                                                                                     \
+    return
+  switch (fn) {
+    DDP_CASE(kRelu, Rectify(a));
+    DDP_CASE(kAbs, hn::Abs(a));
+    DDP_CASE(kSqrt, hn::Sqrt(a));
+    DDP_CASE(kExp, Exponential(Floats(), a));
+    DDP_CASE(kTanh, Tanh(a));
+    DDP_CASE(kErf, Erf(a));
+    DDP_CASE(kSigmoid, one / (one + Exponential(Floats(), hn::Neg(a))));
+    DDP_CASE(kAdd, a + b);
+    DDP_CASE(kSub, a - b);
+    DDP_CASE(kMul, hn::Mul(a, b));
+    DDP_CASE(kDiv, a / b);
+    DDP_CASE(kMax, hn::IfThenElse(hn::Or(a < b, hn::IsNaN(b)), b, a));
+    DDP_CASE(kMin, hn::IfThenElse(hn::Or(a > b, hn::IsNaN(b)), b, a));
+    DDP_CASE(kLess, hn::IfThenElseZero(a < b, one));
+    DDP_CASE(kLessOrEqual, hn::IfThenElseZero(a <= b, one));
+    DDP_CASE(kEqual, hn::IfThenElseZero(a == b, one));
+    DDP_CASE(kNotEqual, hn::IfThenZeroElse(a == b, one));
+    DDP_CASE(kGate, hn::IfThenZeroElse(b <= zero, a));
+    DDP_CASE(kWhere, hn::IfThenElse(a == zero, c, b));
+    DDP_CASE(kClamp, hn::IfThenElse(hn::Or(a > c, b > c), c, hn::IfThenElse(a < b, b, a)));
+    default:  // Rare enough to go one by one.
+      for (int64_t i = 0; i < count; ++i) out[i] = Evaluate(fn, as[i], bs[i], cs[i]);
+  }
+#undef DDP_CASE
+}
+
+void RunMap(const MapPlan& plan, RandomKey key, float* const* buffers) {
+  HWY_ALIGN float registers[kMostRegisters][kBlock];
+  const float* values[kMostFormulaSteps];
+  float* outputs[kMostFormulaSteps];  // Where a step that is a result goes.
+  const std::vector<Formula::Step>& steps = plan.formula.steps;
+  const std::vector<int>& results = plan.formula.results;
+  float* const* result_buffers = buffers + plan.views.size();
+  for (size_t i = 0; i < steps.size(); ++i) {
+    outputs[i] = nullptr;
+    values[i] = registers[plan.registers[i]];
+    if (steps[i].fn < Fn::kRandom) Fill(steps[i].constant, kBlock, registers[plan.registers[i]]);
+  }
+  for (size_t i = 0; i < results.size(); ++i) outputs[results[i]] = result_buffers[i];
+
+  for (int64_t first = 0; first < plan.count; first += kBlock) {
+    const int64_t count = std::min(kBlock, plan.count - first);
+    const int64_t padded = RoundUp(count, kLanes);
+    const bool whole = count == padded;  // Otherwise vectors would reach past the buffers' ends.
+    for (size_t i = 0; i < steps.size(); ++i) {
+      const Formula::Step& step = steps[i];
+      if (step.fn == Fn::kConstant) continue;
+      float* out =
+          whole && outputs[i] != nullptr ? outputs[i] + first : registers[plan.registers[i]];
+      values[i] = out;
+      if (step.fn == Fn::kInput) {
+        values[i] = Fetch(plan.views[step.tag], buffers[step.tag], first, count, whole, out);
+      } else if (step.fn == Fn::kRandom) {
+        Draw(key.With(step.tag), first, padded, out);
+      } else {
+        Compute(step.fn, values[step.operands[0]], values[step.operands[1]],
+                values[step.operands[2]], padded, out);
+      }
+    }
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (values[results[i]] != result_buffers[i] + first)
+        Copy(values[results[i]], count, result_buffers[i] + first);
+    }
+  }
+}
+
+}  // namespace ddp::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ddp::cpu {
+
+HWY_EXPORT(RunMap);
+
+void RunMap(const MapPlan& plan, RandomKey key, float* const* buffers) {
+  HWY_DYNAMIC_DISPATCH(RunMap)(plan, key, buffers);
+}
+
+MapPlan::MapPlan(Formula steps, const std::vector<Strided>& inputs, int64_t elements)
+    : formula(std::move(steps)), registers(formula.Registers()), count(elements) {
+  for (const Strided& input : inputs) views.push_back(Coalesced({input})[0]);
+}
+
+}  // namespace ddp::cpu
+#endif

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "common/shape.h"
+
+namespace ddp {
+
+namespace v1 {
+class DataSpec;
+}
+
+struct Size {
+  int64_t height = 0;
+  int64_t width = 0;
+
+  bool operator==(const Size&) const = default;
+};
+
+// Where a sample is cut from its picture. What lies outside the picture is zero.
+struct Frame {
+  Size resized;
+  Size size;
+  int64_t top = 0;
+  int64_t left = 0;
+  bool mirrored = false;
+};
+
+// Resize, crop and flip, as torchvision's transforms do them on Pillow's images.
+class Framing {
+ public:
+  Framing() = default;
+  // `stored` is the size of all pictures, and `wanted` the model's; either is -1 where it is open.
+  Framing(const v1::DataSpec& spec, Size stored, Size wanted);
+  static bool IsAskedFor(const v1::DataSpec& spec);
+
+  Size size() const { return size_; }
+  // Without `key`, from the centre and unflipped.
+  Frame Choose(Size picture, std::optional<uint64_t> key) const;
+
+ private:
+  Size Resized(Size picture) const;
+
+  Shape resize_;
+  Size size_;
+  bool random_crop_ = false;
+  int64_t padding_ = 0;
+  bool flip_ = false;
+};
+
+// One channel of a picture.
+template <typename T>
+struct Plane {
+  const T* pixels;
+  Size size;
+  int64_t pixel_stride = 1;
+};
+
+enum class Blend {
+  kFloats,
+  kBytes,  // Rounds after each direction.
+  kNone,   // Takes the nearest pixel, as class numbers need.
+};
+
+template <typename T>
+void Cut(const Plane<T>& plane, const Frame& frame, Blend blend, float* out);
+
+}  // namespace ddp

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <random>
+
+#include "worker/device/update_rule.h"
+#include "worker/graph/parameter.h"
+#include "worker/graph/tensor.h"
+
+namespace ddp {
+
+// A graph under construction, with seeded weights.
+struct TestNetwork {
+  Tensor Weight(const Shape& shape, int64_t fan_in, bool statistic = false);
+
+  Graph graph;
+  std::vector<Parameter> parameters;
+  std::vector<float> weights;
+  std::mt19937 random{1};
+};
+
+// Small networks of odd sizes that between them use every kernel.
+struct TestCase {
+  const char* name;
+  Shape input;
+  bool bytes;
+  Optimizer optimizer;
+  // From the input to the features that the classifier reads.
+  Tensor (*layers)(TestNetwork&, const Tensor&);
+};
+
+inline constexpr int64_t kTestClasses = 301;
+
+std::vector<TestCase> TestCases();
+
+// With the loss and the gradients. Throws InputError.
+TestNetwork BuildNetwork(const TestCase& test, int64_t samples, Precision precision);
+
+}  // namespace ddp

@@ -1,0 +1,85 @@
+// How a Trainer validates, stops early and concludes.
+
+#include <cmath>
+
+#include "worker/train/trainer.h"
+
+namespace ddp {
+
+absl::StatusOr<Score> Trainer::Evaluate(Phase phase) {
+  DDP_ASSIGN_OR_RETURN(Score score, replica_.Evaluate(phase, [this](Range /*samples*/) {
+    return membership_->over.stop_requested() ? GenerationOver() : absl::OkStatus();
+  }));
+  // It counts neither as training time nor toward the balance.
+  since_step_ = {};
+  replica_.TakeTimes();
+  if (!std::isfinite(score.loss)) {
+    return Diverged(absl::StrCat("the ", phase == Phase::kTest ? "test" : "validation",
+                                 " loss is not finite after step ", steps()));
+  }
+  score.step = steps();
+  return score;
+}
+
+int64_t Trainer::StepsBetweenValidations() const {
+  const v1::EvaluationSpec& evaluation = spec_.evaluation();
+  return evaluation.every_steps() + evaluation.every_epochs() * schedule_.steps_per_epoch();
+}
+
+absl::StatusOr<bool> Trainer::ValidateIfDue() {
+  std::vector<Score>& validations = state_.validations;
+  const int64_t every = StepsBetweenValidations();
+  const int64_t latest = validations.empty() ? 0 : validations.back().step;
+  if (every == 0 || steps() % every != 0 || steps() == latest) return false;
+  DDP_ASSIGN_OR_RETURN(const Score score, Evaluate(Phase::kValidation));
+  std::vector<Score> with_it = validations;
+  with_it.push_back(score);
+  const bool best = BestOf(with_it, spec_.evaluation().early_stopping()) == std::ssize(validations);
+  if (best && spec_.evaluation().has_early_stopping()) {
+    DDP_ASSIGN_OR_RETURN(std::vector<float> weights, replica_.ReadWeights());
+    state_.best_weights = std::make_shared<std::vector<float>>(std::move(weights));
+  } else if (best) {
+    state_.best_weights = nullptr;
+  }
+  validations = std::move(with_it);
+  journal_.Validated(validations);
+  return best;
+}
+
+// It leaves the state alone, so that a longer job goes on as if this one had never ended.
+absl::Status Trainer::Conclude() {
+  v1::JobResult findings;
+  findings.set_stopped_early(steps() < schedule_.total_steps());
+  const auto describe = [&](Phase phase, const Score& score) {
+    return Describe(score, spec_, workload_.data.at(phase).size());
+  };
+  std::span<const float> weights = verified_->values;
+  int64_t step = steps();
+  if (workload_.data.contains(Phase::kValidation)) {
+    std::vector<Score> validations = state_.validations;
+    if (validations.empty() || validations.back().step != steps()) {
+      DDP_ASSIGN_OR_RETURN(validations.emplace_back(), Evaluate(Phase::kValidation));
+      journal_.Validated(validations);
+    }
+    const bool goes_back = spec_.evaluation().has_early_stopping() && state_.best_weights;
+    const Score& chosen =
+        goes_back ? validations[BestOf(validations, spec_.evaluation().early_stopping())]
+                  : validations.back();
+    *findings.mutable_validation() = describe(Phase::kValidation, chosen);
+    if (step = chosen.step; step != steps()) weights = *state_.best_weights;
+  }
+  if (workload_.data.contains(Phase::kTest)) {
+    if (step != steps()) replica_.SetValues({weights.begin(), weights.end()});
+    const absl::Status placed = replica_.PlaceValues();
+    absl::StatusOr<Score> test = placed.ok() ? Evaluate(Phase::kTest) : placed;
+    if (step != steps()) replica_.SetValues(verified_->values);
+    DDP_RETURN_IF_ERROR(test.status());
+    test->step = step;
+    *findings.mutable_test() = describe(Phase::kTest, *test);
+  }
+  if (!leads()) return absl::OkStatus();
+  checkpoints_.AwaitIdle();
+  return journal_.Succeed(weights, findings);
+}
+
+}  // namespace ddp
