@@ -89,18 +89,15 @@ def measure(write: Callable[[Path, int], str], count: int) -> tuple[float, float
 
 
 def main() -> None:
-    print(
-        f"| Data | Start-up, {SAMPLES:,} samples | Ten times as many | Private memory | Ten times as many |"
-    )
+    print(f"| Data | Start-up, {SAMPLES:,} samples | 10x | Private memory | 10x |")
     print("|---|---|---|---|---|")
     for write in (write_npz, write_csv, write_images, write_tokens):
         (seconds, megabytes), (more_seconds, more_megabytes) = (
             measure(write, n) for n in (SAMPLES, 10 * SAMPLES)
         )
         kind = write.__name__.removeprefix("write_")
-        print(
-            f"| {kind} | {seconds:.2f} s | {more_seconds:.2f} s | {megabytes:.0f} MB | {more_megabytes:.0f} MB |"
-        )
+        times = f"{seconds:.2f} s | {more_seconds:.2f} s"
+        print(f"| {kind} | {times} | {megabytes:.0f} MB | {more_megabytes:.0f} MB |")
 
 
 if __name__ == "__main__":
