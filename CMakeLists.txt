@@ -3,6 +3,7 @@ project(ddpctl VERSION 0.1.0 LANGUAGES C CXX)
 
 option(DDP_BUILD_TESTS "Build the C++ tests" ON)
 option(DDP_CUDA "Build the GPU library if the CUDA toolkit is found" ON)
+option(DDP_PYTHON "Build the Python package" OFF)
 option(DDP_WERROR "Treat compiler warnings as errors" OFF)
 set(DDP_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 

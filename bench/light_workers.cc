@@ -50,7 +50,7 @@ absl::Status Run(const std::string& address, int count) {
   setrlimit(RLIMIT_NOFILE, &files);
   DDP_ASSIGN_OR_RETURN(const Endpoint coordinator, ParseEndpoint(address, kDefaultRpcPort));
   const CoordinatorClient client(coordinator);
-  DDP_RETURN_IF_ERROR(client.Submit(RequestOf(count, count).spec()).status());
+  DDP_RETURN_IF_ERROR(client.Submit(RequestOf(count, count)).status());
 
   grpc::ChannelArguments own_connection;
   own_connection.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);

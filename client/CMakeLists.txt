@@ -1,8 +1,12 @@
 ddp_library(ddp_client
-  SOURCES commands.cc coordinator_client.cc describe.cc doctor.cc local_cluster.cc
-          model_tools.cc progress_view.cc submit.cc
+  SOURCES commands.cc coordinator_client.cc describe.cc doctor.cc ignore_rules.cc local_cluster.cc
+          model_tools.cc pack_folder.cc private_socket.cc progress_view.cc run.cc submit.cc
   PUBLIC ddp_rpc)
 
 add_executable(ddpctl main.cc)
 target_link_libraries(ddpctl PRIVATE ddp_client CLI11::CLI11)
 add_dependencies(ddpctl ddp-coordinator ddp-worker)
+
+if(DDP_PYTHON)
+  add_subdirectory(python)
+endif()

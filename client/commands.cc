@@ -85,16 +85,21 @@ absl::StatusOr<int> Cancel(const CommandLine& line) {
   return PrintState(line, job);
 }
 
-absl::StatusOr<int> Scale(const CommandLine& line) {
-  const std::vector<std::string> ends = absl::StrSplit(line.workers, '-');
+absl::StatusOr<std::pair<int, int>> ParseWorkerRange(const std::string& text) {
+  const std::vector<std::string> ends = absl::StrSplit(text, '-');
   int least = 0;
   int most = 0;
   if (ends.size() > 2 || !absl::SimpleAtoi(ends.front(), &least) ||
       !absl::SimpleAtoi(ends.back(), &most)) {
-    return BadInput(Quoted(line.workers), " is not a number of workers. Write it like 4 or 2-8.");
+    return BadInput(Quoted(text), " is not a number of workers. Write it like 4 or 2-8.");
   }
+  return std::pair(least, most);
+}
+
+absl::StatusOr<int> Scale(const CommandLine& line) {
+  DDP_ASSIGN_OR_RETURN(const auto range, ParseWorkerRange(line.workers));
   DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, Connect(line));
-  DDP_ASSIGN_OR_RETURN(const v1::Job job, client.Scale(line.job_id, least, most));
+  DDP_ASSIGN_OR_RETURN(const v1::Job job, client.Scale(line.job_id, range.first, range.second));
   return PrintState(line, job);
 }
 

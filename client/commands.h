@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,24 @@ class Message;
 }
 
 namespace ddp {
+
+namespace v1 {
+class JobSpec;
+}
+
+// What only `ddpctl run` takes.
+struct RunOptions {
+  std::vector<std::string> words;  // The script and its arguments.
+  bool module = false;
+  bool no_python = false;
+  bool standalone = false;
+  bool no_ship = false;
+  std::string nodes = "1";
+  int max_restarts = -1;
+  std::string workdir;
+  std::string output;
+  std::vector<std::string> variables;
+};
 
 // Everything that ddpctl's command line can say.
 struct CommandLine {
@@ -32,6 +51,7 @@ struct CommandLine {
   std::string labels;
   std::string weights;
   bool raw_outputs = false;
+  RunOptions run;
 };
 
 // Prints `message` if JSON was asked for, otherwise `words`.
@@ -40,8 +60,16 @@ void Print(const CommandLine& line, const google::protobuf::Message& message,
 
 absl::StatusOr<Endpoint> CoordinatorOf(const CommandLine& line);
 
+// Reads "4" or "2-8".
+absl::StatusOr<std::pair<int, int>> ParseWorkerRange(const std::string& text);
+
+using JobLoader =
+    std::function<absl::StatusOr<v1::JobSpec>(const std::vector<std::string>& overrides)>;
+
 // Each returns the exit status, or an error that is still to be shown.
 absl::StatusOr<int> Submit(const CommandLine& line);
+absl::StatusOr<int> SubmitAndFollow(const CommandLine& line, const JobLoader& load);
+absl::StatusOr<int> Run(const CommandLine& line);
 absl::StatusOr<int> ShowStatus(const CommandLine& line);
 absl::StatusOr<int> ShowJobs(const CommandLine& line);
 absl::StatusOr<int> ShowWorkers(const CommandLine& line);

@@ -15,6 +15,7 @@ namespace {
 using Jobs = v1::JobService;
 
 constexpr auto kRetryPause = std::chrono::milliseconds(100);
+constexpr size_t kSlowestBytesASecond = 100'000;
 constexpr auto kCallTimeout = std::chrono::seconds(10);
 
 absl::Status Explain(const grpc::Status& status, const Endpoint& coordinator) {
@@ -43,15 +44,14 @@ template <typename Service, typename Method, typename Request, typename Response
 absl::StatusOr<Response> CoordinatorClient::Call(Method method, const Request& request,
                                                  Response response) const {
   grpc::ClientContext context;
-  context.set_deadline(std::chrono::system_clock::now() + kCallTimeout);
+  const auto time_to_send = std::chrono::seconds(request.ByteSizeLong() / kSlowestBytesASecond);
+  context.set_deadline(std::chrono::system_clock::now() + kCallTimeout + time_to_send);
   DDP_RETURN_IF_ERROR(
       Explain((*Service::NewStub(channel_).*method)(&context, request, &response), coordinator_));
   return response;
 }
 
-absl::StatusOr<v1::Job> CoordinatorClient::Submit(const v1::JobSpec& spec) const {
-  v1::SubmitJobRequest request;
-  *request.mutable_spec() = spec;
+absl::StatusOr<v1::Job> CoordinatorClient::Submit(v1::SubmitJobRequest request) const {
   request.set_request_id(absl::StrCat(absl::Hex(RandomBits()), absl::Hex(RandomBits())));
   DDP_RETURN_IF_ERROR(Status().status());  // One that was never there is not worth waiting for.
   while (true) {
@@ -123,7 +123,9 @@ absl::StatusOr<v1::Job> CoordinatorClient::Watch(
     for (v1::JobUpdate update; wanted && stream->Read(&update);) {
       auto& log = *update.mutable_log();
       if (!log.empty()) seen_until = log.rbegin()->time();
-      while (!log.empty() && log[0].time() <= repeats_until) log.erase(log.begin());
+      log.erase(log.begin(), std::find_if(log.begin(), log.end(), [&](const v1::LogLine& line) {
+                  return line.time() > repeats_until;
+                }));
       job = update.job();
       wanted = job.submit_time() == submit_time && on_update(update);
     }

@@ -18,7 +18,7 @@ class CoordinatorClient {
   // Submit and Watch wait up to `patience` for a coordinator that went away to come back.
   explicit CoordinatorClient(const Endpoint& coordinator, double patience = 600);
 
-  absl::StatusOr<v1::Job> Submit(const v1::JobSpec& spec) const;
+  absl::StatusOr<v1::Job> Submit(v1::SubmitJobRequest request) const;
   absl::StatusOr<v1::Job> Get(const std::string& id) const;
   absl::StatusOr<v1::Job> Cancel(const std::string& id) const;
   absl::StatusOr<v1::Job> Scale(const std::string& id, int least, int most) const;

@@ -74,9 +74,10 @@ std::string DescribeDevices(const v1::Job& job) {
     absl::StrAppend(out, entry.second, " × ", entry.first);
   };
   const v1::JobSpec& spec = job.spec();
+  const bool is_script = !spec.command().empty();
   std::string text =
       Line("device: ", absl::StrJoin(counts, ", ", format),
-           job.plan().precision() == "fp32" ? "" : ", " + job.plan().precision(),
+           job.plan().precision() == "fp32" || is_script ? "" : ", " + job.plan().precision(),
            job.members_size() > 1 ? "; gradients travel over " + job.plan().transport() : "");
   if (spec.device() == "auto" && job.members_size() > 0 && !job.members(0).why_cpu().empty()) {
     text += Line("no GPU: ", job.members(0).why_cpu());
@@ -84,8 +85,10 @@ std::string DescribeDevices(const v1::Job& job) {
   if (job.plan().precision() != spec.precision())
     text += Line("the CPU computes in fp32, not ", spec.precision());
   if (!job.exact()) {
-    text += Line("not exact: ", spec.reduction() == "fast" ? "reduction is fast"
-                                                           : "the workers' fingerprints differ");
+    text += Line("not exact: ",
+                 spec.reduction() == "fast" ? "reduction is fast"
+                 : is_script ? "the script says exact=False, or its history has another fingerprint"
+                             : "the workers' fingerprints differ");
   }
   return text;
 }
@@ -145,13 +148,18 @@ std::string DescribePlan(const v1::Job& job) {
 
 std::string ProgressLine(const v1::Job& job) {
   const v1::Progress& progress = job.progress();
-  return absl::StrFormat("step %d/%d  epoch %d  loss %.4f  %s  %s left", progress.step(),
+  std::string own;
+  for (const auto& [name, value] :
+       std::map<std::string, double>(progress.metrics().begin(), progress.metrics().end()))
+    absl::StrAppendFormat(&own, "  %s %.4g", Printable(name), value);
+  return absl::StrFormat("step %d/%d  epoch %d  loss %.4f  %s  %s left%s", progress.step(),
                          job.plan().total_steps(), progress.epoch(), progress.loss(),
                          Rate(progress.samples_per_second()),
-                         FormatSeconds(progress.seconds_left()));
+                         FormatSeconds(progress.seconds_left()), own);
 }
 
 std::string DescribeResult(const v1::Job& job) {
+  if (!job.has_result()) return "";
   const v1::JobResult& result = job.result();
   std::string text = Line(
       "trained ", Count(result.steps(), "step"), " in ", FormatSeconds(result.train_seconds()),
@@ -163,8 +171,10 @@ std::string DescribeResult(const v1::Job& job) {
   if (result.has_validation())
     text += Line("validation ", DescribeEvaluation(result.validation(), job.spec()));
   if (result.has_test()) text += Line("test ", DescribeEvaluation(result.test(), job.spec()));
-  return text + Line("weights digest ", result.weights_digest()) +
-         Line("model: ", job.spec().output(), "/model.safetensors (and model.onnx)");
+  text += Line("weights digest ", result.weights_digest());
+  if (job.spec().output().empty()) return text;
+  return text + Line("model: ", job.spec().output(), "/model.safetensors",
+                     job.spec().command().empty() ? " (and model.onnx)" : "");
 }
 
 std::string DescribeJob(const v1::Job& job) {
@@ -176,8 +186,10 @@ std::string DescribeJob(const v1::Job& job) {
     text += Line("  rank ", member.rank(), ": ", member.worker(), " on ", member.host(),
                  DescribeTimes(member.times()));
   }
-  if (job.state() == v1::Job::succeeded) return text + DescribeResult(job);
-  if (job.has_progress()) text += Line(ProgressLine(job));
+  const bool succeeded = job.state() == v1::Job::succeeded;
+  if (job.has_progress() && (!succeeded || !job.progress().metrics().empty()))
+    text += Line(ProgressLine(job));
+  if (succeeded) return text + DescribeResult(job);
   if (!job.error().empty()) text += Line("error: ", job.error());
   return text;
 }

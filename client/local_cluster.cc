@@ -7,9 +7,9 @@
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
-#include <google/protobuf/util/json_util.h>
 
 #include "client/coordinator_client.h"
+#include "client/private_socket.h"
 #include "common/cores.h"
 #include "common/gpu_probe.h"
 #include "common/range.h"
@@ -69,7 +69,8 @@ absl::StatusOr<LocalPlan> LocalPlan::Make(const LocalOptions& options, const std
   return plan;
 }
 
-absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const LocalPlan& plan) {
+absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const LocalPlan& plan,
+                                                                  bool allow_commands) {
   auto cluster = std::make_unique<LocalCluster>();
   DDP_RETURN_IF_ERROR(cluster->StartCoordinator());
   for (int index = 0; index < std::ssize(plan.worker_flags); ++index) {
@@ -77,6 +78,7 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const LocalPla
         BesideProgram("ddp-worker"),   "--quiet", "--coordinator",
         cluster->endpoint_.ToString(), "--name",  absl::StrCat("local-", index)};
     for (const std::string& flag : plan.worker_flags[index]) command.push_back(flag);
+    if (allow_commands) command.emplace_back("--allow-commands");
     DDP_ASSIGN_OR_RETURN(auto worker, Subprocess::Start(command, {}));
     cluster->workers_.push_back(std::move(worker));
   }
@@ -84,20 +86,18 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const LocalPla
 }
 
 absl::Status LocalCluster::StartCoordinator() {
+  DDP_ASSIGN_OR_RETURN(endpoint_.socket_path, PrivateSocketPath());
   DDP_ASSIGN_OR_RETURN(Pipe output, Pipe::Create());
   DDP_ASSIGN_OR_RETURN(coordinator_,
                        Subprocess::Start({BesideProgram("ddp-coordinator"), "--quiet", "--listen",
-                                          "127.0.0.1:0", "--http", "127.0.0.1:0"},
+                                          endpoint_.ToString(), "--http", "off"},
                                          {{STDOUT_FILENO, output.write.get()}}));
   output.write = UniqueFd();
-  std::string line;
-  for (char next = 0; read(output.read.get(), &next, 1) == 1 && next != '\n';) line += next;
-  v1::CoordinatorAddresses addresses;
-  if (!google::protobuf::util::JsonStringToMessage(line, &addresses).ok()) {
-    return absl::InternalError("the local coordinator did not start.");
+  // It prints its address once it listens.
+  for (char next = 0; read(output.read.get(), &next, 1) == 1;) {
+    if (next == '\n') return absl::OkStatus();
   }
-  DDP_ASSIGN_OR_RETURN(endpoint_, ParseEndpoint(addresses.grpc(), kDefaultRpcPort));
-  return absl::OkStatus();
+  return absl::InternalError("the local coordinator did not start.");
 }
 
 absl::Status LocalCluster::AwaitWorkers(const CoordinatorClient& client) {
@@ -123,6 +123,7 @@ LocalCluster::~LocalCluster() {
     while (!worker->HasExited() && Clock::now() < deadline)
       std::this_thread::sleep_for(kPollInterval);
   }
+  unlink(endpoint_.socket_path.c_str());
 }
 
 }  // namespace ddp

@@ -25,10 +25,11 @@ struct LocalPlan {
 };
 
 // A private coordinator and workers, as real processes that end with this object or this process.
-// Use it on the main thread.
+// Only this user can reach them. Use it on the main thread.
 class LocalCluster {
  public:
-  static absl::StatusOr<std::unique_ptr<LocalCluster>> Start(const LocalPlan& plan);
+  static absl::StatusOr<std::unique_ptr<LocalCluster>> Start(const LocalPlan& plan,
+                                                             bool allow_commands);
 
   ~LocalCluster();
 

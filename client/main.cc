@@ -22,6 +22,7 @@ class Parser {
     app_.require_subcommand(0, 1);
     AddSharedFlags(app_);
     AddSubmit();
+    AddRun();
     AddModelTools();
     Add("status", "Show the cluster, or one job", ShowStatus)
         .add_option("JOB", line_.job_id, "A job's id");
@@ -47,6 +48,7 @@ class Parser {
   }
 
   int Run(int argc, char** argv) {
+    argc = TakeScriptWords(argc, argv);
     try {
       app_.parse(argc, argv);
     } catch (const CLI::Success& request) {
@@ -64,8 +66,62 @@ class Parser {
   }
 
  private:
+  // All from the script's name on is the script's, whatever it looks like. Returns what is left.
+  int TakeScriptWords(int argc, char** argv) {
+    const CLI::App* scope = &app_;
+    for (int at = 1; at < argc; ++at) {
+      const std::string word = argv[at];
+      if (word.starts_with('-') && word != "--") {
+        const CLI::Option* option = scope->get_option_no_throw(word);
+        if (option != nullptr && option->get_items_expected_min() > 0) ++at;
+      } else if (scope == &app_) {
+        if (word != "run") break;
+        scope = app_.get_subcommand(word);
+      } else {
+        line_.run.words.assign(argv + at + (word == "--" ? 1 : 0), argv + argc);
+        return at;
+      }
+    }
+    return argc;
+  }
+
+  void AddRun() {
+    CLI::App& run = Add("run", "Run a script on each worker, as torchrun does", ddp::Run);
+    run.footer(
+        "After the options come the script and its own arguments:\n  ddpctl run --local 2 train.py "
+        "--lr 0.1");
+    RunOptions& options = line_.run;
+    run.add_option("--local,--nproc-per-node,--nproc_per_node", line_.local.workers,
+                   "Run on this host: N workers, auto or gpu for one a GPU, cpu for one a core")
+        ->type_name("N");
+    run.add_flag("--standalone", options.standalone, "Run on this host, by default on one worker");
+    run.add_option("--nnodes", options.nodes, "Only 1");
+    run.add_option("--workers", line_.workers, "On a cluster: a number, or a range such as 2-8");
+    run.add_option("--max-restarts,--max_restarts", options.max_restarts,
+                   "How often to start again after a failure")
+        ->check(CLI::Range(0, 1'000'000));
+    run.add_flag("-m,--module", options.module, "Run a module, as python -m does")
+        ->excludes(run.add_flag("--no-python,--no_python", options.no_python,
+                                "Run a program that is no Python script"));
+    run.add_option("--env", options.variables, "Set a variable; may be repeated")
+        ->type_name("NAME=VALUE")
+        ->allow_extra_args(false);
+    run.add_option("--workdir", options.workdir,
+                   "The folder to run in, and to ship to a cluster (default there: the script's)");
+    run.add_flag("--no-ship", options.no_ship, "The workers see this folder under the same path");
+    run.add_option("--output", options.output,
+                   "The folder for a ddpctl.Job's checkpoints and results");
+    run.add_flag("--resume", line_.resume, "Continue from the checkpoints in the output");
+    run.add_flag("--detach", line_.detach, "Return once the job is queued");
+    AddOverrides(run);
+  }
+
   void AddJobFile(CLI::App& command) {
     command.add_option("FILE", line_.job_file, "The job file, YAML or JSON")->required();
+    AddOverrides(command);
+  }
+
+  void AddOverrides(CLI::App& command) {
     command
         .add_option("--set", line_.overrides,
                     "Override a key, such as optimizer.lr=0.1; may be repeated")

@@ -27,13 +27,24 @@ int Columns(int fd) {
 
 }  // namespace
 
-ProgressView::ProgressView(int fd) : fd_(fd), terminal_(IsCapableTerminal(fd)) {}
+ProgressView::ProgressView(int fd) : output_fd_(fd), fd_(fd), terminal_(IsCapableTerminal(fd)) {}
 
 void ProgressView::Show(const v1::Job& job,
                         const google::protobuf::RepeatedPtrField<v1::LogLine>& log) {
+  const bool is_command = !job.spec().command().empty();
+  if (is_command) fd_ = STDERR_FILENO, terminal_ = IsCapableTerminal(fd_);
   for (const v1::LogLine& line : log) {
-    const bool is_news = plan_shown_ && !line.has_rank() && line.time() != job.end_time();
+    if (is_command && line.has_rank()) {
+      Write("");
+      WriteAll(line.standard_error() ? STDERR_FILENO : output_fd_, "the log",
+               absl::StrCat("[rank ", line.rank(), "] ", Printable(line.text()), "\n"))
+          .IgnoreError();
+      continue;
+    }
+    const bool is_news =
+        (plan_shown_ || started_) && !line.has_rank() && line.time() != job.end_time();
     if (is_news || line.text().starts_with("warning: ")) Write(Printable(line.text()) + "\n");
+    started_ |= is_command && line.text().starts_with("generation ");
   }
   if (std::exchange(waiting_for_, job.waiting_for()) != job.waiting_for() &&
       !waiting_for_.empty()) {

@@ -14,7 +14,8 @@ class ProgressView {
   // Erases the bar.
   ~ProgressView() { Write(""); }
 
-  // Of `log`, it shows warnings, and what the coordinator says once training has begun.
+  // Of `log`, it shows a command's output, warnings, and what the coordinator says once training
+  // has begun.
   void Show(const v1::Job& job, const google::protobuf::RepeatedPtrField<v1::LogLine>& log);
 
  private:
@@ -22,10 +23,12 @@ class ProgressView {
   // Replaces the bar, if there is one.
   void Write(const std::string& text);
 
+  int output_fd_;  // For a command's own output; the narration then moves to standard error.
   int fd_;
   bool terminal_;
   bool bar_drawn_ = false;
   bool plan_shown_ = false;
+  bool started_ = false;  // A command.
   std::string waiting_for_;
   int64_t step_shown_ = 0;
   std::chrono::steady_clock::time_point next_line_time_;

@@ -6,6 +6,7 @@
 #include "client/commands.h"
 #include "client/coordinator_client.h"
 #include "client/describe.h"
+#include "client/pack_folder.h"
 #include "client/progress_view.h"
 #include "common/job_file.h"
 #include "common/signals.h"
@@ -25,9 +26,10 @@ class Interruption {
     return signal_;
   }
 
-  absl::StatusOr<v1::Job> Submit(const CoordinatorClient& client, const v1::JobSpec& spec) {
+  absl::StatusOr<v1::Job> Submit(const CoordinatorClient& client,
+                                 const v1::SubmitJobRequest& request) {
     const std::lock_guard lock(mutex_);
-    DDP_ASSIGN_OR_RETURN(v1::Job job, client.Submit(spec));
+    DDP_ASSIGN_OR_RETURN(v1::Job job, client.Submit(request));
     cancel_ = [client, id = job.id()] { client.Cancel(id).IgnoreError(); };
     return job;
   }
@@ -47,15 +49,30 @@ class Interruption {
 };
 
 // --local decides the number of workers, unless --set says otherwise.
-absl::StatusOr<v1::JobSpec> SpecForLocal(const CommandLine& line, int64_t local) {
+absl::StatusOr<v1::JobSpec> SpecForLocal(const CommandLine& line, const JobLoader& load,
+                                         int64_t local) {
   std::vector<std::string> overrides = line.overrides;
   overrides.insert(overrides.begin(), absl::StrCat("workers={min: 1, max: ", local, "}"));
-  DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(line.job_file, overrides));
+  DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, load(overrides));
   if (spec.workers().min() > local) {
     return BadInput("the job asks for ", Count(spec.workers().min(), "worker"),
                     ", but --local starts ", local, ". Leave workers to --local.");
   }
   return spec;
+}
+
+// A command's folder goes along, unless the workers are this host's or the job says otherwise.
+absl::StatusOr<v1::SubmitJobRequest> RequestFor(const v1::JobSpec& spec, bool local) {
+  v1::SubmitJobRequest request;
+  *request.mutable_spec() = spec;
+  if (spec.command().empty()) return request;
+  if (!spec.has_ship()) request.mutable_spec()->set_ship(!local);
+  if (!request.spec().ship()) return request;
+  std::vector<std::string> warnings;
+  DDP_ASSIGN_OR_RETURN(*request.mutable_folder(), PackFolder(spec, warnings));
+  for (const std::string& warning : warnings)
+    std::cerr << "warning: " << Printable(warning) << '\n';
+  return request;
 }
 
 bool EnoughWorkers(const CoordinatorClient& client, const v1::Job& job) {
@@ -81,31 +98,38 @@ absl::StatusOr<v1::Job> Follow(const CoordinatorClient& client, const std::strin
 }  // namespace
 
 absl::StatusOr<int> Submit(const CommandLine& line) {
-  DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(line.job_file, line.overrides));
+  return SubmitAndFollow(line, [&](const std::vector<std::string>& overrides) {
+    return LoadJobFile(line.job_file, overrides);
+  });
+}
+
+absl::StatusOr<int> SubmitAndFollow(const CommandLine& line, const JobLoader& load) {
+  DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, load(line.overrides));
   BlockStopSignals();
   Interruption interruption;
   std::unique_ptr<LocalCluster> local;
   LocalPlan plan;
   if (!line.local.workers.empty()) {
     DDP_ASSIGN_OR_RETURN(plan, LocalPlan::Make(line.local, spec.device()));
-    DDP_ASSIGN_OR_RETURN(spec, SpecForLocal(line, std::ssize(plan.worker_flags)));
-    DDP_ASSIGN_OR_RETURN(local, LocalCluster::Start(plan));
+    DDP_ASSIGN_OR_RETURN(spec, SpecForLocal(line, load, std::ssize(plan.worker_flags)));
+    DDP_ASSIGN_OR_RETURN(local, LocalCluster::Start(plan, !spec.command().empty()));
   }
   if (line.resume) spec.set_resume(true);
+  DDP_ASSIGN_OR_RETURN(const v1::SubmitJobRequest request, RequestFor(spec, local != nullptr));
   DDP_ASSIGN_OR_RETURN(const Endpoint endpoint, local ? local->coordinator() : CoordinatorOf(line));
   const CoordinatorClient client =
       local ? CoordinatorClient(endpoint, /*patience=*/0) : CoordinatorClient(endpoint);
   if (local) DDP_RETURN_IF_ERROR(local->AwaitWorkers(client));
 
-  DDP_ASSIGN_OR_RETURN(v1::Job job, interruption.Submit(client, spec));
+  DDP_ASSIGN_OR_RETURN(v1::Job job, interruption.Submit(client, request));
   if (line.detach) {
     Print(line, job,
           absl::StrCat("submitted job ", job.id(), "; follow it with: ddpctl logs --follow ",
                        job.id(), "\n"));
     return job.state() == v1::Job::failed ? 1 : 0;
   }
-  // With --json, standard output holds one object and nothing else.
-  std::ostream& narration = line.json ? std::cerr : std::cout;
+  // With --json, standard output holds one object and nothing else. A command has it to itself.
+  std::ostream& narration = line.json || !spec.command().empty() ? std::cerr : std::cout;
   if (!local) narration << "submitted job " << job.id() << "; Ctrl-C cancels it" << std::endl;
   DDP_ASSIGN_OR_RETURN(job, Follow(client, job.id(), line.json ? STDERR_FILENO : STDOUT_FILENO,
                                    plan.why_cpu, local != nullptr));
@@ -113,7 +137,8 @@ absl::StatusOr<int> Submit(const CommandLine& line) {
     return BadInput("too few local workers are left. Continue with --resume.");
 
   const bool succeeded = job.state() == v1::Job::succeeded;
-  Print(line, job, succeeded ? DescribeResult(job) : "");
+  if (succeeded && !line.json) narration << DescribeResult(job);
+  Print(line, job, "");
   if (succeeded) return 0;
   std::cerr << (job.state() == v1::Job::cancelled ? "the job was cancelled"
                                                   : "error: " + Printable(job.error()))

@@ -32,11 +32,13 @@ absl::StatusOr<AddressList> Resolve(const Endpoint& endpoint, int socket_type) {
 }  // namespace
 
 std::string Endpoint::ToString() const {
+  if (!socket_path.empty()) return "unix:" + socket_path;
   return absl::StrContains(host, ':') ? absl::StrCat("[", host, "]:", port)
                                       : absl::StrCat(host, ":", port);
 }
 
 absl::StatusOr<Endpoint> ParseEndpoint(absl::string_view text, int default_port) {
+  if (absl::StartsWith(text, "unix:/")) return Endpoint{.socket_path = std::string(text.substr(5))};
   Endpoint endpoint{.port = default_port};
   absl::string_view host = text;
   bool valid = !text.empty();

@@ -13,6 +13,8 @@ struct Endpoint {
   std::string host;
   int port = 0;
 
+  std::string socket_path;  // A Unix socket's, in place of both.
+
   std::string ToString() const;
 };
 
@@ -20,7 +22,7 @@ inline std::string DefaultCoordinator() {
   return Endpoint{"127.0.0.1", kDefaultRpcPort}.ToString();
 }
 
-// Reads "host", "host:port", "[::1]:port" or ":port". The host defaults to 127.0.0.1.
+// Reads "host", "host:port", "[::1]:port" ":port" or "unix:/path". The host defaults to 127.0.0.1.
 absl::StatusOr<Endpoint> ParseEndpoint(absl::string_view text, int default_port);
 
 // Binds and releases the endpoint, to learn why a server could not.

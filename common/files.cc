@@ -113,6 +113,13 @@ std::vector<std::string> ListFolder(const std::string& path) {
   return names;
 }
 
+std::string StateFolder() {
+  const char* base = std::getenv("XDG_STATE_HOME");
+  const char* home = std::getenv("HOME");
+  if (base != nullptr && *base != '\0') return absl::StrCat(base, "/ddpctl");
+  return home != nullptr ? absl::StrCat(home, "/.local/state/ddpctl") : "./ddpctl";
+}
+
 std::string BesideProgram(absl::string_view name) {
   std::error_code ignored;
   const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe", ignored);

@@ -59,6 +59,9 @@ absl::Status WriteFileAtomically(const std::string& path, const std::string& dra
 // The names in a folder. None if it cannot be read.
 std::vector<std::string> ListFolder(const std::string& path);
 
+// Where ddpctl keeps what it must remember: in XDG_STATE_HOME, or else ~/.local/state.
+std::string StateFolder();
+
 // The path of `name`, relative to the folder of the running program.
 std::string BesideProgram(absl::string_view name);
 

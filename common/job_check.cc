@@ -47,7 +47,8 @@ void CheckFaultTolerance(Checker& check, v1::JobSpec& spec) {
   v1::CheckpointSpec& checkpoint = *spec.mutable_checkpoint();
   if (!checkpoint.has_every_seconds()) checkpoint.set_every_seconds(60);
   if (!checkpoint.has_keep()) checkpoint.set_keep(2);
-  if (!spec.has_max_restarts()) spec.set_max_restarts(3);
+  // A command's default depends on whether it turns out to be elastic.
+  if (!spec.has_max_restarts() && spec.command().empty()) spec.set_max_restarts(kUsualRestarts);
   check.Between("checkpoint.every_steps", checkpoint.every_steps(), 0, kMostSteps);
   check.NotNegative("checkpoint.every_seconds", checkpoint.every_seconds());
   check.Between("checkpoint.keep", checkpoint.keep(), 1, kMany);
@@ -56,6 +57,20 @@ void CheckFaultTolerance(Checker& check, v1::JobSpec& spec) {
                 ". Use a share from 0 to 1, such as 0.01.");
   check.Require(spec.verify() == 0 || !spec.mix_fingerprints(), "verify",
                 "needs workers that compute alike. Remove mix_fingerprints.");
+}
+
+void CheckModelJob(Checker& check, v1::JobSpec& spec) {
+  check.Path("model", spec.model(), "an ONNX file, or a command");
+  if (spec.name().empty()) spec.set_name(std::filesystem::path(spec.model()).stem());
+  check.Require(spec.env().empty(), "env", "is for a job with a command. Remove it.");
+  check.Require(spec.workdir().empty(), "workdir", "is for a job with a command. Remove it.");
+  check.Require(!spec.ship(), "ship", "is for a job with a command. Remove it.");
+  CheckData(check, *spec.mutable_data());
+  CheckTraining(check, spec);
+  CheckBatches(check, spec);
+  if (!spec.has_shuffle()) spec.set_shuffle(true);
+  check.Choose("precision", *spec.mutable_precision(), {"fp32", "tf32", "bf16"});
+  check.Choose("reduction", *spec.mutable_reduction(), {"exact", "fast"});
 }
 
 }  // namespace
@@ -68,21 +83,15 @@ std::string FoldSpelling(const std::string& word) {
 
 std::optional<JobProblem> CheckJob(v1::JobSpec& spec) {
   Checker check;
-  check.Path("model", spec.model(), "an ONNX file");
-  if (spec.name().empty()) spec.set_name(std::filesystem::path(spec.model()).stem());
+  spec.command().empty() ? CheckModelJob(check, spec) : CheckCommand(check, spec);
   check.Require(spec.name().size() <= kLongestName && Printable(spec.name()) == spec.name(), "name",
                 "must be one line of at most ", kLongestName, " bytes of printable UTF-8, not ",
                 Quoted(spec.name()), ".");
-  CheckData(check, *spec.mutable_data());
-  CheckTraining(check, spec);
-  CheckBatches(check, spec);
-  if (!spec.has_shuffle()) spec.set_shuffle(true);
   CheckWorkers(check, *spec.mutable_workers());
   check.Choose("device", *spec.mutable_device(), {"auto", "cpu", "cuda"});
-  check.Choose("precision", *spec.mutable_precision(), {"fp32", "tf32", "bf16"});
-  check.Choose("reduction", *spec.mutable_reduction(), {"exact", "fast"});
   CheckFaultTolerance(check, spec);
-  check.Path("output", spec.output(), "a folder for the results");
+  if (spec.command().empty() || !spec.output().empty())
+    check.Path("output", spec.output(), "a folder for the results");
   return check.problem();
 }
 

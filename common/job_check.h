@@ -9,6 +9,7 @@
 namespace ddp {
 
 inline constexpr int kMostWorkers = 4096;
+inline constexpr int kUsualRestarts = 3;
 inline constexpr int64_t kMostMicroBatches = 65536;
 
 struct JobProblem {

@@ -63,7 +63,37 @@ std::string PlaceOf(std::string key, const Origins& origins, const std::string& 
   return origins.at(key).place;
 }
 
+absl::StatusOr<v1::JobSpec> CompleteJob(v1::JobSpec spec, const std::string& path, Origins origins,
+                                        const std::vector<std::string>& overrides) {
+  for (const std::string& assignment : overrides) {
+    DDP_RETURN_IF_ERROR(ApplyOverride(assignment, spec, origins));
+  }
+  const PathResolver paths(path, origins);
+  if (!spec.command().empty() && spec.workdir().empty()) {
+    spec.set_workdir(".");
+    origins.erase("workdir");
+  }
+  paths.Resolve("workdir", *spec.mutable_workdir());
+  paths.Resolve("model", *spec.mutable_model());
+  paths.Resolve("init", *spec.mutable_init());
+  paths.Resolve("output", *spec.mutable_output());
+  if (spec.data().has_train()) paths.Resolve("data.train", *spec.mutable_data()->mutable_train());
+  if (spec.data().has_validation())
+    paths.Resolve("data.validation", *spec.mutable_data()->mutable_validation());
+  if (spec.data().has_test()) paths.Resolve("data.test", *spec.mutable_data()->mutable_test());
+
+  if (const std::optional<JobProblem> problem = CheckJob(spec)) {
+    return BadInput(PlaceOf(problem->key, origins, path), ": ", problem->message);
+  }
+  return spec;
+}
+
 }  // namespace
+
+absl::StatusOr<v1::JobSpec> CompleteTypedJob(const v1::JobSpec& spec,
+                                             const std::vector<std::string>& overrides) {
+  return CompleteJob(spec, "the command line", {}, overrides);
+}
 
 absl::StatusOr<v1::JobSpec> LoadJobFile(const std::string& path,
                                         const std::vector<std::string>& overrides) {
@@ -73,23 +103,7 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const std::string& path,
   v1::JobSpec spec;
   Origins origins;
   DDP_RETURN_IF_ERROR(ReadJobYaml(text, path, spec, origins));
-  for (const std::string& assignment : overrides) {
-    DDP_RETURN_IF_ERROR(ApplyOverride(assignment, spec, origins));
-  }
-
-  const PathResolver paths(path, origins);
-  paths.Resolve("model", *spec.mutable_model());
-  paths.Resolve("init", *spec.mutable_init());
-  paths.Resolve("output", *spec.mutable_output());
-  paths.Resolve("data.train", *spec.mutable_data()->mutable_train());
-  if (spec.data().has_validation())
-    paths.Resolve("data.validation", *spec.mutable_data()->mutable_validation());
-  if (spec.data().has_test()) paths.Resolve("data.test", *spec.mutable_data()->mutable_test());
-
-  if (const std::optional<JobProblem> problem = CheckJob(spec)) {
-    return BadInput(PlaceOf(problem->key, origins, path), ": ", problem->message);
-  }
-  return spec;
+  return CompleteJob(spec, path, origins, overrides);
 }
 
 }  // namespace ddp

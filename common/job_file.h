@@ -13,4 +13,8 @@ namespace ddp {
 absl::StatusOr<v1::JobSpec> LoadJobFile(const std::string& path,
                                         const std::vector<std::string>& overrides);
 
+// The same for a job that has no file. Its paths start from the current folder.
+absl::StatusOr<v1::JobSpec> CompleteTypedJob(const v1::JobSpec& spec,
+                                             const std::vector<std::string>& overrides);
+
 }  // namespace ddp

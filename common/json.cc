@@ -1,6 +1,7 @@
 #include "common/json.h"
 
 #include <charconv>
+#include <map>
 
 #include <absl/strings/escaping.h>
 #include <google/protobuf/descriptor.h>
@@ -63,7 +64,14 @@ Json MessageToJson(const Message& message) {
   Json object = Json::object();
   for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
     const FieldDescriptor* field = message.GetDescriptor()->field(i);
-    if (field->is_repeated()) {
+    if (field->is_map()) {
+      std::map<std::string, Json> sorted;
+      for (int j = 0; j < access->FieldSize(message, field); ++j) {
+        const Json entry = ValueToJson(message, field, j);
+        sorted[entry.value("key", "")] = entry.value("value", Json());
+      }
+      object[field->name()] = sorted;
+    } else if (field->is_repeated()) {
       Json& list = object[field->name()] = Json::array();
       for (int j = 0; j < access->FieldSize(message, field); ++j) {
         list.push_back(ValueToJson(message, field, j));

@@ -18,8 +18,9 @@ std::shared_ptr<grpc::Channel> DialCoordinator(const Endpoint& coordinator) {
   arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
   arguments.SetMaxReceiveMessageSize(-1);
   // The scheme keeps a host called "unix" or "xds" from being taken for one.
-  return grpc::CreateCustomChannel("dns:///" + coordinator.ToString(),
-                                   grpc::InsecureChannelCredentials(), arguments);
+  return grpc::CreateCustomChannel(
+      (coordinator.socket_path.empty() ? "dns:///" : "") + coordinator.ToString(),
+      grpc::InsecureChannelCredentials(), arguments);
 }
 
 void SilenceGrpcLog() {

@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstring>
@@ -16,7 +17,7 @@ namespace ddp {
 namespace {
 
 // Runs between fork and exec, where only async-signal-safe calls are allowed.
-[[noreturn]] void BecomeChild(pid_t parent, char* const* arguments,
+[[noreturn]] void BecomeChild(pid_t parent, char* const* arguments, char* const* variables,
                               std::vector<std::pair<int, int>>& descriptors) {
   constexpr int kAboveTargets = 64;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -28,9 +29,20 @@ namespace {
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
+  signal(SIGPIPE, SIG_DFL);
   signal(SIGTTOU, SIG_IGN);  // Its group is in the terminal's background.
-  execv(arguments[0], arguments);
+  execve(arguments[0], arguments, variables);
+  constexpr char kComplaint[] =
+      "cannot execute the program. If it is a script, check its #! line.\n";
+  std::ignore = write(STDERR_FILENO, kComplaint, sizeof kComplaint - 1);
   _exit(127);
+}
+
+std::vector<char*> NullTerminated(const std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1);
+  std::transform(words.begin(), words.end(), pointers.begin(),
+                 [](const std::string& word) { return const_cast<char*>(word.c_str()); });
+  return pointers;
 }
 
 }  // namespace
@@ -42,18 +54,24 @@ absl::StatusOr<Pipe> Pipe::Create() {
 }
 
 absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(
-    const std::vector<std::string>& command, const std::map<int, int>& descriptors) {
+    const std::vector<std::string>& command, const std::map<int, int>& descriptors,
+    const Environment* environment) {
   if (access(command[0].c_str(), X_OK) != 0) return SystemError("cannot run " + command[0]);
-  std::vector<char*> arguments;
-  arguments.reserve(command.size() + 1);
-  for (const std::string& word : command) arguments.push_back(const_cast<char*>(word.c_str()));
-  arguments.push_back(nullptr);
+  const std::vector<char*> arguments = NullTerminated(command);
+  std::vector<std::string> assignments;
+  if (environment != nullptr) {
+    for (const auto& [name, value] : *environment)
+      assignments.push_back(absl::StrCat(name, "=", value));
+  }
+  const std::vector<char*> variables = NullTerminated(assignments);
   std::vector<std::pair<int, int>> moves(descriptors.begin(), descriptors.end());
 
   const pid_t parent = getpid();
   const pid_t pid = fork();
   if (pid < 0) return SystemError("cannot run " + command[0]);
-  if (pid == 0) BecomeChild(parent, arguments.data(), moves);
+  if (pid == 0)
+    BecomeChild(parent, arguments.data(), environment != nullptr ? variables.data() : environ,
+                moves);
   return std::make_unique<Subprocess>(pid);
 }
 

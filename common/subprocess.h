@@ -25,9 +25,13 @@ struct Pipe {
 // Thread-safe.
 class Subprocess {
  public:
-  // `descriptors` maps the child's numbers to ours. No shell is involved.
-  static absl::StatusOr<std::unique_ptr<Subprocess>> Start(const std::vector<std::string>& command,
-                                                           const std::map<int, int>& descriptors);
+  using Environment = std::map<std::string, std::string>;
+
+  // `descriptors` maps the child's numbers to ours. No shell is involved. Without `environment`,
+  // the child gets ours.
+  static absl::StatusOr<std::unique_ptr<Subprocess>> Start(
+      const std::vector<std::string>& command, const std::map<int, int>& descriptors,
+      const Environment* environment = nullptr);
 
   // Runs a command to its end. Returns its standard output, or an error with its standard error.
   static absl::StatusOr<std::string> Output(const std::vector<std::string>& command);
@@ -39,6 +43,8 @@ class Subprocess {
   void Signal(int signal);
 
   bool HasExited();
+
+  pid_t pid() const { return pid_; }
 
   // Blocks until the child ends. The error says how: "was killed by signal 9 (Killed)".
   absl::Status Wait();

@@ -13,22 +13,30 @@
 namespace ddp {
 namespace {
 
-// The length of the harmless, well-formed character that `text` starts with, or 0.
-size_t PrintableLength(absl::string_view text) {
+// The length of the well-formed character that `text` starts with, or 0.
+size_t Decode(absl::string_view text, uint32_t& code) {
   const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return absl::ascii_isprint(lead) ? 1 : 0;
+  if ((code = lead) < 0x80) return 1;
   const size_t length = lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : 2;
   if (lead < 0xc2 || lead > 0xf4 || text.size() < length) return 0;
-  uint32_t code = lead & (0x7fU >> length);
+  code = lead & (0x7fU >> length);
   for (size_t i = 1; i < length; ++i) {
     const auto next = static_cast<unsigned char>(text[i]);
     if ((next & 0xc0) != 0x80) return 0;
     code = code << 6 | (next & 0x3f);
   }
-  constexpr uint32_t kSmallest[] = {0, 0, 0xa0, 0x800, 0x10000};  // Also rules out C1 controls.
+  constexpr uint32_t kSmallest[] = {0, 0, 0x80, 0x800, 0x10000};
   const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  return code < kSmallest[length] || code > 0x10ffff || surrogate ? 0 : length;
+}
+
+// The same, and 0 for a character that could steer a terminal.
+size_t PrintableLength(absl::string_view text) {
+  uint32_t code = 0;
+  const size_t length = Decode(text, code);
+  const bool controls = code < 0x20 || (code >= 0x7f && code < 0xa0);
   const bool reorders = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
-  return code < kSmallest[length] || code > 0x10ffff || surrogate || reorders ? 0 : length;
+  return controls || reorders ? 0 : length;
 }
 
 size_t EditDistance(absl::string_view a, absl::string_view b) {
@@ -46,6 +54,15 @@ size_t EditDistance(absl::string_view a, absl::string_view b) {
 }
 
 }  // namespace
+
+bool IsUtf8(absl::string_view text) {
+  for (uint32_t code = 0; !text.empty();) {
+    const size_t length = Decode(text, code);
+    if (length == 0) return false;
+    text.remove_prefix(length);
+  }
+  return true;
+}
 
 std::string Printable(absl::string_view text) {
   std::string result;

@@ -8,6 +8,8 @@
 
 namespace ddp {
 
+bool IsUtf8(absl::string_view text);
+
 // `text` as valid UTF-8 that cannot steer a terminal: control characters, direction overrides
 // and stray bytes become \xNN. Applying it twice changes nothing more.
 std::string Printable(absl::string_view text);

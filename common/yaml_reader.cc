@@ -38,7 +38,7 @@ std::string FindAnywhere(const Descriptor* type, const std::string& folded) {
   for (int i = 0; i < type->field_count(); ++i) {
     const FieldDescriptor* field = type->field(i);
     if (FoldSpelling(field->name()) == folded) return field->name();
-    if (field->message_type() == nullptr) continue;
+    if (field->message_type() == nullptr || field->is_map()) continue;
     const std::string inner = FindAnywhere(field->message_type(), folded);
     if (!inner.empty()) return Join(field->name(), inner);
   }
@@ -194,6 +194,9 @@ class Reader {
       if (!source_.in_file) return absl::OkStatus();  // "--set key=" unsets the key.
       return BadInput(place, ": ", key, " has no value. Give one, or remove the key.");
     }
+    if (key == "env") return ReadVariables(node, place, static_cast<v1::JobSpec&>(message));
+    if (key == "command" && node.IsScalar())
+      return ReadWords(node.Scalar(), place, static_cast<v1::JobSpec&>(message));
     const auto* access = message.GetReflection();
     const auto read = [&](const YAML::Node& item) {
       if (field->message_type() == nullptr) return ReadScalar(item, key, place, field, message);
@@ -209,6 +212,39 @@ class Reader {
  private:
   std::string PlaceOf(const YAML::Node& node) const {
     return source_.in_file ? absl::StrCat(source_.place, ":", node.Mark().line + 1) : source_.place;
+  }
+
+  absl::Status ReadVariables(const YAML::Node& node, const std::string& place,
+                             v1::JobSpec& spec) const {
+    if (!node.IsMap()) {
+      return BadInput(place, ": env must be a group of keys, such as {NAME: value}, not ",
+                      Describe(node), ".");
+    }
+    for (const auto& entry : node) {
+      const std::string name = entry.first.Scalar();
+      if (!entry.second.IsScalar()) {
+        return BadInput(PlaceOf(entry.first), ": env.", name, " must be text, not ",
+                        Describe(entry.second), ". Put the value in quotes.");
+      }
+      if (!spec.mutable_env()->insert({name, entry.second.Scalar()}).second)
+        return BadInput(PlaceOf(entry.first), ": env.", name, " is given twice. Remove one.");
+    }
+    return absl::OkStatus();
+  }
+
+  // What a shell would read differently is refused, and not passed on as it is.
+  static absl::Status ReadWords(const std::string& line, const std::string& place,
+                                v1::JobSpec& spec) {
+    const std::string text(absl::StripAsciiWhitespace(line));
+    if (const size_t special = text.find_first_of("\"'`\\$|&;<>*\n");
+        special != std::string::npos) {
+      return BadInput(place, ": command holds ", Quoted(text.substr(special, 1)),
+                      ", but no shell reads it. Write it as a list, such as [python3, train.py, "
+                      "'a b'].");
+    }
+    for (const auto word : absl::StrSplit(text, absl::ByAnyChar(" \t"), absl::SkipEmpty()))
+      spec.add_command(std::string(word));
+    return absl::OkStatus();
   }
 
   absl::Status ReadGroup(const YAML::Node& node, const std::string& key, const std::string& place,
@@ -265,6 +301,11 @@ absl::Status ApplyOverride(const std::string& assignment, v1::JobSpec& spec, Ori
   const size_t equals = assignment.find('=');
   if (equals == std::string::npos) {
     return BadInput(place, ": write it as key=value, such as optimizer.lr=0.1.");
+  }
+  if (absl::StartsWithIgnoreCase(assignment, "env.")) {
+    (*spec.mutable_env())[assignment.substr(4, equals - 4)] = assignment.substr(equals + 1);
+    origins["env"] = {place, false};
+    return absl::OkStatus();
   }
   Message* message = &spec;
   const FieldDescriptor* field = nullptr;

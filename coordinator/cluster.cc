@@ -5,6 +5,7 @@
 #include <absl/strings/numbers.h>
 
 #include "common/job_check.h"
+#include "common/shipped_folder.h"
 #include "common/text.h"
 #include "coordinator/scheduler.h"
 
@@ -13,6 +14,7 @@ namespace {
 
 constexpr size_t kMostUnfinishedJobs = 1000;
 constexpr size_t kMostKeptJobs = 2000;
+constexpr int64_t kMostFolderBytes = 512'000'000;
 constexpr size_t kMostLostWorkers = 100;
 constexpr size_t kLargestHello = 4096;
 
@@ -33,7 +35,10 @@ Cluster::Cluster(Seconds heartbeat_timeout, StoredCluster stored, Seconds now)
     : heartbeat_timeout_(heartbeat_timeout), benched_(std::move(stored.benched)), newcomers_(true) {
   for (v1::StoredJob& row : stored.jobs) {
     const int64_t number = NumberOf(row.job().id()).value_or(0);
-    JobRun& run = jobs_.try_emplace(number, std::move(row), now + heartbeat_timeout).first->second;
+    std::string folder = std::move(stored.folders[row.job().id()]);
+    JobRun& run =
+        jobs_.try_emplace(number, std::move(row), std::move(folder), now + heartbeat_timeout)
+            .first->second;
     if (!IsFinal(run.job().state())) unfinished_.push_back(&run);
   }
 }
@@ -167,7 +172,7 @@ void Cluster::Drop(ConnectionId connection, const std::string& how, Turn& turn) 
   workers_.erase(connection);
 }
 
-absl::Status Cluster::CheckRoomFor(const v1::JobSpec& spec) const {
+absl::Status Cluster::CheckRoomFor(const v1::JobSpec& spec, int64_t folder_bytes) const {
   const auto has_gpu = [](const auto& entry) {
     return entry.second.seat.hello.device().kind() == "cuda";
   };
@@ -176,11 +181,24 @@ absl::Status Cluster::CheckRoomFor(const v1::JobSpec& spec) const {
         "device is cuda, but no worker has a GPU. Start a worker on one, or set device to auto or "
         "cpu.");
   }
+  const auto allows = [](const auto& entry) { return entry.second.seat.hello.allows_commands(); };
+  if (!spec.command().empty() && !workers_.empty() &&
+      std::none_of(workers_.begin(), workers_.end(), allows)) {
+    return absl::FailedPreconditionError(
+        "no worker runs commands. Start one with --allow-commands, or run with --local N.");
+  }
   for (const JobRun* run : unfinished_) {
-    if (!spec.resume() || run->job().spec().output() != spec.output()) continue;
+    folder_bytes += run->folder_bytes();
+    if (!spec.resume() || spec.output().empty() || run->job().spec().output() != spec.output())
+      continue;
     return absl::FailedPreconditionError(absl::StrCat("output: job ", run->job().id(),
                                                       " is still using ", spec.output(),
                                                       ". Cancel it first, or let it finish."));
+  }
+  if (folder_bytes > kMostFolderBytes) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the queue is full at ", FormatBytes(kMostFolderBytes),
+                     " of shipped folders. Cancel some jobs, or wait."));
   }
   if (unfinished_.size() < kMostUnfinishedJobs) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrCat(
@@ -199,7 +217,11 @@ absl::StatusOr<v1::Job> Cluster::Submit(const v1::SubmitJobRequest& request, Tur
   v1::JobSpec& spec = *job.mutable_spec() = request.spec();
   spec.DiscardUnknownFields();
   if (const std::optional<JobProblem> problem = CheckJob(spec)) return BadInput(problem->message);
-  DDP_RETURN_IF_ERROR(CheckRoomFor(spec));
+  if (spec.ship() != request.has_folder())
+    return BadInput("a request has a folder if, and only if, its job has ship.");
+  DDP_RETURN_IF_ERROR(CheckShippedFolder(request.folder()));
+  std::string folder = request.folder().SerializeAsString();
+  DDP_RETURN_IF_ERROR(CheckRoomFor(spec, std::ssize(folder)));
 
   const int64_t number = jobs_.empty() ? 1 : jobs_.rbegin()->first + 1;
   job.set_id(absl::StrCat(number));
@@ -208,7 +230,9 @@ absl::StatusOr<v1::Job> Cluster::Submit(const v1::SubmitJobRequest& request, Tur
   job.set_exact(spec.reduction() == "exact");
   row.set_request_id(request.request_id());
   row.set_run_id(absl::StrCat(number, ".", static_cast<int64_t>(turn.now * 1e6)));
-  JobRun& run = jobs_.try_emplace(number, std::move(row), turn.now).first->second;
+  if (!folder.empty()) turn.effects.folders.emplace_back(job.id(), folder);
+  JobRun& run =
+      jobs_.try_emplace(number, std::move(row), std::move(folder), turn.now).first->second;
   run.Log(std::nullopt, "submitted as " + run.job().spec().name(), turn);
   unfinished_.push_back(&run);
   ForgetOldJobs(turn);
@@ -292,6 +316,7 @@ void Cluster::Settle(Turn& turn) {
 
 // The newest job always stays, so that no id is used twice.
 void Cluster::ForgetOldJobs(Turn& turn) {
+  for (auto& [number, run] : jobs_) run.ShortenOldLog(turn.now);
   for (auto entry = jobs_.begin(); entry != jobs_.end() && jobs_.size() > kMostKeptJobs;) {
     const bool over = IsFinal(entry->second.job().state());
     if (over) turn.effects.forgotten_jobs.push_back(entry->first);
@@ -315,6 +340,7 @@ v1::Worker Cluster::Describe(const Worker& worker) const {
   described.set_host(hello.host());
   described.set_address(hello.address());
   described.set_pid(hello.pid());
+  described.set_allows_commands(hello.allows_commands());
   *described.mutable_device() = hello.device();
   if (worker.job != nullptr) described.set_job_id(worker.job->job().id());
   described.set_last_seen_time(worker.last_seen);

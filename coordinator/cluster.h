@@ -11,6 +11,7 @@ namespace ddp {
 // What a coordinator finds in its database.
 struct StoredCluster {
   std::vector<v1::StoredJob> jobs;
+  std::map<std::string, std::string> folders;        // By job id.
   std::map<std::string, v1::Worker::State> benched;  // Drained or quarantined, by name.
 };
 
@@ -54,7 +55,7 @@ class Cluster {
   void OnReport(Worker& worker, const v1::Report& report, Turn& turn);
   void Drop(ConnectionId connection, const std::string& how, Turn& turn);
   void Bench(Worker& worker, v1::Worker::State state, Turn& turn);
-  absl::Status CheckRoomFor(const v1::JobSpec& spec) const;
+  absl::Status CheckRoomFor(const v1::JobSpec& spec, int64_t folder_bytes) const;
   absl::StatusOr<JobRun*> FindUnfinished(const std::string& id);
   // Ends every event that changed who could run what.
   void Reschedule(Turn& turn);

@@ -12,6 +12,7 @@ namespace {
 constexpr int64_t kStoredLogLines = 200;
 // A lost connection is usually the symptom of a death that is about to be reported.
 constexpr Seconds kTimeForTheCause = 1;
+constexpr Seconds kTimeForPythonToExit = 10;
 constexpr int kFewestSetbacks = 5;
 
 }  // namespace
@@ -24,14 +25,15 @@ void JobRun::OnTick(Turn& turn) {
         turn);
     expected_.clear();
   }
-  if (stalled_since_ && !broken_ && turn.now - *stalled_since_ > kTimeForTheCause)
-    OnSetback(last_symptom_, turn);
+  const Seconds patience = job().spec().command().empty() ? kTimeForTheCause : kTimeForPythonToExit;
+  if (!stalled_since_ || broken_ || turn.now - *stalled_since_ <= patience) return;
+  IsRigid() ? OnRigidFailure(last_symptom_, turn) : OnSetback(last_symptom_, turn);
 }
 
 void JobRun::OnSetback(const std::string& what, Turn& turn) {
   broken_ = true;
   Log(std::nullopt, what, turn);
-  if (++setbacks_ > std::max(kFewestSetbacks, job().spec().max_restarts()))
+  if (++setbacks_ > std::max(kFewestSetbacks, MostRestarts()))
     Fail(first_cause_.empty() ? what : first_cause_, turn);
 }
 
@@ -72,6 +74,7 @@ void JobRun::Settle(Turn& turn) {
 }
 
 void JobRun::Regroup(Turn& turn) {
+  if (IsRigid() && ranks_.empty()) RejoinRigidRanks();
   const int ready = size() - loading_;
   const bool running = !ranks_.empty() && !broken_;
   if (size() < least_workers()) {
@@ -84,7 +87,9 @@ void JobRun::Regroup(Turn& turn) {
   if (job().generation() == 0 && loading_ > 0) return;
   const auto saves = [](const auto& entry) { return entry.second.saving; };
   const bool awaits_a_judge = disputed_ && loading_ > 0;
-  const bool can_train = ready >= least_workers() && !awaits_a_judge &&
+  // Its old processes may hold ports and GPUs, and each start costs it dearly.
+  const bool awaits_everyone = IsRigid() && loading_ + leaving_ > 0;
+  const bool can_train = ready >= least_workers() && !awaits_a_judge && !awaits_everyone &&
                          (leaving_ == 0 || std::none_of(members_.begin(), members_.end(), saves));
   if (!can_train && ranks_.empty() && !broken_) return;
 
@@ -92,6 +97,7 @@ void JobRun::Regroup(Turn& turn) {
   for (auto& [connection, member] : members_) {
     if (member.leaving) continue;
     member.rank.reset();
+    member.done = false;
     if (member.ready) seats.push_back(member.seat);
   }
   OrderRanks(seats, writer_name_, writer_host_);
@@ -115,10 +121,25 @@ void JobRun::Issue(const std::vector<const Seat*>& seats, Turn& turn) {
   const int world_size = static_cast<int>(seats.size());
   int host_first = 0;
   int host_end = 0;
+  v1::CommandPlace place;
+  place.set_host_rank(-1);
+  place.set_first_address(seats[0]->hello.address());
+  for (int rank = 0; rank < world_size; ++rank) {
+    if (rank == 0 || seats[rank]->hello.host_id() != seats[rank - 1]->hello.host_id())
+      place.set_hosts(place.hosts() + 1);
+  }
   for (int rank = 0; rank < world_size; ++rank) {
     const v1::Hello& hello = seats[rank]->hello;
-    if (rank == host_end) host_first = rank;
-    while (host_end < world_size && seats[host_end]->hello.host_id() == hello.host_id()) ++host_end;
+    if (rank == host_end) {
+      host_first = rank;
+      place.set_host_rank(place.host_rank() + 1);
+      place.clear_host_gpus();
+    }
+    for (; host_end < world_size && seats[host_end]->hello.host_id() == hello.host_id();
+         ++host_end) {
+      const std::string& uuid = seats[host_end]->hello.device().uuid();
+      if (!uuid.empty()) place.add_host_gpus(uuid);
+    }
     ranks_.push_back(seats[rank]->connection);
     members_.at(ranks_.back()).rank = rank;
 
@@ -136,7 +157,9 @@ void JobRun::Issue(const std::vector<const Seat*>& seats, Turn& turn) {
     assignment.set_host_first_rank(host_first);
     assignment.set_host_size(host_end - host_first);
     assignment.set_address(hello.address());
+    if (!job().spec().command().empty()) *assignment.mutable_place() = place;
   }
+  if (IsRigid()) SetState(v1::Job::running, turn);
   Log(std::nullopt,
       absl::StrCat("generation ", job().generation(), " on ", Count(world_size, "worker")), turn);
   Changed(turn, true);

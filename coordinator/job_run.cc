@@ -10,13 +10,16 @@
 namespace ddp {
 namespace {
 
-constexpr size_t kMostLogLines = 2000;
+constexpr size_t kMostLogLines = 20'000;
+constexpr size_t kMostOldLogLines = 2000;
+constexpr Seconds kTimeToReadLog = 60;
 constexpr size_t kLongestLogLine = 2000;
 
 }  // namespace
 
-JobRun::JobRun(v1::StoredJob stored, Seconds deadline)
+JobRun::JobRun(v1::StoredJob stored, std::string folder, Seconds deadline)
     : stored_(std::move(stored)),
+      folder_(std::move(folder)),
       unstored_(!IsFinal(job().state())),
       log_(stored_.log().begin(), stored_.log().end()),
       expected_(stored_.workers().begin(), stored_.workers().end()),
@@ -26,15 +29,27 @@ JobRun::JobRun(v1::StoredJob stored, Seconds deadline)
 
 void JobRun::Describe(int64_t& next_line, v1::JobUpdate& update) const {
   *update.mutable_job() = job();
+  if (next_line < dropped_lines_) {
+    v1::LogLine& notice = *update.add_log();
+    notice.set_time(log_.front().time());
+    notice.set_text(absl::StrCat("warning: ", Count(dropped_lines_ - next_line, "line"),
+                                 " of the log are no longer kept"));
+  }
   for (next_line = std::max(next_line, dropped_lines_);
        next_line < dropped_lines_ + std::ssize(log_); ++next_line) {
     *update.add_log() = log_[next_line - dropped_lines_];
   }
 }
 
+void JobRun::ShortenOldLog(Seconds now) {
+  if (!job().has_end_time() || now - job().end_time() < kTimeToReadLog) return;
+  for (; log_.size() > kMostOldLogLines; ++dropped_lines_) log_.pop_front();
+}
+
 bool JobRun::Accepts(const Seat& seat) const {
   const v1::Device& device = seat.hello.device();
   if (barred_.contains(seat.hello.name())) return false;
+  if (!job().spec().command().empty() && !seat.hello.allows_commands()) return false;
   if (!stored_.has_placement())
     return job().spec().device() == "auto" || job().spec().device() == device.kind();
   return device.kind() == stored_.placement().kind() &&
@@ -69,6 +84,8 @@ void JobRun::Add(Seat& seat, Turn& turn) {
   prepare.set_run_id(stored_.run_id());
   *prepare.mutable_spec() = job().spec();
   prepare.set_ticket(++seat.ticket);
+  prepare.set_attached(job().attached());
+  prepare.set_folder_bytes(folder_bytes());
 }
 
 bool JobRun::Adopt(const Seat& seat, bool usable, Turn& turn) {
@@ -86,6 +103,7 @@ bool JobRun::Adopt(const Seat& seat, bool usable, Turn& turn) {
   if (!usable || !active() || !Accepts(seat) || size() >= most_workers()) return false;
   Member& member = Enrol(seat);
   member.has_state = incumbent.has_state();
+  if (incumbent.attached()) mutable_job().set_attached(true);
   // It may still be in a generation that is over.
   broken_ |= member.has_state && ranks_.empty();
   if (!incumbent.ready().empty()) OnReady(member, incumbent.ready(), turn);
@@ -127,7 +145,12 @@ void JobRun::ShrinkTo(int workers, Turn& turn) {
 std::vector<ConnectionId> JobRun::OnEvent(ConnectionId connection, const v1::TrainerEvent& event,
                                           Turn& turn) {
   Member& member = members_.at(connection);
-  if (event.has_log()) Log(member.rank, event.log(), turn);
+  if (event.has_log()) {
+    const bool unlabelled = !member.rank && !job().spec().command().empty();
+    Log(member.rank, (unlabelled ? Who(member) + ": " : "") + event.log(), turn,
+        event.standard_error());
+  }
+  OnCommandEvent(member, event, turn);
   if (event.has_ready()) OnReady(member, event.ready(), turn);
   if (event.has_exit()) OnExit(connection, event.exit(), turn);
   if (event.has_exit() || event.generation() != job().generation() || !member.rank) return {};
@@ -190,13 +213,21 @@ void JobRun::OnProgress(const v1::Progress& progress, Turn& turn) {
 
 void JobRun::OnLost(ConnectionId connection, const std::string& how, Turn& turn) {
   const Member& member = members_.at(connection);
-  if (!member.leaving) Log(std::nullopt, absl::StrCat(Who(member), " is lost: ", how), turn);
+  const std::string cause = absl::StrCat(Who(member), " is lost: ", how);
+  const bool breaks = IsRigid() && member.rank && !broken_;
+  if (!member.leaving) Log(std::nullopt, cause, turn);
   Remove(connection);
+  if (breaks) OnRigidFailure(cause, turn);
 }
 
 void JobRun::OnExit(ConnectionId connection, const v1::TrainerExit& exit, Turn& turn) {
   const Member member = members_.at(connection);
+  // A rigid command's ranks fall together, and only the first tells why.
+  const bool comes_first =
+      !member.leaving && (!IsRigid() || !member.ready || (member.rank && !broken_));
   Remove(connection);
+  for (int i = 0; comes_first && i < exit.traceback_size(); ++i)
+    Log(member.rank, exit.traceback(i), turn, true);
   if (exit.has_result()) *mutable_job().mutable_result() = exit.result();
   if (exit.result().state() == v1::Job::succeeded) {
     // The model is on disk, whatever else happened meanwhile.
@@ -209,14 +240,17 @@ void JobRun::OnExit(ConnectionId connection, const v1::TrainerExit& exit, Turn& 
     };
     const bool one_host = std::none_of(members_.begin(), members_.end(), elsewhere);
     const std::string error =
-        one_host ? exit.error() : absl::StrCat(exit.error(), " (seen by ", Who(member), ")");
-    member.ready || job().generation() == 0 ? Fail(error, turn) : Bar(member, error, turn);
-  } else if (exit.cause() == v1::TrainerExit::crashed && !member.leaving) {
+        !job().spec().command().empty() ? absl::StrCat(Who(member), " failed: ", exit.error())
+        : one_host                      ? exit.error()
+                   : absl::StrCat(exit.error(), " (seen by ", Who(member), ")");
+    (member.ready && !exit.joining()) || job().generation() == 0 ? Fail(error, turn)
+                                                                 : Bar(member, error, turn);
+  } else if (exit.cause() == v1::TrainerExit::crashed && comes_first) {
     const std::string cause = absl::StrCat(Who(member), " failed: ", exit.error());
+    if (IsRigid()) return OnRigidFailure(cause, turn);
     Log(std::nullopt, cause, turn);
     if (first_cause_.empty()) first_cause_ = cause;
-    if (++crashes_[member.seat->hello.name()] > job().spec().max_restarts())
-      Bar(member, first_cause_, turn);
+    if (++crashes_[member.seat->hello.name()] > MostRestarts()) Bar(member, first_cause_, turn);
   }
 }
 
@@ -264,6 +298,8 @@ void JobRun::SetState(v1::Job::State state, Turn& turn) {
   mutable_job().set_state(state);
   if (state != v1::Job::queued && state != v1::Job::waiting) mutable_job().clear_waiting_for();
   if (IsFinal(state)) mutable_job().set_end_time(turn.now);
+  if (IsFinal(state) && !std::exchange(folder_, {}).empty())
+    turn.effects.folders.emplace_back(job().id(), "");
   if (IsFinal(state) || state == v1::Job::paused || state == v1::Job::waiting) {
     Log(std::nullopt,
         absl::StrCat(v1::Job::State_Name(state), job().error().empty() ? "" : ": ", job().error()),
@@ -279,13 +315,15 @@ std::string JobRun::Who(const Member& member) {
                       hello.host(), ")");
 }
 
-void JobRun::Log(std::optional<int> rank, const std::string& text, Turn& turn) {
+void JobRun::Log(std::optional<int> rank, const std::string& text, Turn& turn,
+                 bool standard_error) {
   if (log_.size() >= kMostLogLines) {
     log_.pop_front();
     ++dropped_lines_;
   }
   v1::LogLine& line = log_.emplace_back();
   line.set_time(turn.now);
+  line.set_standard_error(standard_error);
   line.set_text(Printable(text.substr(0, kLongestLogLine)));
   if (rank) {
     line.set_rank(*rank);

@@ -17,7 +17,7 @@ namespace ddp {
 class JobRun {
  public:
   // A new job, or one from the database. The latter waits until `deadline` for its workers.
-  JobRun(v1::StoredJob stored, Seconds deadline);
+  JobRun(v1::StoredJob stored, std::string folder, Seconds deadline);
 
   const v1::Job& job() const { return stored_.job(); }
   const v1::StoredJob& stored() const { return stored_; }
@@ -25,6 +25,10 @@ class JobRun {
   int64_t revision() const { return revision_; }
   // Adds the job, and the log lines from number `next_line` on. Moves `next_line` past them.
   void Describe(int64_t& next_line, v1::JobUpdate& update) const;
+
+  // A finished job needs less of its log once its watchers have had time to read it.
+  void ShortenOldLog(Seconds now);
+  int64_t folder_bytes() const { return std::ssize(folder_); }
 
   // Whether it is neither over nor paused.
   bool active() const { return stored_.outcome() == v1::Job::unknown && !stored_.paused(); }
@@ -61,7 +65,8 @@ class JobRun {
   // Issues the next generation if one is due, and has the job stored if it changed.
   void Settle(Turn& turn);
 
-  void Log(std::optional<int> rank, const std::string& text, Turn& turn);
+  void Log(std::optional<int> rank, const std::string& text, Turn& turn,
+           bool standard_error = false);
 
  private:
   struct Member {
@@ -70,6 +75,7 @@ class JobRun {
     bool has_state = false;
     bool leaving = false;
     bool saving = false;
+    bool done = false;        // Its command, in the present generation.
     std::optional<int> rank;  // In the present generation.
   };
 
@@ -83,6 +89,14 @@ class JobRun {
   void OnSetback(const std::string& what, Turn& turn);
   void Bar(const Member& member, const std::string& cause, Turn& turn);
 
+  // These are in job_commands.cc.
+  // Whether it is a command that knows nothing of us, and must start over in each generation.
+  bool IsRigid() const { return !job().spec().command().empty() && !job().attached(); }
+  int MostRestarts() const;
+  void OnCommandEvent(Member& member, const v1::TrainerEvent& event, Turn& turn);
+  void OnRigidFailure(const std::string& cause, Turn& turn);
+  void RejoinRigidRanks();
+
   void Regroup(Turn& turn);
   void Issue(const std::vector<const Seat*>& seats, Turn& turn);
   void Decide(v1::Job::State outcome, const std::string& error, Turn& turn);
@@ -93,6 +107,7 @@ class JobRun {
   v1::Job& mutable_job() { return *stored_.mutable_job(); }
 
   v1::StoredJob stored_;
+  std::string folder_;  // A serialised ShippedFolder.
   int64_t revision_ = 0;
   bool unstored_ = true;
   std::deque<v1::LogLine> log_;
@@ -113,6 +128,7 @@ class JobRun {
   Seconds expected_until_ = 0;
   bool disputed_ = false;
   int disputes_ = 0;  // That named nobody.
+  int restarts_ = 0;  // Of a rigid command.
 
   // Since the job last got further.
   int64_t furthest_step_ = 0;

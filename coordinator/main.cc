@@ -10,9 +10,11 @@ int main(int argc, char** argv) {
       .http = ddp::Endpoint{"127.0.0.1", ddp::kDefaultHttpPort}.ToString()};
   CLI::App app("Keeps a ddpctl cluster's workers and jobs.", "ddp-coordinator");
   app.set_version_flag("--version", DDP_VERSION);
-  app.add_option("--listen", options.listen, "HOST:PORT for gRPC; port 0 takes a free one")
+  app.add_option("--listen", options.listen,
+                 "HOST:PORT or unix:/PATH for gRPC; port 0 takes a free one")
       ->capture_default_str();
-  app.add_option("--http", options.http, "HOST:PORT for the status API")->capture_default_str();
+  app.add_option("--http", options.http, "HOST:PORT for the status API, or off")
+      ->capture_default_str();
   app.add_option("--heartbeat-timeout", options.heartbeat_timeout,
                  "Seconds of silence after which a worker is lost")
       ->check(CLI::Range(0.5, 86400.0))

@@ -28,6 +28,9 @@ class Scheduler {
 
       return run.OnShortage(absl::StrCat(Count(least, "worker"),
                                          differ ? " with one fingerprint and the right device" : "",
+                                         differ && !run.job().spec().command().empty()
+                                             ? ", started with --allow-commands"
+                                             : "",
                                          "; the cluster has ", possible.size()),
                             true, turn_);
     }

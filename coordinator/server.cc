@@ -10,8 +10,10 @@
 #include <grpcpp/server_builder.h>
 #include <spdlog/spdlog.h>
 
+#include "common/files.h"
 #include "common/json.h"
 #include "common/rpc.h"
+#include "common/shipped_folder.h"
 #include "common/signals.h"
 #include "coordinator/client_services.h"
 #include "coordinator/http_server.h"
@@ -23,6 +25,7 @@ namespace {
 absl::StatusOr<Endpoint> FreeEndpoint(const std::string& flag, const std::string& text,
                                       int default_port) {
   DDP_ASSIGN_OR_RETURN(Endpoint endpoint, Within(flag, ParseEndpoint(text, default_port)));
+  if (!endpoint.socket_path.empty()) return endpoint;
   if (const absl::Status free = CheckCanListen(endpoint); !free.ok()) {
     return BadInput(free.message(), ". Choose another address with ", flag,
                     ", or stop what holds this one.");
@@ -35,13 +38,7 @@ absl::StatusOr<Endpoint> FreeEndpoint(const std::string& flag, const std::string
 
 // Nobody could find a coordinator on a free port again, so it has nothing to remember.
 std::string DefaultState(int port) {
-  if (port == 0) return ":memory:";
-  const char* base = std::getenv("XDG_STATE_HOME");
-  const char* home = std::getenv("HOME");
-  const std::string folder = base != nullptr   ? base
-                             : home != nullptr ? absl::StrCat(home, "/.local/state")
-                                               : ".";
-  return absl::StrCat(folder, "/ddpctl/coordinator-", port, ".db");
+  return port == 0 ? ":memory:" : absl::StrCat(StateFolder(), "/coordinator-", port, ".db");
 }
 
 // Each worker is a connection, and the usual soft limit is 1,024.
@@ -55,6 +52,7 @@ void AllowManyConnections() {
 void Configure(grpc::ServerBuilder& builder) {
   // Otherwise a second coordinator would share a busy port without an error.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.SetMaxReceiveMessageSize(kLargestRequest);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 6 * kKeepaliveMilliseconds);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kKeepaliveMilliseconds / 2);
@@ -72,12 +70,19 @@ void AwaitStopSignal() {
 
 absl::Status RunCoordinator(const CoordinatorOptions& options) {
   DDP_ASSIGN_OR_RETURN(Endpoint rpc, FreeEndpoint("--listen", options.listen, kDefaultRpcPort));
-  DDP_ASSIGN_OR_RETURN(Endpoint web, FreeEndpoint("--http", options.http, kDefaultHttpPort));
+  std::optional<Endpoint> web;
+  if (options.http != "off") {
+    DDP_ASSIGN_OR_RETURN(web, FreeEndpoint("--http", options.http, kDefaultHttpPort));
+    if (!web->socket_path.empty()) return BadInput("--http takes HOST:PORT or off.");
+  }
   DDP_ASSIGN_OR_RETURN(Store store,
                        Store::Open(options.state.empty() ? DefaultState(rpc.port) : options.state));
   DDP_ASSIGN_OR_RETURN(StoredCluster stored, store.Load());
   Hub hub(options.heartbeat_timeout, std::move(store), std::move(stored));
-  DDP_ASSIGN_OR_RETURN(const auto http, HttpServer::Start(hub, web));
+  std::unique_ptr<HttpServer> http;
+  if (web) {
+    DDP_ASSIGN_OR_RETURN(http, HttpServer::Start(hub, *web));
+  }
 
   AllowManyConnections();
   grpc::EnableDefaultHealthCheckService(true);
@@ -100,9 +105,10 @@ absl::Status RunCoordinator(const CoordinatorOptions& options) {
   rpc.port = port;
   v1::CoordinatorAddresses addresses;
   addresses.set_grpc(rpc.ToString());
-  addresses.set_http(web.ToString());
+  if (web) addresses.set_http(web->ToString());
   std::cout << ToJson(addresses, JsonStyle::kOneLine) << std::endl;
-  spdlog::info("gRPC on {}, status on http://{}/v1/status", addresses.grpc(), addresses.http());
+  spdlog::info("gRPC on {}", addresses.grpc());
+  if (web) spdlog::info("status on http://{}/v1/status", addresses.http());
 
   AwaitStopSignal();
   server->Shutdown(std::chrono::system_clock::now());

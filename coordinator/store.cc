@@ -12,6 +12,7 @@ constexpr int kSchemaVersion = 1;
 
 constexpr char kSchema[] = R"(
   CREATE TABLE jobs (id INTEGER PRIMARY KEY, stored_job BLOB NOT NULL);
+  CREATE TABLE folders (job INTEGER PRIMARY KEY, shipped_folder BLOB NOT NULL);
   CREATE TABLE benched_workers (name TEXT PRIMARY KEY, state INTEGER NOT NULL);
 )";
 
@@ -108,6 +109,9 @@ absl::StatusOr<StoredCluster> Store::Load() {
     }
   }
   DDP_RETURN_IF_ERROR(jobs.Finish());
+  Statement folders(*this, "SELECT job, shipped_folder FROM folders");
+  while (folders.NextRow()) stored.folders[folders.BytesAt(0)] = folders.BytesAt(1);
+  DDP_RETURN_IF_ERROR(folders.Finish());
   Statement workers(*this, "SELECT name, state FROM benched_workers");
   while (workers.NextRow())
     stored.benched[workers.BytesAt(0)] = static_cast<v1::Worker::State>(workers.IntAt(1));
@@ -125,6 +129,12 @@ absl::Status Store::Apply(const Effects& effects) {
                             .Text(job.job().id())
                             .Blob(bytes)
                             .Finish());
+  }
+  for (const auto& [id, bytes] : effects.folders) {
+    DDP_RETURN_IF_ERROR(
+        bytes.empty()
+            ? Statement(*this, "DELETE FROM folders WHERE job = ?").Text(id).Finish()
+            : Statement(*this, "REPLACE INTO folders VALUES (?, ?)").Text(id).Blob(bytes).Finish());
   }
   for (const int64_t id : effects.forgotten_jobs) {
     DDP_RETURN_IF_ERROR(Statement(*this, "DELETE FROM jobs WHERE id = ?").Int(id).Finish());

@@ -17,6 +17,14 @@ need_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
 }
 
+need_build_packages() {
+  need_packages g++ cmake ninja-build ccache pkg-config dataset-fashion-mnist \
+    libabsl-dev libboost-context-dev libcli11-dev libcpp-httplib-dev libdlpack-dev libgloo-dev \
+    libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev libjpeg-dev libminizip-dev libonnx-dev \
+    libpng-dev libprotobuf-dev libspdlog-dev libsqlite3-dev libxxhash-dev libyaml-cpp-dev \
+    nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
+}
+
 need_python() {
   need_packages python3 python3-venv python3-dev ca-certificates
   cmp -s requirements-dev.txt "$VENV/requirements-dev.txt" && return 0

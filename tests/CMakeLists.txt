@@ -9,13 +9,15 @@ add_executable(ddp-unit-tests
   coordinator/cluster_test.cc
   coordinator/simulation_test.cc
   worker/host_group_test.cc
+  worker/host_sum_test.cc
+  worker/launcher_test.cc
   worker/data_fuzz_test.cc
   worker/data_test.cc
   worker/graph_test.cc
   worker/memory_plan_test.cc
   worker/step_script_test.cc)
 target_link_libraries(ddp-unit-tests PRIVATE
-  ddp_client ddp_cluster ddp_train ddp_host_collective ZLIB::ZLIB GTest::gmock_main)
+  ddp_client ddp_cluster ddp_launch ddp_train ddp_host_collective ZLIB::ZLIB GTest::gmock_main)
 target_compile_options(ddp-unit-tests PRIVATE -O1)
 set_target_properties(ddp-unit-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 

@@ -45,6 +45,28 @@ TEST_F(JobFile, FillsDefaultsAndResolvesPathsFromItsFolder) {
   EXPECT_FALSE(spec.data().has_test());
 }
 
+TEST_F(JobFile, TakesACommandInPlaceOfAModel) {
+  const v1::JobSpec spec =
+      Load("command: python3  src/train.py --lr 1e-3\nenv: {A: 010, b_C: 'x y'}", {"env.N.m==1"})
+          .value();
+  EXPECT_THAT(spec.command(), ElementsAre("python3", "src/train.py", "--lr", "1e-3"));
+  EXPECT_EQ(spec.name(), "train.py");
+  EXPECT_EQ(spec.workdir(), folder_.path() + "/jobs");
+  EXPECT_EQ(spec.env().at("A") + spec.env().at("b_C") + spec.env().at("N.m"), "010x y=1");
+  EXPECT_THAT(Load("command: ['my tool', '']").value().command(), ElementsAre("my tool", ""));
+
+  const std::pair<std::string, std::string> refused[] = {
+      {"command: a > log", "job.yaml:1: command holds \">\", but no shell"},
+      {"command: a\nglobal_batch: 2", "job.yaml:2: global_batch is for a job with a model"},
+      {"command: a\nenv: [A=1]", "job.yaml:2: env must be a group of keys"},
+      {"command: a\nenv: {A: }", "env.A must be text"},
+      {"command: a\nenv: {A=B: 1}", "Use a name without ="},
+      {"command: ['']", "begins with an empty word"},
+      {std::string(kJob) + "workdir: .", "workdir is for a job with a command"}};
+  for (const auto& [text, complaint] : refused)
+    EXPECT_THAT(ErrorOf(Load(text)), HasSubstr(complaint));
+}
+
 TEST_F(JobFile, ReadsFilesAsPeopleSaveThem) {
   std::string utf16 = "\xff\xfe";
   for (const char letter : std::string(kJob)) utf16 += {letter, '\0'};

@@ -1,12 +1,14 @@
 import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from harness import LENET, LIBRARY, STAND_IN, Cluster, Job, write_idx
+from harness import BIN, LENET, LIBRARY, STAND_IN, Cluster, Job, write_idx
 from network import Network
 
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -21,6 +23,12 @@ def no_gpus(monkeypatch):
 @pytest.fixture(autouse=True)
 def own_state_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture(autouse=True)
+def scripts_get_this_python(monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(BIN.parent / "python"))
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,9 @@ BIN = Path(os.environ.get("DDP_BUILD", ROOT / "build")) / "bin"
 STAND_IN = BIN.parent / "tests" / "cuda_stand_in"
 LIBRARY = BIN.parent / "lib" / "libddp_cuda.so"
 LENET = ROOT / "examples" / "lenet"
+SCRIPTS = Path(__file__).parent / "scripts"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
 FOREVER = {"steps": 10**9}
 SUMMARY = ("weights_digest", "train_loss", "test_loss", "test_accuracy", "steps", "samples")
 
@@ -165,10 +169,10 @@ class Cluster:
         return wait_for(find, f"worker {name} to be {states}")
 
     def run(self, *arguments):
-        return ddpctl(*arguments, "--coordinator", self.address, prefix=self.prefix)
+        return ddpctl("--coordinator", self.address, *arguments, prefix=self.prefix)
 
     def ask(self, *arguments):
-        done = self.run(*arguments, "--json")
+        done = self.run("--json", *arguments)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 

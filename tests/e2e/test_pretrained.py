@@ -1,6 +1,5 @@
 """The examples that download a model. Run them with: scripts/test -m pretrained"""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -45,9 +44,7 @@ def test_distilgpt2_follows_pytorchs_loss_curve(tmp_path):
 
 def test_the_resnet_example_learns(tmp_path):
     command = [sys.executable, ROOT / "examples/resnet/prepare.py", "--out", tmp_path / "out"]
-    subprocess.run(
-        command, check=True, env={**os.environ, "PYTHONPATH": str(ROOT / "client/python")}
-    )
+    subprocess.run(command, check=True)
     job = Job(shutil.copy(ROOT / "examples/resnet/job.yaml", tmp_path), tmp_path)
     assert job.train(2, {"epochs": 2})["validation"]["accuracy"] > 0.8
     guesses = [line["top"][0]["label"] for line in job.use("predict", tmp_path / "out/images/bag")]

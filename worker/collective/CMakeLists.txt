@@ -2,6 +2,8 @@
 ddp_library(ddp_collective SOURCES membership.cc sum_tree.cc PUBLIC ddp_common)
 
 ddp_library(ddp_host_collective
-  SOURCES doorbell.cc gloo_transport.cc host_group.cc shared_segment.cc shm_transport.cc
+  SOURCES doorbell.cc gloo_transport.cc host_group.cc host_sum.cc shared_segment.cc
+          shm_transport.cc
   PUBLIC ddp_collective
   PRIVATE ${GLOO_LIBRARY})
+set_source_files_properties(host_sum.cc PROPERTIES COMPILE_OPTIONS -O3)  # It vectorises the sums.

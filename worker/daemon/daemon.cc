@@ -4,6 +4,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "common/process_tree.h"
 #include "common/rpc.h"
 #include "common/signals.h"
 #include "common/text.h"
@@ -57,7 +58,7 @@ class Daemon {
 
   const Identity identity_;
   const Endpoint coordinator_;
-  Runner runner_{identity_.trainer_command};
+  Runner runner_{identity_.trainer_command, identity_.launcher_command};
   std::mutex mutex_;
   std::condition_variable stopped_;
   bool stopping_ = false;
@@ -81,6 +82,7 @@ absl::Status RunDaemon(const WorkerOptions& options) {
                    Printable(usable.message()));
     }
   }
+  AdoptOrphans();
   return Daemon(std::move(identity), coordinator).Run();
 }
 

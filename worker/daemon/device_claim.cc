@@ -1,8 +1,5 @@
 #include "worker/daemon/device_claim.h"
 
-#include <sys/socket.h>
-#include <sys/un.h>
-
 #include <cstdlib>
 
 #include <absl/strings/ascii.h>
@@ -11,6 +8,7 @@
 
 #include "common/cores.h"
 #include "common/gpu_probe.h"
+#include "common/unix_socket.h"
 
 namespace ddp {
 namespace {
@@ -18,15 +16,6 @@ namespace {
 DeviceClaim Cpu(const WorkerOptions& options, absl::string_view why) {
   return {absl::StrCat("cpu:", options.threads > 0 ? options.threads : UsableCores()),
           std::string(why)};
-}
-
-// An abstract socket's name is a lock that needs no folder and dies with its process.
-UniqueFd Lock(const std::string& uuid) {
-  UniqueFd lock(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  sockaddr_un address = {.sun_family = AF_UNIX};
-  ("ddp-" + uuid).copy(address.sun_path + 1, sizeof address.sun_path - 2);
-  if (bind(lock.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) != 0) return {};
-  return lock;
 }
 
 bool Matches(const v1::Gpu& gpu, const std::string& choice) {
@@ -41,7 +30,8 @@ absl::StatusOr<DeviceClaim> FirstFree(const std::vector<v1::Gpu>& gpus, const st
     const std::string name = absl::StrCat("cuda:", gpu.index());
     all.push_back(absl::StrCat(name, " (", gpu.uuid(), ")"));
     if (!Matches(gpu, choice)) continue;
-    if (UniqueFd lock = Lock(gpu.uuid()); lock.valid())
+    // The name is a lock that dies with this process.
+    if (UniqueFd lock = ListenOnName("ddp-" + gpu.uuid()); lock.valid())
       return DeviceClaim{name, "", gpu.uuid(), std::move(lock)};
     taken.push_back(all.back());
   }

@@ -18,6 +18,7 @@ struct Identity {
   // Its address is empty unless the user gave one.
   v1::Hello hello;
   std::vector<std::string> trainer_command;
+  std::vector<std::string> launcher_command;  // Empty unless commands are allowed.
   UniqueFd gpu_lock;
   std::unique_ptr<GpuMonitor> gpu_monitor;  // Null without a GPU or without NVML.
 };

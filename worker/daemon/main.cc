@@ -23,6 +23,8 @@ int main(int argc, char** argv) {
   app.add_option(
       "--advertise", options.advertise,
       "The address for other hosts' trainers (default: the one that reaches the coordinator)");
+  app.add_flag("--allow-commands", options.allow_commands,
+               "Run jobs' own programs, with this user's rights");
   bool quiet = false;
   app.add_flag("--quiet", quiet, "Log only errors");
   CLI11_PARSE(app, argc, argv);

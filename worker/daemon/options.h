@@ -12,6 +12,7 @@ struct WorkerOptions {
   std::string advertise;
   std::string device = "auto";
   int threads = 0;
+  bool allow_commands = false;
 };
 
 }  // namespace ddp

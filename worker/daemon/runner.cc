@@ -51,7 +51,10 @@ void Runner::Start(const v1::TrainerCommand& command) {
   incumbent_.set_ticket(command.prepare().ticket());
   running_ = true;
   told_to_stop_ = false;
-  auto started = TrainerProcess::Start(command_, patience_,
+  const auto& program = command.prepare().spec().command().empty() ? engine_ : launcher_;
+  auto started = program.empty() ? BadInput("it was started without --allow-commands")
+                                 : TrainerProcess::Start(
+                                       program, patience_,
                                        [this](const v1::TrainerEvent& event) { OnEvent(event); });
   if (started.ok()) trainer_ = *std::move(started);
   lock.unlock();
@@ -73,6 +76,7 @@ void Runner::Discard() {
 void Runner::OnEvent(const v1::TrainerEvent& event) {
   const std::lock_guard lock(mutex_);
   if (event.has_ready()) incumbent_.set_ready(event.ready());
+  if (event.attached()) incumbent_.set_attached(true);
   if (event.has_exit()) {
     const v1::TrainerExit& exit = *incumbent_.mutable_exit() = event.exit();
     spdlog::info("trainer {}{}{}", v1::TrainerExit::Cause_Name(exit.cause()),

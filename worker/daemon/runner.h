@@ -17,7 +17,9 @@ class Runner {
  public:
   using Send = std::function<void(const v1::WorkerMessage&)>;
 
-  explicit Runner(std::vector<std::string> command) : command_(std::move(command)) {}
+  // Without a `launcher`, it refuses jobs that have a command.
+  Runner(std::vector<std::string> engine, std::vector<std::string> launcher)
+      : engine_(std::move(engine)), launcher_(std::move(launcher)) {}
   ~Runner() { Discard(); }
 
   // Sends `hello` with the news of the trainer, and then every event until Disconnect.
@@ -35,7 +37,8 @@ class Runner {
   void Discard();
   void OnEvent(const v1::TrainerEvent& event);
 
-  const std::vector<std::string> command_;
+  const std::vector<std::string> engine_;
+  const std::vector<std::string> launcher_;
   TrainerProcess::Clock::duration patience_{};
 
   std::mutex mutex_;

@@ -15,6 +15,7 @@ constexpr int kHeartbeatsPerTimeout = 10;
 
 // gRPC names its peer "ipv4:10.0.0.1:7470" or "ipv6:%5B::1%5D:7470".
 absl::StatusOr<std::string> OwnAddressToward(const std::string& peer) {
+  if (peer.starts_with("unix:")) return "127.0.0.1";
   const std::string address =
       absl::StrReplaceAll(peer.substr(peer.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}});
   DDP_ASSIGN_OR_RETURN(const Endpoint endpoint, ParseEndpoint(address, kDefaultRpcPort));

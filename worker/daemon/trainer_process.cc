@@ -7,6 +7,7 @@
 
 #include <csignal>
 
+#include "common/process_tree.h"
 #include "common/text.h"
 
 namespace ddp {
@@ -48,7 +49,9 @@ TrainerProcess::TrainerProcess(std::unique_ptr<Subprocess> child, UniqueFd contr
 TrainerProcess::~TrainerProcess() { monitor_.join(); }
 
 void TrainerProcess::Tell(const v1::TrainerCommand& command) {
-  if (command.has_stop()) time_to_stop_ = command.stop().save() ? kTimeToSave : kTimeToStop;
+  if (command.has_prepare()) is_launcher_ = !command.prepare().spec().command().empty();
+  if (command.has_stop())
+    time_to_stop_ = command.stop().save() || is_launcher_ ? kTimeToSave : kTimeToStop;
   control_.Send(command);
 }
 
@@ -60,6 +63,7 @@ void TrainerProcess::Monitor() {
   const std::string complaint = Relay(exit);
   if (!complaint.empty()) child_->Signal(SIGKILL);
   const absl::Status ending = child_->Wait();
+  KillDescendants();  // Those of a launcher that had no time to.
   while (RelayOutput()) {
   }
   if (exit.cause() == v1::TrainerExit::unknown) {

@@ -45,6 +45,7 @@ class TrainerProcess {
   const Clock::duration patience_;
   const OnEvent on_event_;
   std::atomic<Clock::duration> time_to_stop_{};  // Zero until it is told to.
+  std::atomic<bool> is_launcher_ = false;        // It keeps its own, shorter time.
   std::string partial_line_;
   std::string last_line_;
   std::thread monitor_;

@@ -1,10 +1,10 @@
 ddp_library(ddp_train
   SOURCES checkpoint.cc checkpoint_writer.cc inspect.cc journal.cc objective.cc open_device.cc
-          optimizer.cc output_folder.cc replica.cc replica_plan.cc roll_call.cc safetensors.cc
+          optimizer.cc  replica.cc replica_plan.cc roll_call.cc safetensors.cc
           score.cc scoring.cc self_test.cc self_test_cases.cc state_sync.cc step_script.cc
           trainer.cc trainer_evaluation.cc workload.cc workload_math.cc
-  PUBLIC ddp_device
+  PUBLIC ddp_device ddp_member
   PRIVATE ddp_cpu nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
-add_executable(ddp-trainer daemon_link.cc main.cc supervised.cc)
+add_executable(ddp-trainer  main.cc supervised.cc)
 target_link_libraries(ddp-trainer PRIVATE ddp_train)

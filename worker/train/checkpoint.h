@@ -1,23 +1,16 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <optional>
 #include <string>
 
-#include "worker/train/output_folder.h"
+#include "worker/member/checkpoint_file.h"
 #include "worker/train/training_state.h"
 #include "worker/train/workload.h"
 
-// The checkpoint format, which docs/fault-tolerance.md describes.
+// The engine's checkpoints.
 
 namespace ddp {
-
-// Relative to the output folder.
-std::string CheckpointName(int64_t steps);
-
-// The paths of an output folder's checkpoints, by step.
-std::map<int64_t, std::string> ListCheckpoints(const std::string& output);
 
 absl::Status WriteCheckpoint(const OutputFolder& folder, const Workload& workload,
                              const TrainingState& state, const std::string& fingerprint);

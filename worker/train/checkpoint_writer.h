@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "worker/train/output_folder.h"
+#include "worker/member/output_folder.h"
 #include "worker/train/training_state.h"
 #include "worker/train/workload.h"
 

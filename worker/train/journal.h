@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "ddp/v1/trainer.pb.h"
-#include "worker/train/output_folder.h"
+#include "worker/member/output_folder.h"
 #include "worker/train/training_state.h"
 #include "worker/train/workload.h"
 

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "common/text.h"
-#include "worker/train/daemon_link.h"
+#include "worker/member/daemon_link.h"
 #include "worker/train/open_device.h"
 #include "worker/train/trainer.h"
 
@@ -50,13 +50,7 @@ class SupervisedRun {
     }
     const v1::Assignment& seat = order.command.assignment();
     if (seat.world_size() == 0) return;
-    const int64_t first = seat.host_first_rank();
-    const absl::Status status = trainer.Run(seat.generation(), {seat.rank(),
-                                                                seat.world_size(),
-                                                                {first, first + seat.host_size()},
-                                                                seat.address(),
-                                                                &link_,
-                                                                order.over});
+    const absl::Status status = trainer.Run(seat.generation(), link_.MembershipFor(order));
     if (status.ok() && seat.rank() == 0) Exit(v1::TrainerExit::finished, v1::Job::succeeded, "");
     if (status.ok()) return;
     if (!IsPeerLost(status)) Fail(status);

@@ -13,6 +13,8 @@ import onnx
 import torch
 from torch import nn
 
+from ddpctl._tensors import in_mode
+
 Example = torch.Tensor | Sequence[torch.Tensor] | Mapping[str, torch.Tensor]
 
 # The engine reads it: a line for each parameter, with its kind and names between tabs.
@@ -32,9 +34,9 @@ def export(model: nn.Module, example: Example, path: str | os.PathLike[str]) -> 
     # The exporter takes a size of 1 for a constant.
     tensors = [torch.cat([each, each]) if len(each) == 1 else each for each in tensors]
     wrapper = _TensorsOnly(model, names if isinstance(example, Mapping) else None)
-    with _in_mode(model, training=False), torch.no_grad():
+    with in_mode(model, training=False), torch.no_grad():
         output_names = list(wrapper.named_outputs(*tensors))
-    with _in_mode(model, training=True), _quiet():
+    with in_mode(model, training=True), _quiet():
         program = torch.onnx.export(
             wrapper.train(),
             tuple(tensors),
@@ -88,17 +90,6 @@ def _inputs_of(model: nn.Module, example: Example) -> tuple[list[str], list[torc
     if not tensors or not all(isinstance(each, torch.Tensor) and each.dim() for each in tensors):
         raise TypeError("the example must be tensors whose first dimension is the batch")
     return names, tensors
-
-
-@contextmanager
-def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.train(training)
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-#include "worker/train/daemon_link.h"
+#include "worker/member/daemon_link.h"
 
 namespace ddp {
 
@@ -32,6 +32,13 @@ DaemonLink::Order DaemonLink::NextOrder() {
   current_order_ = {};
   generation_ = waiting_order_->assignment().generation();
   return {*std::exchange(waiting_order_, std::nullopt), current_order_.get_token()};
+}
+
+Membership DaemonLink::MembershipFor(const Order& order) {
+  const v1::Assignment& seat = order.command.assignment();
+  const int64_t first = seat.host_first_rank();
+  return {seat.rank(), seat.world_size(), {first, first + seat.host_size()}, seat.address(),
+          this,        order.over};
 }
 
 void DaemonLink::Send(int peer, const std::string& content) {

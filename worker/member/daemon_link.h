@@ -33,6 +33,8 @@ class DaemonLink : public Mailbox {
   // The latest order, once there is a new one. The mailbox then serves that order's generation.
   Order NextOrder();
 
+  Membership MembershipFor(const Order& order);
+
   void Report(const v1::TrainerEvent& event) { socket_.Send(event); }
 
   void Send(int peer, const std::string& content) override;

@@ -1,4 +1,4 @@
-#include "worker/train/output_folder.h"
+#include "worker/member/output_folder.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

@@ -1,0 +1,314 @@
+"""The face of the package."""
+
+import atexit
+import contextlib
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+import torch
+
+from ddpctl import _core, _setup
+from ddpctl._checks import LARGEST_BATCH, LARGEST_SEED, length_of, whole_number
+from ddpctl._course import Course
+from ddpctl._gradients import Gradients, Work
+from ddpctl._journal import Journal
+from ddpctl._outcome import Outcome, means_of, number, parts_of, tally_of
+from ddpctl._random import Use, seed_all
+from ddpctl._replica import Models, Optimizers, Replica
+from ddpctl._samples import Batch, Collate, Feed, Reader, load_all
+from ddpctl._team import Team
+from ddpctl._tensors import copy_to, in_mode
+
+USUAL_PIECES = 4
+NO_EPOCH = 1 << 63
+
+
+class Job:
+    """Makes a single-device training loop run on any number of workers, with one result.
+
+        job = ddpctl.Job(model, optimizer, dataset, global_batch=256)
+        for epoch in job.epochs(10):
+            for batch in job.batches():
+                optimizer.zero_grad()
+                loss = job.backward(loss_of, batch)
+                optimizer.step()
+
+    Every rank runs the whole script and gets the same answers from the job.
+
+    Args:
+        model: A module, or a list or dictionary of them. It is moved to `device`, not wrapped.
+        optimizer: An optimizer, or a list of them.
+        dataset: Anything with `__len__` and `__getitem__`.
+        global_batch: Samples a step, over all workers together.
+        micro_batch: Samples in a piece of the batch; by default a quarter. It is part of the
+            math, and a worker takes whole pieces.
+        seed: Decides the orders, dropout and augmentation. The job seeds the global generators.
+        shuffle: Whether each epoch has a new order.
+        drop_last: Whether to skip an epoch's short last batch.
+        collate: As a DataLoader's `collate_fn`.
+        loader_workers: Subprocesses that read ahead, for each rank.
+        threads: PyTorch's threads on a CPU. They are part of the math.
+        device: By default the worker's; without one, a GPU if there is any.
+        output: The folder for checkpoints and results, unless the command line gives one.
+        resume: Whether to continue from the checkpoints in `output`.
+        exact: False lets through what would make the result depend on the workers.
+    """
+
+    def __init__(
+        self,
+        model: Models,
+        optimizer: Optimizers,
+        dataset: Any,
+        *,
+        global_batch: int,
+        micro_batch: int | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        collate: Collate | None = None,
+        loader_workers: int = 0,
+        threads: int = 1,
+        device: torch.device | str | None = None,
+        output: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+        exact: bool = True,
+    ) -> None:
+        samples = length_of(dataset)
+        global_batch = whole_number("global_batch", global_batch, 1, LARGEST_BATCH)
+        size = -(-global_batch // USUAL_PIECES) if micro_batch is None else micro_batch
+        self._micro_batch = whole_number("micro_batch", size, 1)
+        self._seed = whole_number("seed", seed, 0, LARGEST_SEED)
+        self._loader_workers = whole_number("loader_workers", loader_workers, 0, 1024)
+        self._collate, self._exact = collate, exact
+        schedule = _core.Schedule(samples, global_batch, self._seed, shuffle, drop_last)
+        self.steps_per_epoch = schedule.steps_per_epoch
+        self.device = _setup.choose_device(device)
+        torch.set_num_threads(whole_number("threads", threads, 1, 1024))
+        if exact:
+            _setup.make_deterministic()
+        self._replica = Replica(model, optimizer, self.device)
+        reader = Reader(dataset, collate, self._seed)
+        self._feed = Feed(reader, schedule, self._micro_batch, self._loader_workers)
+
+        batches = {"global_batch": global_batch, "micro_batch": self._micro_batch}
+        order = {"seed": self._seed, "shuffle": shuffle, "drop_last": drop_last}
+        data = {"the data set's length": samples, "the data's digest": self._probe(reader)}
+        math = {key: str(value) for key, value in (batches | order | data).items()}
+        plan = batches | {
+            "train_samples": samples,
+            "steps_per_epoch": self.steps_per_epoch,
+            "last_batch": len(schedule.samples(0, self.steps_per_epoch - 1)),
+            "parameters": sum(each.numel() for each in self._replica.parameters),
+            "mixed_history": not exact,
+        }
+        self._join(schedule, math | self._replica.describe(), plan, output, resume)
+
+    def _probe(self, reader: Reader) -> str:
+        digest = reader.probe() if self._exact else "unknown"
+        if self._exact and reader.probe() != digest:
+            raise _core.Error(
+                "dataset gave two results for one sample. It must draw only from the global "
+                "generators of torch, numpy and random. Or pass exact=False."
+            )
+        return digest
+
+    def _join(
+        self,
+        schedule: _core.Schedule,
+        math: dict[str, str],
+        plan: dict[str, Any],
+        output: str | os.PathLike[str] | None,
+        resume: bool,
+    ) -> None:
+        link, job = _setup.connect()
+        fingerprint = _setup.fingerprint_of(self.device)
+        description = math | self._replica.describe_layout()
+        if self._exact and not job.get("spec", {}).get("mix_fingerprints"):
+            description["their fingerprint"] = fingerprint
+        self._team = Team(link, description)
+        chosen = _setup.choose_output(job, output, resume)
+        self._journal = Journal(self._team, chosen, math, plan, fingerprint)
+        self._course = Course(self._replica, self._team, self._journal, schedule, self._seed)
+        self._gradients = Gradients(self._replica, self._team)
+        self._result: dict[str, Any] | None = None
+        if link or chosen.path:
+            atexit.register(self._at_exit, os.getpid())
+        # One that starts late enters at its loop, so that the others train on until then.
+        self._team.alone = bool(job.get("attached"))
+        self._course.reseed() if self._team.alone else self._course.enter()
+
+    @property
+    def step(self) -> int:
+        """The number of batches that the loop has been given."""
+        return self._course.at.step
+
+    @property
+    def leads(self) -> bool:
+        """True on one rank, for things that should happen once. It moves as workers come and go."""
+        return self._team.leads and not self._course.repeats
+
+    def track(self, *objects: Any) -> None:
+        """Has checkpoints and new workers get these too: dictionaries, or objects with
+        `state_dict` and `load_state_dict`, such as schedulers and gradient scalers."""
+        for each in objects:
+            if not isinstance(each, dict) and not hasattr(each, "load_state_dict"):
+                raise _core.Error(
+                    f"a {type(each).__name__} cannot be tracked. Put it in a dictionary."
+                )
+            self._replica.tracked.append(each)
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """The epochs from the job's present one to before `count`."""
+        return self._course.epochs(whole_number("the count of epochs", count, 0, 10**9))
+
+    def batches(self) -> Iterator[Batch]:
+        """What is left of the present epoch."""
+        return self._course.batches()
+
+    def steps(self, count: int) -> Iterator[Batch]:
+        """Batches, across epochs, until the job has had `count`."""
+        return self._course.steps(whole_number("the count of steps", count, 0, 10**12))
+
+    def backward(
+        self, loss_of: Callable[[Any], Outcome], batch: Batch, *, scaler: Any = None
+    ) -> torch.Tensor:
+        """Does what `loss_of(data).backward()` does for the whole batch, and returns the loss.
+
+        `loss_of` gets one micro-batch, on `device`. It returns its mean loss; or `(loss, count)`,
+        if that is a mean over `count` tokens and not over the samples; or a dictionary with
+        "loss", perhaps "count", and other means to log. It may run more than once for a
+        micro-batch, and on any rank. `scaler` is a `torch.amp.GradScaler`.
+        """
+        if batch is not self._course.batch:
+            raise _core.Error("job.backward takes the batch that the job's loop gave last.")
+        start, place = time.perf_counter(), self._course.next_call()
+        self._replica.check_parameters()
+        if scaler is not None and not any(scaler is each for each in self._replica.tracked):
+            raise _core.Error("the scaler would be lost with a worker. Call job.track(scaler).")
+        if "loss" not in self._journal.history.latest and not self._course.carries_gradients:
+            self._course.carries_gradients = any(
+                each.grad is not None for each in self._replica.parameters
+            )
+
+        def prepare(piece: int) -> Any:
+            data = copy_to(self.device, self._feed.get(batch, piece, self._team.seat))
+            seed_all(self._seed, Use.MICRO_BATCH, *place, piece)
+            return data
+
+        size = self._micro_batch
+        sizes = [min(size, len(batch) - first) for first in range(0, len(batch), size)]
+        scale = None if scaler is None else scaler.scale(torch.ones((), device=self.device))
+        work = Work(loss_of, sizes, prepare, scale, audit=self._exact and self.step == 1)
+        result = self._gradients.compute(work)
+        self._journal.record(result.means, result.times, time.perf_counter() - start)
+        self._course.reseed()
+        return torch.tensor(result.means["loss"])
+
+    def evaluate(
+        self,
+        function: Callable[[Any], Outcome],
+        dataset: Any,
+        *,
+        name: str = "validation",
+        micro_batch: int | None = None,
+    ) -> dict[str, float]:
+        """The means of what `function` returns over `dataset`, each sample counted once.
+
+        The ranks share the work, in evaluation mode and without gradients. The means are also
+        logged, with `name` in front.
+        """
+        samples = range(length_of(dataset))
+        size = (
+            self._micro_batch
+            if micro_batch is None
+            else whole_number("micro_batch", micro_batch, 1)
+        )
+        reader = Reader(dataset, self._collate, self._seed)
+
+        def attempt() -> dict[str, float]:
+            share = range(*_core.even_share(-(-len(samples) // size), *self._team.seat))
+            requests = ((NO_EPOCH, list(samples[piece * size :][:size])) for piece in share)
+            tallies = []
+            for piece, data in zip(
+                share, load_all(reader, requests, self._loader_workers), strict=True
+            ):
+                self._team.check_generation()
+                seed_all(self._seed, Use.EVALUATION, piece)
+                outcome = function(copy_to(self.device, data))
+                tallies.append(tally_of(*parts_of(outcome, len(samples[piece * size :][:size]))))
+            answers = self._team.gather(f"job.evaluate with {len(samples)} samples", tallies)
+            return means_of(tally for theirs in answers for tally in theirs)
+
+        with in_mode(self._replica.model, training=False), torch.no_grad():
+            means = self._team.together(attempt)
+        self.log(**{f"{name}_{key}": value for key, value in means.items()})
+        self._course.next_call()
+        self._course.reseed()
+        return means
+
+    def log(self, **values: SupportsFloat) -> None:
+        """Shows numbers in `ddpctl status`, and adds them to the step's line in metrics.jsonl."""
+        self._journal.note({name: number(value) for name, value in values.items()})
+
+    def save(self, content: Any, path: str | os.PathLike[str]) -> None:
+        """`torch.save` on one rank, whole or not at all. Every rank calls it."""
+
+        def attempt() -> None:
+            self._team.gather("job.save", None)
+            if self.leads:
+                draft = Path(f"{os.fspath(path)}.{os.getpid()}.draft")
+                try:
+                    torch.save(content, draft)
+                    draft.replace(path)
+                finally:
+                    draft.unlink(missing_ok=True)
+
+        self._team.together(attempt)
+
+    def digest(self) -> str:
+        """Of the models' weights and buffers. It is equal for runs that were the same."""
+        return self._replica.digest()
+
+    def finish(self) -> None:
+        """Compares the ranks' weights and writes the results. It happens by itself at exit."""
+        if self._result is not None:
+            return
+        team, journal = self._team, self._journal
+        self._course.reach_the_end()
+        result = journal.result(state="succeeded", weights_digest=self.digest())
+
+        def attempt() -> None:
+            self._course.compare_replicas("the end of the script")
+            journal.follow_team()
+            journal.report()
+            journal.write_end(result, self._replica.tensors())
+
+        team.together(attempt)
+        self._result, team.alone = result, True
+        team.report(exit={"cause": "finished", "result": result} if team.leads else {})
+
+    def _at_exit(self, pid: int) -> None:
+        if os.getpid() != pid:
+            return None
+        if failure := getattr(sys, "last_value", None):
+            return self._fail(failure)
+        try:
+            self.finish()
+        except Exception as error:  # An exception here would not change the exit status.
+            traceback.print_exc()
+            self._fail(error)
+            sys.stdout.flush()
+            os._exit(1)
+        return None
+
+    def _fail(self, error: BaseException) -> None:
+        if self._result is None:
+            result = self._journal.result(state="failed", error=f"{type(error).__name__}: {error}")
+            with contextlib.suppress(_core.Error, _core.PeerLostError):
+                self._journal.write_end(result, None)
+        self._team.report(exit={"cause": "job_error", "joining": self._team.refused})

@@ -1,0 +1,52 @@
+"""What the user's function returns for a micro-batch, and the means over many."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, SupportsFloat
+
+import torch
+
+from ddpctl._core import Error
+
+Outcome = torch.Tensor | tuple[torch.Tensor, SupportsFloat] | Mapping[str, SupportsFloat]
+Tally = tuple[float, dict[str, float]]  # A count, and means over it.
+
+
+def parts_of(outcome: Any, samples: int) -> tuple[float, dict[str, Any]]:
+    """The count, and the rest by name."""
+    if isinstance(outcome, tuple) and len(outcome) == 2:
+        outcome = {"loss": outcome[0], "count": outcome[1]}
+    values = dict(outcome) if isinstance(outcome, Mapping) else {"loss": outcome}
+    for name, value in values.items():
+        if not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
+            what = f"shape {list(value.shape)}" if hasattr(value, "shape") else type(value).__name__
+            raise Error(
+                f"the function's {name!r} is not one number ({what}). Return the micro-batch's "
+                "mean loss, (loss, count), or a dictionary of means."
+            )
+    count = number(values.pop("count", samples))
+    if not 0 <= count < math.inf:
+        raise Error(
+            f"the function's count is {count}. Return how many things the loss is a mean of."
+        )
+    return count, values
+
+
+def number(value: Any) -> float:
+    return float(value.item() if isinstance(value, torch.Tensor) else value)
+
+
+def tally_of(count: float, values: dict[str, Any]) -> Tally:
+    return count, {name: number(value) for name, value in values.items()}
+
+
+def means_of(tallies: Iterable[Tally]) -> dict[str, float]:
+    """The tallies come in the order of their micro-batches, so the sums are the same anywhere."""
+    sums: dict[str, float] = defaultdict(float)
+    counts: dict[str, float] = defaultdict(float)
+    for count, values in tallies:
+        for name, value in values.items():
+            sums[name] += count * value if count else 0.0
+            counts[name] += count
+    return {name: sums[name] / (counts[name] or 1) for name in sums}

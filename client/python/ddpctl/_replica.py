@@ -1,0 +1,139 @@
+"""The user's models and optimizers, as one rank has them."""
+
+import gc
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ddpctl._core import Error
+from ddpctl._tensors import describe, digest_of
+
+Models = nn.Module | Iterable[nn.Module] | Mapping[str, nn.Module]
+Optimizers = Optimizer | Iterable[Optimizer]
+
+
+class Replica:
+    def __init__(self, models: Models, optimizers: Optimizers, device: torch.device) -> None:
+        self.model = _as_one(models)
+        self.optimizers = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
+        self.tracked: list[Any] = []
+        if any(parameter.device != device for parameter in self.model.parameters()):
+            self.model.to(device)
+            for optimizer in self.optimizers:
+                optimizer.load_state_dict(optimizer.state_dict())  # That moves its state too.
+
+        named: dict[torch.Tensor, str] = {
+            tensor: name for name, tensor in self.model.named_parameters()
+        }
+        self._loose = {
+            f"optimizer.{number}": tensor
+            for number, tensor in enumerate(dict.fromkeys(self._optimized()))
+            if tensor not in named
+        }
+        named |= {tensor: name for name, tensor in self._loose.items()}
+        self.parameters, self.names = list(named), list(named.values())
+        self._optimized_count = len(self._optimized())
+        # By their owners, as a forward pass may put another tensor in a buffer's place.
+        saved = self.model.state_dict()
+        owners = (name.rpartition(".") for name, _ in self.model.named_buffers() if name in saved)
+        self.buffers = [(self.model.get_submodule(path), name) for path, _, name in owners]
+
+    def _optimized(self) -> list[torch.Tensor]:
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        return [tensor for group in groups for tensor in group["params"]]
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        saved = self.model.state_dict()
+        return {key: each for key, each in saved.items() if torch.is_tensor(each)} | self._loose
+
+    def describe(self) -> dict[str, str]:
+        described = {f"tensor {name}": describe(each) for name, each in self.tensors().items()}
+        return described | {"the number of tensors": str(len(described))}
+
+    def describe_layout(self) -> dict[str, str]:
+        return {
+            f"the layout of {name}": f"strides {each.stride()}, trained={each.requires_grad}"
+            for name, each in zip(self.names, self.parameters, strict=True)
+        }
+
+    def digest(self) -> str:
+        return digest_of(sorted(self.tensors().items()))
+
+    def check_parameters(self) -> None:
+        optimized = self._optimized()
+        if len(optimized) != self._optimized_count and set(optimized) - set(self.parameters):
+            raise Error(
+                "an optimizer has a parameter that did not exist when the job was created. Create "
+                "it first, and keep it frozen until it is needed."
+            )
+
+    def check_schedulers(self) -> None:
+        """One that is not tracked would start over on a worker that joins."""
+        known = list(self.tracked)
+        for each in known:
+            known += getattr(each, "_schedulers", [])
+        for found in gc.get_objects():
+            if (
+                issubclass(type(found), LRScheduler)
+                and getattr(found, "optimizer", None) in self.optimizers
+                and not any(found is each for each in known)
+            ):
+                raise Error(
+                    f"the optimizer has a {type(found).__name__}, which would be lost with a "
+                    "worker. Call job.track(scheduler) before the loop."
+                )
+
+    def state(self, with_gradients: bool) -> dict[str, Any]:
+        return {
+            "model": dict(self.model.state_dict()),
+            "loose": self._loose,
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "tracked": [
+                each if isinstance(each, dict) else each.state_dict() for each in self.tracked
+            ],
+            "training": [module.training for module in self.model.modules()],
+            "trained": [each.requires_grad for each in self.parameters],
+            "gradients": [each.grad if with_gradients else None for each in self.parameters],
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        weights = self.model.state_dict()  # It carries the modules' versions.
+        weights.update(state["model"])
+        self.model.load_state_dict(weights)
+        for name, tensor in self._loose.items():
+            tensor.data.copy_(state["loose"][name])
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+        # The script may not have come to all of its calls to track yet.
+        for each, saved in zip(self.tracked, state["tracked"], strict=False):
+            if isinstance(each, dict):
+                each.clear()
+                each.update(saved)
+            else:
+                each.load_state_dict(saved)
+        for module, training in zip(self.model.modules(), state["training"], strict=False):
+            module.training = training
+        flags = zip(self.parameters, state["trained"], state["gradients"], strict=True)
+        for parameter, trained, gradient in flags:
+            parameter.requires_grad_(trained)
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+
+
+def _as_one(models: Models) -> nn.Module:
+    if isinstance(models, Mapping):
+        models = nn.ModuleDict(models)
+    elif not isinstance(models, nn.Module):
+        models = nn.ModuleList(models)
+    for name, module in models.named_modules():
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            raise Error(
+                f"{name or 'the model'} is a {type(module).__name__}. Give the plain model."
+            )
+    for name, parameter in models.named_parameters():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise Error(f"{name} has no shape yet. Run the model once before creating the job.")
+    return models

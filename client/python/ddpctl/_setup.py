@@ -1,0 +1,67 @@
+"""Finds out where a script runs, and readies PyTorch for it."""
+
+import json
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ddpctl._core import Error, Link
+from ddpctl._journal import Output
+
+
+def connect() -> tuple[Link | None, dict[str, Any]]:
+    """The link to this script's worker and its job, or neither under plain `python`."""
+    if name := os.environ.get("DDP_LINK"):
+        link = Link(name)
+        return link, json.loads(link.job())
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise Error("under torchrun, each process would train alone. Start it with ddpctl run.")
+    return None, {}
+
+
+def choose_device(wanted: torch.device | str | None) -> torch.device:
+    usual = os.environ.get("DDP_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(wanted or usual)
+    if device.type not in ("cpu", "cuda"):
+        raise Error(f"device is {device}. Use cpu or cuda, or leave it to the worker.")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    # Workers must not all take the GPU that the script names.
+    device = torch.device(usual) if usual.startswith("cuda:") else device
+    device = torch.device("cuda", device.index or 0)
+    torch.cuda.set_device(device)
+    return device
+
+
+def choose_output(job: dict[str, Any], path: str | os.PathLike[str] | None, resume: bool) -> Output:
+    """The job's own settings go before the script's."""
+    spec = job.get("spec", {})
+    chosen = spec.get("output") or (str(Path(path).absolute()) if path else None)
+    output = Output(chosen, spec.get("resume") or resume, **spec.get("checkpoint", {}))
+    output.run_id = job.get("run_id", output.run_id)
+    if output.resume and output.path is None:
+        raise Error("there is nothing to resume from. Give the earlier run's output.")
+    return output
+
+
+def make_deterministic() -> None:
+    """PyTorch then raises an error at an operator that has no deterministic kernel."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = False
+
+
+def fingerprint_of(device: torch.device) -> str:
+    """PyTorch's CPU kernels are chosen by the processor's model, and split sums by thread."""
+    if device.type == "cuda":
+        hardware = f"{torch.cuda.get_device_name(device)}, cuDNN {torch.backends.cudnn.version()}"  # type: ignore[no-untyped-call]
+    else:
+        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        name = model[1] if model else platform.machine()
+        hardware = f"{name}, {torch.backends.cpu.get_cpu_capability()}"
+    return f"PyTorch {torch.__version__}, {hardware}, threads={torch.get_num_threads()}"

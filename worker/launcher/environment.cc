@@ -1,0 +1,119 @@
+#include "worker/launcher/environment.h"
+
+#include <ifaddrs.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <unistd.h>
+
+#include <filesystem>
+
+#include <absl/strings/match.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+
+#include "common/cores.h"
+#include "common/text.h"
+
+namespace ddp {
+namespace {
+
+// The network interface that has `address`, or "".
+std::string InterfaceOf(const std::string& address) {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) return "";
+  std::string name;
+  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+    char text[NI_MAXHOST];
+    if (entry->ifa_addr == nullptr) continue;
+    const socklen_t size =
+        entry->ifa_addr->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    if (getnameinfo(entry->ifa_addr, size, text, sizeof text, nullptr, 0, NI_NUMERICHOST) == 0 &&
+        address == text) {
+      name = entry->ifa_name;
+    }
+  }
+  freeifaddrs(list);
+  return name;
+}
+
+void AddTorchruns(const v1::Prepare& job, const v1::Assignment& seat, int port,
+                  Subprocess::Environment& variables) {
+  const std::pair<const char*, int64_t> numbers[] = {
+      {"RANK", seat.rank()},
+      {"ROLE_RANK", seat.rank()},
+      {"LOCAL_RANK", seat.rank() - seat.host_first_rank()},
+      {"GROUP_RANK", seat.place().host_rank()},
+      {"WORLD_SIZE", seat.world_size()},
+      {"ROLE_WORLD_SIZE", seat.world_size()},
+      {"LOCAL_WORLD_SIZE", seat.host_size()},
+      {"GROUP_WORLD_SIZE", seat.place().hosts()},
+      {"MASTER_PORT", port},
+      {"TORCHELASTIC_RESTART_COUNT", seat.generation() - 1},
+      {"TORCHELASTIC_MAX_RESTARTS", job.spec().max_restarts()}};
+  for (const auto& [name, number] : numbers) variables[name] = absl::StrCat(number);
+  variables["ROLE_NAME"] = "default";
+  variables["MASTER_ADDR"] = seat.place().first_address();
+  variables["TORCHELASTIC_RUN_ID"] = job.run_id();
+  variables["TORCHELASTIC_USE_AGENT_STORE"] = "False";  // Rank 0 serves the store.
+  variables["TORCHELASTIC_ERROR_FILE"] = "/dev/null";   // We read the traceback itself.
+  variables["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
+  variables.emplace("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+  // Left alone, Gloo looks up the host's name, which often gives an address that peers cannot use.
+  if (const std::string interface = InterfaceOf(seat.address()); !interface.empty())
+    variables.emplace("GLOO_SOCKET_IFNAME", interface);
+}
+
+}  // namespace
+
+Subprocess::Environment EnvironmentFor(const v1::Prepare& job, const WorkerDevice& device,
+                                       const v1::Assignment& seat, int port) {
+  Subprocess::Environment variables;
+  for (char** entry = environ; *entry != nullptr; ++entry)
+    variables.insert(
+        std::pair<std::string, std::string>(absl::StrSplit(*entry, absl::MaxSplits('=', 1))));
+  for (const auto& [name, value] : job.spec().env()) variables[name] = value;
+  variables["PWD"] = std::filesystem::current_path();
+  variables.emplace("PYTHONUNBUFFERED", "1");
+  const int share = std::max(UsableCores() / std::max(seat.host_size(), 1), 1);
+  variables.emplace("OMP_NUM_THREADS", absl::StrCat(device.gpu.empty() ? device.threads : share));
+  if (seat.world_size() > 0) AddTorchruns(job, seat, port, variables);
+
+  variables["DDP_DEVICE"] = "cpu";
+  if (!device.gpu.empty()) {
+    // The host's ranks must see each other's GPUs, for NCCL to use the links between them.
+    const bool seated = seat.world_size() > 0;
+    variables["CUDA_VISIBLE_DEVICES"] =
+        seated ? absl::StrJoin(seat.place().host_gpus(), ",") : device.gpu;
+    variables["DDP_DEVICE"] = absl::StrCat("cuda:", seat.rank() - seat.host_first_rank());
+  } else if (job.spec().device() == "cpu") {
+    variables["CUDA_VISIBLE_DEVICES"] = "";
+  }
+  return variables;
+}
+
+absl::StatusOr<std::string> FindProgram(const std::string& word,
+                                        const Subprocess::Environment& environment) {
+  if (absl::StrContains(word, '/')) return word;
+  const std::string path = environment.contains("PATH") ? environment.at("PATH") : "/usr/bin:/bin";
+  for (const absl::string_view folder : absl::StrSplit(path, ':', absl::SkipEmpty())) {
+    const std::string file = absl::StrCat(folder, "/", word);
+    std::error_code ignored;
+    if (std::filesystem::is_regular_file(file, ignored) && access(file.c_str(), X_OK) == 0)
+      return file;
+  }
+  return BadInput("there is no program ", Quoted(word),
+                  " on the worker's PATH. Give its path, or set env.PATH.");
+}
+
+absl::StatusOr<int> FreePort() {
+  const UniqueFd probe(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  sockaddr_in address = {.sin_family = AF_INET};
+  socklen_t size = sizeof address;
+  if (bind(probe.get(), reinterpret_cast<sockaddr*>(&address), size) != 0 ||
+      getsockname(probe.get(), reinterpret_cast<sockaddr*>(&address), &size) != 0) {
+    return SystemError("cannot find a free port");
+  }
+  return ntohs(address.sin_port);
+}
+
+}  // namespace ddp

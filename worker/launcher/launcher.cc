@@ -1,0 +1,271 @@
+#include "worker/launcher/launcher.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include <absl/strings/match.h>
+
+#include "common/digest.h"
+#include "common/text.h"
+#include "common/unix_socket.h"
+
+namespace ddp {
+namespace {
+
+using Ending = v1::TrainerExit;
+
+constexpr int kTickMilliseconds = 100;
+constexpr double kAskAgainSeconds = 3;
+
+constexpr char kReady[] = "command";
+
+bool IsReadable(int fd, int milliseconds = 0) {
+  pollfd watched = {fd, POLLIN};
+  return poll(&watched, 1, milliseconds) > 0;
+}
+
+}  // namespace
+
+void Launcher::Run() {
+  absl::Status status = Prepare();
+  while (status.ok() && !exit_) {
+    AwaitNews();
+    status = Advance();
+  }
+  command_.reset();
+  if (!exit_) Exit(Ending::job_error, std::string(status.message()));
+  if (folder_ && folder_->Leave())
+    Log("the files that the command wrote are in " + Printable(folder_->path().string()), true);
+  v1::TrainerEvent last;
+  *last.mutable_exit() = *exit_;
+  daemon_.Send(last);
+}
+
+absl::Status Launcher::Prepare() {
+  fcntl(daemon_.fd(), F_SETFD, FD_CLOEXEC);
+  sigset_t children;
+  sigemptyset(&children);
+  sigaddset(&children, SIGCHLD);
+  sigprocmask(SIG_BLOCK, &children, nullptr);
+  child_signals_ = UniqueFd(signalfd(-1, &children, SFD_CLOEXEC | SFD_NONBLOCK));
+  link_name_ = absl::StrCat("ddp-script-", absl::Hex(RandomBits()));
+  listener_ = ListenOnName(link_name_);
+  if (!child_signals_.valid() || !listener_.valid()) return SystemError("cannot start a command");
+
+  v1::TrainerCommand first;
+  if (!daemon_.Receive(first) || !first.has_prepare()) return BadInput("no daemon sent a job");
+  job_ = first.prepare();
+  if (job_.spec().ship()) {
+    DDP_ASSIGN_OR_RETURN(const std::string bytes, Download());
+    if (stopping_) return absl::OkStatus();
+    v1::ShippedFolder shipped;
+    if (!shipped.ParseFromString(bytes)) return BadInput("the shipped folder is damaged");
+    DDP_ASSIGN_OR_RETURN(folder_, WorkFolder::Unpack(job_.run_id(), shipped));
+  }
+  const std::string workdir = folder_ ? folder_->path().string() : job_.spec().workdir();
+  if (chdir(workdir.c_str()) != 0) return SystemError("workdir: cannot enter " + workdir);
+  if (job_.attached()) return Start();
+  v1::TrainerEvent ready;
+  ready.set_ready(kReady);
+  daemon_.Send(ready);
+  return absl::OkStatus();
+}
+
+// A request is lost if the coordinator restarts, so it is repeated.
+absl::StatusOr<std::string> Launcher::Download() {
+  std::string bytes;
+  while (!stopping_ && std::ssize(bytes) < job_.folder_bytes()) {
+    const int64_t offset = std::ssize(bytes);
+    v1::TrainerEvent request;
+    request.set_wants_folder(offset);
+    daemon_.Send(request);
+    for (const Stopwatch watch;
+         !stopping_ && std::ssize(bytes) == offset && watch.Seconds() < kAskAgainSeconds;) {
+      daemon_.Send(heartbeat_);
+      if (!IsReadable(daemon_.fd(), kTickMilliseconds)) continue;
+      v1::TrainerCommand command;
+      if (!daemon_.Receive(command)) return BadInput("the daemon is gone");
+      stopping_ |= command.has_stop();
+      if (command.folder_part().offset() == offset) bytes += command.folder_part().content();
+    }
+  }
+  return bytes;
+}
+
+absl::Status Launcher::Start() {
+  started_in_seat_ = true;
+  attached_ = false;
+  farewell_.reset();
+  job_.set_attached(seat_.world_size() == 0);  // To the script, that means that it starts late.
+  Subprocess::Environment environment = EnvironmentFor(job_, device_, seat_, port_);
+  environment["DDP_LINK"] = link_name_;
+  command_.emplace([this](const std::string& line, bool standard_error) {
+    // Every rank of an attached script prints the same.
+    const bool is_first = seat_.world_size() > 0 && seat_.rank() == 0;
+    if (standard_error || is_first || !(attached_ || job_.attached())) Log(line, standard_error);
+  });
+  const auto& words = job_.spec().command();
+  return command_->Start({words.begin(), words.end()}, environment);
+}
+
+void Launcher::AwaitNews() {
+  const std::array<int, 2> outputs = command_ ? command_->output_fds() : std::array{-1, -1};
+  pollfd watched[] = {{daemon_.fd(), POLLIN},
+                      {listener_.get(), POLLIN},
+                      {script_ ? script_->fd() : -1, POLLIN},
+                      {child_signals_.get(), POLLIN},
+                      {outputs[0], POLLIN},
+                      {outputs[1], POLLIN}};
+  poll(watched, std::size(watched), stopping_ && !command_ ? 0 : kTickMilliseconds);
+  for (signalfd_siginfo unused; read(child_signals_.get(), &unused, sizeof unused) > 0;) {
+  }
+  if (command_) command_->RelayOutput();
+  if (watched[1].revents != 0) Attach();
+  if (watched[2].revents != 0) OnScriptEvent();
+  if (watched[0].revents == 0) return;
+  v1::TrainerCommand command;
+  daemon_.Receive(command) ? OnCommand(command) : Exit(Ending::stopped);
+}
+
+absl::Status Launcher::Advance() {
+  if (command_) {
+    if (const std::optional<absl::Status> ending = command_->Ending()) {
+      while (script_ && IsReadable(script_->fd())) OnScriptEvent();
+      OnEnding(*ending);
+      script_.reset();
+      command_.reset();
+    } else if (stopping_ ? !saving_ : !started_in_seat_) {
+      command_->Terminate();
+    } else {
+      command_->errors().ReleaseIfOld();
+    }
+  }
+  if (exit_) return absl::OkStatus();
+
+  if (!command_ && stopping_) Exit(Ending::stopped);
+  // An attached script's own heartbeats show the daemon whether it is frozen.
+  if (since_heartbeat_.Seconds() * 1000 >= kTickMilliseconds &&
+      (!script_ || command_->terminating())) {
+    daemon_.Send(heartbeat_);
+    since_heartbeat_ = {};
+  }
+  if (stopping_ || seat_.world_size() == 0 || (command_ && !started_in_seat_))
+    return absl::OkStatus();
+
+  if (seat_.rank() == 0 && port_ == 0) {
+    DDP_ASSIGN_OR_RETURN(port_, FreePort());
+    v1::TrainerEvent event;
+    event.set_generation(seat_.generation());
+    event.mutable_letter()->set_port(port_);
+    for (int peer = 1; peer < seat_.world_size(); ++peer) {
+      event.mutable_letter()->set_peer(peer);
+      daemon_.Send(event);
+    }
+  }
+  return port_ != 0 && !started_in_seat_ ? Start() : absl::OkStatus();
+}
+
+void Launcher::OnCommand(const v1::TrainerCommand& command) {
+  if (command.has_folder_part()) return;
+  if (command.letter().port() != 0) {
+    port_ = command.letter().port();
+    return;
+  }
+  if (command.has_stop()) {
+    stopping_ = true;
+    saving_ = command.stop().save() && script_;
+    if (!saving_) return;
+  } else if (command.has_assignment()) {
+    seat_ = command.assignment();
+    port_ = 0;
+    started_in_seat_ = attached_ && command_ && !command_->terminating();
+    backlog_.clear();
+    heartbeat_.Clear();
+  }
+  if (script_ && started_in_seat_) {
+    script_->Send(command);
+  } else {
+    backlog_.push_back(command);
+  }
+}
+
+void Launcher::Attach() {
+  UniqueFd link = AcceptOwnUser(listener_);
+  if (!link.valid() || !command_ || attached_ || command_->terminating()) return;
+  attached_ = true;
+  script_.emplace(std::move(link));
+  v1::TrainerEvent news;
+  news.set_attached(true);
+  daemon_.Send(news);
+  v1::TrainerCommand first;
+  *first.mutable_prepare() = job_;
+  script_->Send(first);
+  for (const v1::TrainerCommand& command : std::exchange(backlog_, {})) script_->Send(command);
+}
+
+void Launcher::OnScriptEvent() {
+  v1::TrainerEvent event;
+  if (!script_->Receive(event)) return script_.reset();
+  if (event.has_ready()) event.set_ready(kReady);
+  if (event.has_exit()) {
+    farewell_ = event.exit();
+  } else {
+    daemon_.Send(event);
+  }
+}
+
+void Launcher::OnEnding(const absl::Status& ending) {
+  const bool succeeded = ending.ok() && farewell_ && farewell_->cause() == Ending::finished;
+  if (command_->terminating() && !succeeded) return;
+  if (!ending.ok()) return OnFailure(ending);
+  command_->errors().Release();
+  if (!attached_) {
+    heartbeat_.set_generation(seat_.generation());
+    heartbeat_.set_done(true);
+    daemon_.Send(heartbeat_);
+  } else if (!farewell_) {
+    Exit(Ending::job_error,
+         "its command left without finishing its ddpctl.Job. Call job.finish() before os._exit.");
+  } else if (farewell_->cause() != Ending::unknown) {
+    exit_ = farewell_;  // Of the scripts that finish, only the leading one gives a cause.
+  }
+}
+
+void Launcher::OnFailure(const absl::Status& ending) {
+  const TracebackFilter& errors = command_->errors();
+  const bool explained = !errors.held().empty() || !absl::StrContains(ending.message(), "killed");
+  const std::string error = absl::StrCat("its command ", ending.message(),
+                                         errors.summary().empty() ? ""
+                                         : explained              ? ": "
+                                                                  : "; its last output: ",
+                                         errors.summary());
+  if (!attached_ && seat_.world_size() > 1 && errors.blames_a_peer()) {
+    heartbeat_.set_generation(seat_.generation());
+    heartbeat_.set_stalled("lost a peer: " + error);
+    return;
+  }
+  // A script that got as far as a farewell raised an exception, which would only come again.
+  const bool joining = farewell_ && farewell_->joining();
+  const bool is_final = joining || (farewell_ && !job_.spec().has_max_restarts());
+  Exit(is_final ? Ending::job_error : Ending::crashed, error);
+  exit_->set_joining(joining);
+  exit_->mutable_traceback()->Add(errors.held().begin(), errors.held().end());
+}
+
+void Launcher::Log(const std::string& line, bool standard_error) {
+  v1::TrainerEvent event;
+  event.set_log(line);
+  event.set_standard_error(standard_error);
+  daemon_.Send(event);
+}
+
+void Launcher::Exit(Ending::Cause cause, const std::string& error) {
+  exit_.emplace().set_cause(cause);
+  exit_->set_error(Printable(error));
+}
+
+}  // namespace ddp

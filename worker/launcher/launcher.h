@@ -1,0 +1,61 @@
+#pragma once
+
+#include "common/message_socket.h"
+#include "worker/launcher/environment.h"
+#include "worker/launcher/running_command.h"
+#include "worker/launcher/work_folder.h"
+
+namespace ddp {
+
+// Stands in for a trainer toward the daemon, and runs the job's command.
+//
+// A command is started anew in each generation, with torchrun's variables. One that attaches, by
+// creating a ddpctl.Job, is told of each generation instead, and speaks as a trainer itself.
+class Launcher {
+ public:
+  explicit Launcher(WorkerDevice device) : device_(std::move(device)) {}
+
+  // Returns when the command is gone, and the daemon has been told why.
+  void Run();
+
+ private:
+  absl::Status Prepare();
+  absl::StatusOr<std::string> Download();
+  absl::Status Start();
+  void AwaitNews();
+  absl::Status Advance();
+
+  void OnCommand(const v1::TrainerCommand& command);
+  void Attach();
+  void OnScriptEvent();
+  void OnEnding(const absl::Status& ending);
+  void OnFailure(const absl::Status& ending);
+  void Log(const std::string& line, bool standard_error);
+  void Exit(v1::TrainerExit::Cause cause, const std::string& error = "");
+
+  const WorkerDevice device_;
+  MessageSocket daemon_{UniqueFd(kTrainerControlFd)};
+  UniqueFd child_signals_;
+  std::string link_name_;
+  UniqueFd listener_;
+  v1::Prepare job_;
+  std::optional<WorkFolder> folder_;
+
+  v1::Assignment seat_;
+  int port_ = 0;                             // Of this generation, once it is known.
+  bool started_in_seat_ = false;             // Otherwise what runs is from an earlier generation.
+  std::vector<v1::TrainerCommand> backlog_;  // For a script that has yet to attach.
+  bool stopping_ = false;
+  bool saving_ = false;  // The script stops by itself.
+
+  std::optional<RunningCommand> command_;
+  std::optional<MessageSocket> script_;
+  bool attached_ = false;
+  std::optional<v1::TrainerExit> farewell_;  // The script's.
+
+  v1::TrainerEvent heartbeat_;  // It repeats how the command ended.
+  Stopwatch since_heartbeat_;
+  std::optional<v1::TrainerExit> exit_;
+};
+
+}  // namespace ddp

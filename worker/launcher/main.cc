@@ -1,0 +1,28 @@
+// Runs a job's command for ddp-worker. Its arguments are no public interface.
+
+#include <sys/prctl.h>
+
+#include <csignal>
+#include <iostream>
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/strip.h>
+
+#include "common/process_tree.h"
+#include "worker/launcher/launcher.h"
+
+int main(int argc, char** argv) {
+  if (argc != 3) {
+    std::cerr << "To run a command, use ddpctl run.\n";
+    return 2;
+  }
+  // It must outlive a daemon that is killed, for long enough to end the command's processes.
+  prctl(PR_SET_PDEATHSIG, 0);
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGHUP, [](int) {});
+  ddp::AdoptOrphans();
+  ddp::WorkerDevice device = {.gpu = argv[2]};
+  if (!absl::SimpleAtoi(absl::StripPrefix(argv[1], "cpu:"), &device.threads)) device.threads = 1;
+  ddp::Launcher(device).Run();
+  return 0;
+}

@@ -1,0 +1,79 @@
+#include "worker/launcher/work_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/digest.h"
+#include "common/shipped_folder.h"
+
+namespace ddp {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::StatusOr<UniqueFd> Lock(const fs::path& folder, int how) {
+  std::error_code ignored;
+  fs::create_directories(folder, ignored);
+  UniqueFd fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!fd.valid() || flock(fd.get(), how) != 0) return SystemError("cannot use " + folder.string());
+  return fd;
+}
+
+absl::Status WriteIfMissing(const fs::path& path, const v1::ShippedFolder::File& file) {
+  std::error_code ignored;
+  if (fs::exists(fs::symlink_status(path, ignored))) return absl::OkStatus();
+  fs::create_directories(path.parent_path(), ignored);
+  const fs::path draft = path.parent_path() / ".ddp-draft";
+  unlink(draft.c_str());
+  const UniqueFd fd(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
+                         file.executable() ? 0777 : 0666));
+  if (!fd.valid()) return SystemError("cannot write " + path.string());
+  DDP_RETURN_IF_ERROR(WriteAll(fd.get(), path.string(), file.content()));
+  if (rename(draft.c_str(), path.c_str()) != 0) return SystemError("cannot write " + path.string());
+  return absl::OkStatus();
+}
+
+// Returns whether the folder itself is gone.
+bool RemoveIfOnlyCaches(const fs::path& folder) {
+  std::error_code ignored;
+  fs::remove_all(folder / "__pycache__", ignored);
+  for (const std::string& name : ListFolder(folder)) {
+    if (fs::is_directory(fs::symlink_status(folder / name, ignored)))
+      RemoveIfOnlyCaches(folder / name);
+  }
+  return rmdir(folder.c_str()) == 0;
+}
+
+}  // namespace
+
+// The lock on the parent keeps unpacking and removing apart.
+absl::StatusOr<WorkFolder> WorkFolder::Unpack(const std::string& run_id,
+                                              const v1::ShippedFolder& shipped) {
+  DDP_RETURN_IF_ERROR(CheckShippedFolder(shipped));
+  WorkFolder folder;
+  const fs::path parent = fs::absolute(StateFolder()) / "work";
+  folder.path_ = parent / ("job-" + fs::path(run_id).filename().string());
+  DDP_ASSIGN_OR_RETURN(const UniqueFd alone, Lock(parent, LOCK_EX));
+  DDP_ASSIGN_OR_RETURN(folder.in_use_, Lock(folder.path_, LOCK_SH));
+  fchmod(folder.in_use_.get(), 0700);
+  for (const auto& file : shipped.files()) {
+    DDP_RETURN_IF_ERROR(WriteIfMissing(folder.path_ / file.path(), file));
+    folder.digests_.emplace_back(file.path(), Digest().Add(file.content()).Hex());
+  }
+  return folder;
+}
+
+bool WorkFolder::Leave() {
+  const absl::StatusOr<UniqueFd> alone = Lock(path_.parent_path(), LOCK_EX);
+  const UniqueFd in_use = std::move(in_use_);
+  if (!alone.ok() || flock(in_use.get(), LOCK_EX | LOCK_NB) != 0) return false;
+  for (const auto& [name, digest] : digests_) {
+    const absl::StatusOr<std::string> content = ReadFile(path_ / name, kLargestShippedFolder);
+    if (content.ok() && Digest().Add(*content).Hex() == digest) unlink((path_ / name).c_str());
+  }
+  return !RemoveIfOnlyCaches(path_);
+}
+
+}  // namespace ddp
