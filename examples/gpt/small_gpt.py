@@ -28,7 +28,7 @@ class Block(nn.Module):
         q, k, v = (part.view(-1, CONTEXT, HEADS, WIDTH // HEADS).transpose(1, 2) for part in parts)
         heads = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.merge(heads.transpose(1, 2).flatten(2))
-        return x.add(self.mlp(x))
+        return torch.add(x, self.mlp(x))
 
 
 class SmallGpt(nn.Module):

@@ -43,7 +43,7 @@ class Client:
 
     def wait(self, job_id: str, timeout: float | None = None) -> dict[str, Any]:
         """Returns the job once it has ended, whatever its `state`. May raise `TimeoutError`."""
-        command = [PROGRAMS / "ddpctl", *self._flags, "logs", "--follow", "--", job_id]
+        command = [str(PROGRAMS / "ddpctl"), *self._flags, "logs", "--follow", "--", job_id]
         nowhere = subprocess.DEVNULL
         try:
             log = subprocess.run(command, stdout=nowhere, stderr=subprocess.PIPE, timeout=timeout)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from ddpctl import _core
 from ddpctl._outcome import Outcome, Tally, means_of, parts_of, tally_of
@@ -64,7 +64,7 @@ class Gradients:
         pieces, (ranks, place) = len(work.sizes), self._team.seat
         shares = [_core.even_share(pieces, ranks, each) for each in range(ranks)]
         roots: list[tuple[tuple[int, int], Sums]] = []
-        tallies = []
+        tallies: list[Tally] = []
         for piece in range(*shares[place]):
             self._team.check_generation()
             tally, sums = self._leaf(work, piece)
