@@ -1,6 +1,7 @@
 ddp_library(ddp_client
-  SOURCES commands.cc coordinator_client.cc describe.cc doctor.cc ignore_rules.cc local_cluster.cc
-          model_tools.cc pack_folder.cc private_socket.cc progress_view.cc run.cc submit.cc
+  SOURCES commands.cc compare.cc comparison.cc comparison_report.cc coordinator_client.cc describe.cc
+          doctor.cc ignore_rules.cc local_cluster.cc model_tools.cc pack_folder.cc plan.cc
+          private_socket.cc progress_view.cc run.cc submit.cc table.cc
   PUBLIC ddp_rpc)
 
 add_executable(ddpctl main.cc)

@@ -31,6 +31,18 @@ struct RunOptions {
   std::vector<std::string> variables;
 };
 
+// What only `ddpctl plan` and `ddpctl compare` take.
+struct AdviceOptions {
+  std::vector<std::string> hardware;
+  std::string link;
+  double speed = 1;
+  std::vector<int> worker_counts;
+  std::vector<int64_t> batches;
+  std::vector<std::string> strategies;
+  int64_t steps = 0;
+  std::string report = "compare.html";
+};
+
 // Everything that ddpctl's command line can say.
 struct CommandLine {
   std::string coordinator;
@@ -52,6 +64,8 @@ struct CommandLine {
   std::string weights;
   bool raw_outputs = false;
   RunOptions run;
+  AdviceOptions advice;
+  bool trace = false;
 };
 
 // Prints `message` if JSON was asked for, otherwise `words`.
@@ -59,6 +73,9 @@ void Print(const CommandLine& line, const google::protobuf::Message& message,
            const std::string& words);
 
 absl::StatusOr<Endpoint> CoordinatorOf(const CommandLine& line);
+
+// The engine's name for the device of this host that suits the job.
+absl::StatusOr<std::string> DeviceFor(const v1::JobSpec& spec);
 
 // Reads "4" or "2-8".
 absl::StatusOr<std::pair<int, int>> ParseWorkerRange(const std::string& text);
@@ -79,6 +96,8 @@ absl::StatusOr<int> Scale(const CommandLine& line);
 absl::StatusOr<int> Pause(const CommandLine& line);
 absl::StatusOr<int> Resume(const CommandLine& line);
 absl::StatusOr<int> Drain(const CommandLine& line);
+absl::StatusOr<int> Plan(const CommandLine& line);
+absl::StatusOr<int> Compare(const CommandLine& line);
 absl::StatusOr<int> Doctor(const CommandLine& line);
 absl::StatusOr<int> Inspect(const CommandLine& line);
 absl::StatusOr<int> Evaluate(const CommandLine& line);

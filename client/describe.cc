@@ -8,6 +8,7 @@
 #include <absl/strings/str_join.h>
 #include <absl/time/time.h>
 
+#include "client/table.h"
 #include "common/evaluation_text.h"
 #include "common/job_check.h"
 #include "common/schedule.h"
@@ -16,48 +17,21 @@
 namespace ddp {
 namespace {
 
-using Row = std::vector<std::string>;
-
-template <typename... Parts>
-std::string Line(const Parts&... parts) {
-  return Printable(absl::StrCat(parts...)) + "\n";
-}
-
-size_t Width(const std::string& text) {
-  return std::count_if(text.begin(), text.end(), [](char byte) { return (byte & 0xc0) != 0x80; });
-}
-
-std::string Table(std::vector<Row> rows) {
-  std::vector<size_t> widths(rows[0].size());
-  for (Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) {
-      row[i] = row[i].empty() ? "-" : Printable(row[i]);
-      widths[i] = std::max(widths[i], Width(row[i]));
-    }
-  }
-  std::string text;
-  for (Row& row : rows) {
-    for (size_t i = 0; i + 1 < row.size(); ++i) row[i].append(widths[i] - Width(row[i]), ' ');
-    absl::StrAppend(&text, absl::StrJoin(row, "  "), "\n");
-  }
-  return text;
-}
-
 std::string Rate(double samples_per_second) {
   return WithCommas(std::llround(samples_per_second)) + " samples/s";
 }
 
-std::string DescribeShares(const BatchSplit& split, int workers) {
+std::string DescribeShares(const BatchSplit& split, int workers, const char* noun) {
   const int64_t pieces = split.pieces();
   const int64_t rest = split.samples % split.micro_batch;
   if (rest == 0 && pieces % workers == 0) {
-    return absl::StrCat(Count(workers, "worker"), " × ", Count(pieces / workers, "micro-batch"),
-                        " × ", split.micro_batch);
+    return absl::StrCat(Count(workers, noun), " × ", Count(pieces / workers, "micro-batch"), " × ",
+                        split.micro_batch);
   }
   std::string text = absl::StrCat(Count(split.samples / split.micro_batch, "micro-batch"), " × ",
                                   split.micro_batch);
   if (rest > 0) absl::StrAppend(&text, " + 1 × ", rest);
-  absl::StrAppend(&text, ", on ", Count(workers, "worker"));
+  absl::StrAppend(&text, ", on ", Count(workers, noun));
   if (pieces < workers)
     return absl::StrCat(text, " (", workers - pieces,
                         " with none: a smaller micro_batch would use them)");
@@ -93,10 +67,27 @@ std::string DescribeDevices(const v1::Job& job) {
   return text;
 }
 
+std::string DescribeStrategy(const v1::Job& job) {
+  const v1::TrainingPlan& plan = job.plan();
+  if (plan.strategy().empty() || HasWholeReplicas(job.spec())) return "";
+  std::string text = "strategy: " + plan.strategy();
+  if (!plan.stages().empty()) {
+    absl::StrAppend(&text, ", in ", plan.stages_size(), " stages that begin at ",
+                    absl::StrJoin(plan.stages(), ", "));
+    if (const int idle = plan.workers() % plan.stages_size())
+      absl::StrAppend(&text, "; ", Count(idle, "worker"), " left over");
+  }
+  if (!plan.strategy_reason().empty()) return Line(text, " (", plan.strategy_reason(), ")");
+  return Line(text, plan.strategy() == "ddp" ? " (there is nothing to share out)" : "");
+}
+
 std::string DescribeTimes(const v1::RankTimes& times) {
   const double total = times.compute_seconds() + times.load_seconds() + times.wait_seconds();
   if (total == 0) return "";
-  return absl::StrFormat(", %s a step; %.0f%% computing, %.0f%% loading data, %.0f%% waiting",
+  const std::string memory =
+      times.planned_bytes() > 0 ? ", " + FormatBytes(times.planned_bytes()) : "";
+  return memory +
+         absl::StrFormat(", %s a step; %.0f%% computing, %.0f%% loading data, %.0f%% waiting",
                          Count(times.micro_batches(), "micro-batch"),
                          100 * times.compute_seconds() / total, 100 * times.load_seconds() / total,
                          100 * times.wait_seconds() / total);
@@ -121,10 +112,11 @@ std::string DescribeHealth(const v1::GpuHealth& health) {
 }  // namespace
 
 std::string DescribeSplit(const v1::TrainingPlan& plan) {
-  std::string text =
-      absl::StrCat("global batch ", plan.global_batch(), " = ",
-                   DescribeShares({plan.global_batch(), plan.micro_batch()}, plan.workers()), "; ",
-                   Count(plan.steps_per_epoch(), "step"), " an epoch");
+  std::string text = absl::StrCat("global batch ", plan.global_batch(), " = ",
+                                  DescribeShares({plan.global_batch(), plan.micro_batch()},
+                                                 plan.workers() / std::max(plan.stages_size(), 1),
+                                                 plan.stages().empty() ? "worker" : "pipeline"),
+                                  "; ", Count(plan.steps_per_epoch(), "step"), " an epoch");
   if (plan.last_batch() != plan.global_batch()) {
     absl::StrAppend(&text, plan.steps_per_epoch() > 1 ? ", the last with " : ", with only ",
                     Count(plan.last_batch(), "sample"));
@@ -142,7 +134,7 @@ std::string DescribePlan(const v1::Job& job) {
               frozen > 0 ? " (" + WithCommas(frozen) + " frozen), " : ", ",
               Count(plan.train_samples(), "training sample"), ", ",
               Count(plan.total_steps(), "step")) +
-         Line(DescribeSplit(plan)) + DescribeDevices(job) +
+         Line(DescribeSplit(plan)) + DescribeStrategy(job) + DescribeDevices(job) +
          (plan.first_step() > 0 ? Line("continuing after step ", plan.first_step()) : "");
 }
 
@@ -171,6 +163,9 @@ std::string DescribeResult(const v1::Job& job) {
   if (result.has_validation())
     text += Line("validation ", DescribeEvaluation(result.validation(), job.spec()));
   if (result.has_test()) text += Line("test ", DescribeEvaluation(result.test(), job.spec()));
+  if (!job.bottleneck().empty()) text += Line("bottleneck: ", job.bottleneck());
+  if (job.spec().trace())
+    text += Line("timeline: ", job.spec().output(), "/trace.json, for ui.perfetto.dev");
   text += Line("weights digest ", result.weights_digest());
   if (job.spec().output().empty()) return text;
   return text + Line("model: ", job.spec().output(), "/model.safetensors",
@@ -190,6 +185,7 @@ std::string DescribeJob(const v1::Job& job) {
   if (job.has_progress() && (!succeeded || !job.progress().metrics().empty()))
     text += Line(ProgressLine(job));
   if (succeeded) return text + DescribeResult(job);
+  if (!job.bottleneck().empty()) text += Line("bottleneck: ", job.bottleneck());
   if (!job.error().empty()) text += Line("error: ", job.error());
   return text;
 }

@@ -23,6 +23,7 @@ class Parser {
     AddSharedFlags(app_);
     AddSubmit();
     AddRun();
+    AddAdvice();
     AddModelTools();
     Add("status", "Show the cluster, or one job", ShowStatus)
         .add_option("JOB", line_.job_id, "A job's id");
@@ -129,6 +130,46 @@ class Parser {
         ->allow_extra_args(false);
   }
 
+  void AddAdvice() {
+    AdviceOptions& options = line_.advice;
+    CLI::App& plan = Add("plan", "Predict a job's memory and speed under each strategy", Plan);
+    CLI::App& compare =
+        Add("compare", "Time a job under each strategy and number of workers", Compare);
+    for (CLI::App* command : {&plan, &compare}) {
+      AddJobFile(*command);
+      command
+          ->add_option("--local", line_.local.workers,
+                       "For N workers on this host, not the cluster's")
+          ->type_name("N|auto");
+    }
+    const auto list = [](CLI::Option* option) {
+      return option->delimiter(',')->allow_extra_args(false);
+    };
+    list(plan.add_option("--hardware", options.hardware,
+                         "For described workers, each with this memory"))
+        ->type_name("4x20GB,1x80GB");
+    plan.add_option("--link", options.link,
+                    "A second's traffic between two workers (default: as within a host, or 10Gbit "
+                    "between hosts)")
+        ->type_name("25Gbit");
+    plan.add_option("--speed", options.speed,
+                    "How many times as fast as this host's device each worker is")
+        ->check(CLI::Range(1e-3, 1e6));
+    list(compare.add_option("--workers", options.worker_counts,
+                            "The counts to try (default: 1, 2, 4 and so on)"))
+        ->check(CLI::Range(1, 4096));
+    list(compare.add_option("--batch", options.batches,
+                            "Global batches to try (default: the job's)"))
+        ->check(CLI::Range(1, 1 << 24));
+    list(compare.add_option("--strategies", options.strategies, "Default: all"))
+        ->check(CLI::IsMember({"ddp", "sharded", "data_parallel", "model_parallel"}));
+    compare
+        .add_option("--steps", options.steps,
+                    "Steps for each trial (default: about three seconds' worth)")
+        ->check(CLI::Range(1, 1'000'000));
+    compare.add_option("--report", options.report, "The HTML file to write")->capture_default_str();
+  }
+
   void AddModelTools() {
     CLI::App& inspect = Add(
         "inspect", "List a model's inputs, parameters, cost and unsupported operators", Inspect);
@@ -166,6 +207,8 @@ class Parser {
         ->check(CLI::Range(1, 1024))
         ->needs(local);
     submit.add_flag("--resume", line_.resume, "Continue from the checkpoints in the job's output");
+    submit.add_flag("--trace", line_.trace,
+                    "Write a timeline of the last steps, which Perfetto opens");
     submit.add_flag("--detach", line_.detach, "Return once the job is queued")->excludes(local);
   }
 

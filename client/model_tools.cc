@@ -39,16 +39,6 @@ absl::StatusOr<int> RunEngine(std::vector<std::string> words, const std::string&
   return 0;
 }
 
-absl::StatusOr<std::string> DeviceFor(const v1::JobSpec& spec) {
-  if (spec.device() != "cpu") {
-    const absl::StatusOr<std::vector<v1::Gpu>> gpus = UsableGpus();
-    if (gpus.ok()) return absl::StrCat("cuda:", gpus->front().index());
-    if (spec.device() == "cuda")
-      return BadInput("device is cuda, but ", gpus.status().message(), ".");
-  }
-  return absl::StrCat("cpu:", UsableCores());
-}
-
 absl::StatusOr<int> UseTrainedModel(const char* command, const CommandLine& line) {
   DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(line.job_file, line.overrides));
   spec.set_init(line.weights.empty() ? spec.output() + "/model.safetensors" : line.weights);
@@ -72,6 +62,16 @@ absl::StatusOr<int> UseTrainedModel(const char* command, const CommandLine& line
 }
 
 }  // namespace
+
+absl::StatusOr<std::string> DeviceFor(const v1::JobSpec& spec) {
+  if (spec.device() != "cpu") {
+    const absl::StatusOr<std::vector<v1::Gpu>> gpus = UsableGpus();
+    if (gpus.ok()) return absl::StrCat("cuda:", gpus->front().index());
+    if (spec.device() == "cuda")
+      return BadInput("device is cuda, but ", gpus.status().message(), ".");
+  }
+  return absl::StrCat("cpu:", UsableCores());
+}
 
 absl::StatusOr<int> Inspect(const CommandLine& line) {
   std::vector<std::string> words = {"inspect", FormOf(line), line.model};

@@ -1,52 +1,18 @@
 #include <unistd.h>
 
 #include <iostream>
-#include <mutex>
 
 #include "client/commands.h"
 #include "client/coordinator_client.h"
 #include "client/describe.h"
+#include "client/interruption.h"
 #include "client/pack_folder.h"
 #include "client/progress_view.h"
 #include "common/job_file.h"
-#include "common/signals.h"
 #include "common/text.h"
 
 namespace ddp {
 namespace {
-
-constexpr int kSignalExitBase = 128;
-
-// The first stop signal cancels the job. A second one, or one before there is a job, ends this
-// process at once; a local cluster dies with it.
-class Interruption {
- public:
-  int signal() {
-    const std::lock_guard lock(mutex_);
-    return signal_;
-  }
-
-  absl::StatusOr<v1::Job> Submit(const CoordinatorClient& client,
-                                 const v1::SubmitJobRequest& request) {
-    const std::lock_guard lock(mutex_);
-    DDP_ASSIGN_OR_RETURN(v1::Job job, client.Submit(request));
-    cancel_ = [client, id = job.id()] { client.Cancel(id).IgnoreError(); };
-    return job;
-  }
-
- private:
-  void OnSignal(int signal) {
-    const std::lock_guard lock(mutex_);
-    if (!cancel_ || signal_ != 0) _exit(kSignalExitBase + signal);
-    signal_ = signal;
-    cancel_();
-  }
-
-  std::mutex mutex_;
-  int signal_ = 0;
-  std::function<void()> cancel_;
-  StopSignals signals_{[this](int signal) { OnSignal(signal); }};
-};
 
 // --local decides the number of workers, unless --set says otherwise.
 absl::StatusOr<v1::JobSpec> SpecForLocal(const CommandLine& line, const JobLoader& load,
@@ -115,6 +81,7 @@ absl::StatusOr<int> SubmitAndFollow(const CommandLine& line, const JobLoader& lo
     DDP_ASSIGN_OR_RETURN(local, LocalCluster::Start(plan, !spec.command().empty()));
   }
   if (line.resume) spec.set_resume(true);
+  if (line.trace) spec.set_trace(true);
   DDP_ASSIGN_OR_RETURN(const v1::SubmitJobRequest request, RequestFor(spec, local != nullptr));
   DDP_ASSIGN_OR_RETURN(const Endpoint endpoint, local ? local->coordinator() : CoordinatorOf(line));
   const CoordinatorClient client =

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 
 #include "common/checker.h"
@@ -59,6 +60,33 @@ void CheckFaultTolerance(Checker& check, v1::JobSpec& spec) {
                 "needs workers that compute alike. Remove mix_fingerprints.");
 }
 
+void CheckStrategy(Checker& check, v1::JobSpec& spec) {
+  check.Choose("strategy", *spec.mutable_strategy(),
+               {"ddp", "data_parallel", "model_parallel", "auto"});
+  check.Require(
+      spec.stages().empty() || spec.strategy() == "model_parallel" || spec.strategy() == "auto",
+      "stages", "is for strategy: model_parallel. Set that, or remove it.");
+  for (const std::string& stage : spec.stages()) {
+    check.Require(stage.find_first_not_of(' ') != std::string::npos && Printable(stage) == stage,
+                  "stages", "holds ", Quoted(stage),
+                  ". Give a number, or patterns such as [encoder, decoder].");
+  }
+  if (int64_t count = 0; spec.stages_size() == 1) {
+    check.Require(absl::SimpleAtoi(spec.stages(0), &count), "stages", "has one entry, ",
+                  Quoted(spec.stages(0)),
+                  ". Give a number, or a list with an entry for each stage.");
+    check.Between("stages", count, 1, kMostWorkers);
+  }
+  check.Require(!spec.shard_optimizer() || spec.strategy() == "ddp", "shard_optimizer",
+                "is for strategy: ddp. Remove one of the two.");
+  check.Require(
+      spec.verify() == 0 || HasWholeReplicas(spec), "verify",
+      "needs workers that each hold all of the state. Use strategy: ddp, without shard_optimizer.");
+  check.Require(spec.memory_limit().empty() || ParseBytes(spec.memory_limit()).value_or(0) >= 1000,
+                "memory_limit", "is ", Quoted(spec.memory_limit()),
+                ". Write a size with its unit, such as 20GB.");
+}
+
 void CheckModelJob(Checker& check, v1::JobSpec& spec) {
   check.Path("model", spec.model(), "an ONNX file, or a command");
   if (spec.name().empty()) spec.set_name(std::filesystem::path(spec.model()).stem());
@@ -71,6 +99,7 @@ void CheckModelJob(Checker& check, v1::JobSpec& spec) {
   if (!spec.has_shuffle()) spec.set_shuffle(true);
   check.Choose("precision", *spec.mutable_precision(), {"fp32", "tf32", "bf16"});
   check.Choose("reduction", *spec.mutable_reduction(), {"exact", "fast"});
+  CheckStrategy(check, spec);
 }
 
 }  // namespace

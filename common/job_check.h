@@ -25,6 +25,11 @@ inline bool IsFinal(v1::Job::State state) {
   return state == v1::Job::succeeded || state == v1::Job::failed || state == v1::Job::cancelled;
 }
 
+// Whether every worker is sure to hold all of the weights and the optimizer's state.
+inline bool HasWholeReplicas(const v1::JobSpec& spec) {
+  return spec.strategy() == "ddp" && !spec.shard_optimizer();
+}
+
 // Lower case without separators, so that "global_batch", "Global-Batch" and "globalBatch" match.
 std::string FoldSpelling(const std::string& word);
 

@@ -1,7 +1,10 @@
 #include "common/pages.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
+
+#include <sstream>
 
 #include <absl/strings/numbers.h>
 
@@ -42,6 +45,18 @@ Pages Pages::Part(size_t offset, size_t size) const {
   part.memory_ = {memory_, as<std::byte>() + offset};
   part.size_ = size;
   return part;
+}
+
+int64_t ResidentBytes() {
+  int64_t pages = 0;
+  std::istringstream(ReadSystemFile("/proc/self/statm")) >> pages >> pages;
+  return pages * sysconf(_SC_PAGESIZE);
+}
+
+int64_t PeakResidentBytes() {
+  rusage usage = {};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_maxrss * 1024;
 }
 
 int64_t MemoryLimitBytes() {

@@ -44,4 +44,8 @@ class Pages {
 // The machine's memory, or the cgroup's limit if that is lower.
 int64_t MemoryLimitBytes();
 
+// This process's resident memory: now, and at its most so far.
+int64_t ResidentBytes();
+int64_t PeakResidentBytes();
+
 }  // namespace ddp

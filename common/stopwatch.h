@@ -4,6 +4,11 @@
 
 namespace ddp {
 
+// Seconds since 1970.
+inline double WallClock() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
 class Stopwatch {
  public:
   double Seconds() const {

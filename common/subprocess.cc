@@ -75,12 +75,18 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(
   return std::make_unique<Subprocess>(pid);
 }
 
-absl::StatusOr<std::string> Subprocess::Output(const std::vector<std::string>& command) {
+absl::StatusOr<std::string> Subprocess::Output(const std::vector<std::string>& command,
+                                               const std::string& input) {
   // Unlike pipes, files in memory never fill, so the child need not be read while it runs.
   const UniqueFd output(memfd_create("stdout", MFD_CLOEXEC));
   const UniqueFd errors(memfd_create("stderr", MFD_CLOEXEC));
-  if (!output.valid() || !errors.valid()) return SystemError("cannot run " + command[0]);
-  DDP_ASSIGN_OR_RETURN(const auto child, Start(command, {{STDOUT_FILENO, output.get()},
+  const UniqueFd given(memfd_create("stdin", MFD_CLOEXEC));
+  if (!output.valid() || !errors.valid() || !given.valid())
+    return SystemError("cannot run " + command[0]);
+  DDP_RETURN_IF_ERROR(WriteAll(given.get(), command[0] + "'s input", input));
+  lseek(given.get(), 0, SEEK_SET);
+  DDP_ASSIGN_OR_RETURN(const auto child, Start(command, {{STDIN_FILENO, given.get()},
+                                                         {STDOUT_FILENO, output.get()},
                                                          {STDERR_FILENO, errors.get()}}));
   const absl::Status ending = child->Wait();
   const int fd = ending.ok() ? output.get() : errors.get();

@@ -34,7 +34,8 @@ class Subprocess {
       const Environment* environment = nullptr);
 
   // Runs a command to its end. Returns its standard output, or an error with its standard error.
-  static absl::StatusOr<std::string> Output(const std::vector<std::string>& command);
+  static absl::StatusOr<std::string> Output(const std::vector<std::string>& command,
+                                            const std::string& input = "");
 
   explicit Subprocess(pid_t pid) : pid_(pid) {}
   // Kills the child if it still runs.

@@ -6,9 +6,11 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/strip.h>
 
 namespace ddp {
 namespace {
@@ -120,6 +122,22 @@ std::string FormatBytes(int64_t bytes) {
   const char* prefix = "kMGTPE";
   for (; amount >= 1000; amount /= 1000) ++prefix;
   return absl::StrFormat("%.1f %cB", amount, *prefix);
+}
+
+std::optional<int64_t> ParseBytes(absl::string_view text) {
+  const std::string lower = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
+  absl::string_view rest = lower;
+  double unit = absl::ConsumeSuffix(&rest, "bit") ? 1.0 / 8 : 1;
+  if (unit == 1) absl::ConsumeSuffix(&rest, "b");
+  const double base = absl::ConsumeSuffix(&rest, "i") ? 1024 : 1000;
+  if (const size_t power = rest.empty() ? 0 : absl::string_view("kmgt").find(rest.back()) + 1) {
+    unit *= std::pow(base, static_cast<double>(power));
+    rest.remove_suffix(1);
+  }
+  double number = 0;
+  if (!absl::SimpleAtod(rest, &number) || !(number * unit >= 1 && number * unit < 1e18))
+    return std::nullopt;
+  return std::llround(number * unit);
 }
 
 std::string FormatSeconds(double seconds) {

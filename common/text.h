@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,9 @@ std::string Count(int64_t number, absl::string_view noun);
 
 // "47.0 MB"
 std::string FormatBytes(int64_t bytes);
+
+// Reads "20GB", "1.5 GiB", "10Gbit" or a number of bytes. Nothing unless it is above 0.
+std::optional<int64_t> ParseBytes(absl::string_view text);
 
 // "0.4s", "12s", "3m05s", "2h10m"
 std::string FormatSeconds(double seconds);

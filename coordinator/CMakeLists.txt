@@ -1,6 +1,7 @@
 # The state machine. It needs the services' messages, but nothing of gRPC.
 ddp_library(ddp_cluster
-  SOURCES cluster.cc job_commands.cc job_generations.cc job_run.cc placement.cc scheduler.cc
+  SOURCES bottleneck.cc cluster.cc job_commands.cc job_generations.cc job_run.cc
+          placement.cc scheduler.cc
   PUBLIC ddp_common ddp_services)
 
 add_executable(ddp-coordinator

@@ -6,6 +6,7 @@
 
 #include "common/job_check.h"
 #include "common/text.h"
+#include "coordinator/bottleneck.h"
 
 namespace ddp {
 namespace {
@@ -170,6 +171,7 @@ std::vector<ConnectionId> JobRun::OnEvent(ConnectionId connection, const v1::Tra
   } else if (event.has_times() && event.times().ranks_size() == job().members_size()) {
     for (v1::Member& listed : *mutable_job().mutable_members())
       *listed.mutable_times() = event.times().ranks(listed.rank());
+    mutable_job().set_bottleneck(NameBottleneck(job()));
   } else if (event.has_stalled() && !stalled_since_) {
     stalled_since_ = turn.now;
     last_symptom_ = absl::StrCat(Who(member), " ", event.stalled());

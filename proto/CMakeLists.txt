@@ -19,7 +19,7 @@ function(generate name)
     DEPENDS ${all_protos})
 endfunction()
 
-foreach(name job_spec job cluster trainer worker stored model_tools job_service worker_service)
+foreach(name job_spec job cluster trainer worker stored model_tools advice job_service worker_service)
   generate(${name})
 endforeach()
 

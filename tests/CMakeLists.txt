@@ -1,11 +1,13 @@
 find_package(GTest REQUIRED)
 
 add_executable(ddp-unit-tests
+  client/comparison_test.cc
   client/describe_test.cc
   common/job_file_test.cc
   common/sampler_test.cc
   common/system_test.cc
   common/text_test.cc
+  coordinator/bottleneck_test.cc
   coordinator/cluster_test.cc
   coordinator/simulation_test.cc
   worker/host_group_test.cc

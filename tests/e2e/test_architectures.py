@@ -62,6 +62,8 @@ def test_one_digest_on_any_workers_and_a_model_that_others_can_run(tmp_path, nam
     }
     job = write_job(tmp_path, inputs, labels, data=data, **spec)
     results = [job.train(workers) for workers in (1, 2, 3)]
+    results += [job.train(3, {"shard_optimizer": True})]
+    results += [job.train(workers, {"strategy": "model_parallel"}) for workers in (2, 5)]
     assert len({(each["weights_digest"], each["validation"]["loss"]) for each in results}) == 1
     assert job.train_alone({"seed": 1})["weights_digest"] != results[0]["weights_digest"]
 
@@ -91,4 +93,5 @@ def test_one_digest_on_any_number_of_gpus(tmp_path, gpus, name):
         "device": "cuda",
     }
     job = write_job(tmp_path, inputs, labels, data=data, **spec)
-    assert len({job.train(ranks)["weights_digest"] for ranks in (1, gpus)}) == 1
+    results = [job.train(1), job.train(gpus), job.train(gpus, {"strategy": "model_parallel"})]
+    assert len({each["weights_digest"] for each in results}) == 1

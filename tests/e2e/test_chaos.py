@@ -120,12 +120,13 @@ class Chaos:
 
 
 @pytest.mark.timeout(200 + 5 * FAULTS)
-def test_every_job_ends_as_if_undisturbed(job, network, empty_cluster, tmp_path):
+@pytest.mark.parametrize("strategy", ["ddp", "model_parallel"])
+def test_every_job_ends_as_if_undisturbed(job, network, empty_cluster, tmp_path, strategy):
     expected, metrics = summary(job.train(2, {"steps": SETTINGS["steps"]})), job.metrics()
     cluster = empty_cluster
     chaos, struck, generations = Chaos(cluster, network, tmp_path / "state.db"), Counter(), []
     while struck.total() < FAULTS:
-        job_id = cluster.submit(job, SETTINGS)
+        job_id = cluster.submit(job, SETTINGS | {"strategy": strategy})
         while struck.total() < FAULTS and "end_time" not in cluster.ask("status", job_id):
             time.sleep(chaos.random.uniform(0, 0.6))  # Spreads the faults; it waits for nothing.
             chaos.repair()

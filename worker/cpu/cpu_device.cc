@@ -48,10 +48,21 @@ struct Machine {
   Pages memory;  // Before `group`, whose transfers point into it.
   std::unique_ptr<HostGroup> group;
   Totals totals;
+  Timeline timeline;
   DeviceTimes times;
   std::vector<HostTransfer> sends;
   std::vector<HostTransfer> receives;
 };
+
+const char* NameOf(const Command::Work& work) {
+  if (const auto* run = std::get_if<RunProgram>(&work)) {
+    return run->direction == Direction::kBoth      ? "micro-batch"
+           : run->direction == Direction::kForward ? "forward"
+                                                   : "backward";
+  }
+  if (std::holds_alternative<Exchange>(work)) return "exchange";
+  return std::holds_alternative<AddVectors>(work) ? "add" : "gradient norm";
+}
 
 // Runs a script to its end within Launch, each stream on its own thread.
 class CpuRoutine : public Routine {
@@ -71,7 +82,15 @@ class CpuRoutine : public Routine {
     machine_.team.Run([this](int member) { RunStream(streams_[member]); });
     for (const Stream& stream : streams_) DDP_RETURN_IF_ERROR(stream.status);
     std::memcpy(static_cast<void*>(&machine_.totals), machine_.At(script_.totals), sizeof(Totals));
-    if (const auto* update = std::get_if<Update>(&script_.commands.back().work)) Apply(*update);
+    if (const auto* update = std::get_if<Update>(&script_.commands.back().work)) {
+      const double start = Now();
+      Apply(*update);
+      Note(streams_[0], {"update", 0, start});
+    }
+    for (Stream& stream : streams_) {
+      for (const Activity& activity : stream.activities) machine_.timeline(activity);
+      stream.activities.clear();
+    }
     // The first thread has the most micro-batches, and makes the transfers.
     const DeviceTimes times = std::exchange(streams_[0].times, {});
     machine_.times.load += times.load;
@@ -87,7 +106,14 @@ class CpuRoutine : public Routine {
     std::vector<int> commands;
     absl::Status status;
     DeviceTimes times;
+    std::vector<Activity> activities;
   };
+
+  double Now() const { return machine_.timeline ? WallClock() : 0; }
+
+  void Note(Stream& stream, const Activity& activity) const {
+    if (machine_.timeline) stream.activities.emplace_back(activity).end = WallClock();
+  }
 
   void RunStream(Stream& stream) {
     for (const int index : stream.commands) {
@@ -98,8 +124,11 @@ class CpuRoutine : public Routine {
       }
       // After an error the stream skips its work, but still releases those who wait for it.
       if (stream.status.ok()) {
+        const double start = Now();
         stream.status =
             std::visit([&](const auto& work) { return Do(work, stream); }, command.work);
+        if (!std::holds_alternative<Update>(command.work))
+          Note(stream, {NameOf(command.work), command.stream, start});
       }
       stream.finished = index;
       stream.doorbell.Ring();
@@ -117,15 +146,18 @@ class CpuRoutine : public Routine {
     };
     const float divisor = DivisorFor(machine_.totals.weight);
     squares_.resize(chunks.size());
-    if (update.rule.largest_norm > 0) {
+    if (update.rule.largest_norm > 0 && update.squares.empty()) {
       for_each_chunk([&](int64_t i) {
-        if (chunks[i].is_statistic == 0)
-          squares_[i] = SumOfSquares(update, chunks[i], divisor, machine_.At(0));
+        squares_[i] = SumOfSquares(machine_.At(update.sums), chunks[i], divisor);
       });
     }
+    const std::span<const float> squares =
+        update.squares.empty()
+            ? std::span(squares_)
+            : std::span(machine_.At(update.squares.first), update.squares.size());
     const float clip =
         ClipFactor(update.rule.largest_norm,
-                   static_cast<float>(std::accumulate(squares_.begin(), squares_.end(), 0.0)));
+                   static_cast<float>(std::accumulate(squares.begin(), squares.end(), 0.0)));
     for_each_chunk([&](int64_t i) {
       UpdateWeights(update, chunks[i], values_, divisor, clip, machine_.At(0));
     });
@@ -140,6 +172,15 @@ class CpuRoutine : public Routine {
 
   absl::Status Do(const AddVectors& add, Stream& /*stream*/) {
     Add(machine_.At(add.left), machine_.At(add.right), add.count, machine_.At(add.out));
+    return absl::OkStatus();
+  }
+
+  absl::Status Do(const SquareSums& work, Stream& /*stream*/) {
+    Totals totals;
+    std::memcpy(static_cast<void*>(&totals), machine_.At(script_.totals), sizeof totals);
+    float* square = machine_.At(work.squares);
+    for (const UpdateChunk& chunk : *work.chunks)
+      *square++ = SumOfSquares(machine_.At(work.sums), chunk, DivisorFor(totals.weight));
     return absl::OkStatus();
   }
 
@@ -220,6 +261,8 @@ class CpuDevice : public Device {
   absl::Status Transfer(const Exchange& exchange) override { return machine_.Transfer(exchange); }
 
   DeviceTimes TakeTimes() override { return std::exchange(machine_.times, {}); }
+
+  void Trace(const Timeline& timeline) override { machine_.timeline = timeline; }
 
  private:
   Machine machine_;

@@ -176,9 +176,10 @@ const std::map<Op, Lowering>& KernelTable() {
 std::unique_ptr<CpuProgram> Lower(const Graph& graph) {
   ProgramBuilder builder(graph);
   for (const Node& node : graph.nodes) {
+    if (&node - graph.nodes.data() == graph.first_backward_node) builder.BeginBackward();
     KernelTable().at(node.op)(builder, node);
     for (const ValueId id : node.outputs) {
-      if (id != kNoValue && graph.values[id].storage == Storage::kSums)
+      if (id != kNoValue && graph.values[id].storage != Storage::kWorkspace)
         builder.In(id, Layout::kRows);
     }
   }

@@ -22,6 +22,8 @@ void CpuProgram::Run(const RunProgram& command, float* memory, const Table& tabl
     return memory + command.Base(place.storage) + place.offset + group * place.group_pitch;
   };
   for (const Segment& segment : segments_) {
+    if (command.direction == (segment.backward ? Direction::kForward : Direction::kBackward))
+      continue;
     const int64_t width = segment.for_each_group ? lanes_ : samples_;
     for (int64_t group = 0; group * width < samples_; ++group) {
       const Range piece = Piece({0, samples_}, width, group);

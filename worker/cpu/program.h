@@ -38,6 +38,7 @@ struct Call {
 // Calls that run in order: once, or once for each group of samples.
 struct Segment {
   bool for_each_group = false;
+  bool backward = false;  // Only in a stage's program.
   std::vector<Call> calls;
 };
 

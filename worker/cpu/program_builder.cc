@@ -32,7 +32,7 @@ int ProgramBuilder::In(ValueId id, Layout layout) {
       },
       source, converted);
   // Whoever reads the rows wants all of them.
-  if (layout == Layout::kRows) segments_.emplace_back();
+  if (layout == Layout::kRows) segments_.push_back({.backward = backward_});
   return converted;
 }
 
@@ -67,10 +67,12 @@ void ProgramBuilder::OnNode(const Node& node, decltype(Call::kernel) kernel,
 
 void ProgramBuilder::Append(bool for_each_group, Call call) {
   if (segments_.empty() || segments_.back().for_each_group != for_each_group) {
-    segments_.push_back({.for_each_group = for_each_group});
+    segments_.push_back({for_each_group, backward_});
   }
   segments_.back().calls.push_back(std::move(call));
 }
+
+void ProgramBuilder::BeginBackward() { segments_.push_back({.backward = backward_ = true}); }
 
 std::unique_ptr<CpuProgram> ProgramBuilder::Finish() && {
   // A buffer that outlasts one turn of a loop is alive during all of that loop.

@@ -53,6 +53,9 @@ class ProgramBuilder {
   void OnNode(const Node& node, decltype(Call::kernel) kernel, const std::vector<int>& more = {},
               Layout layout = Layout::kRows);
 
+  // The calls from here on can run apart from those before.
+  void BeginBackward();
+
   std::unique_ptr<CpuProgram> Finish() &&;
 
  private:
@@ -80,6 +83,7 @@ class ProgramBuilder {
   std::map<std::pair<ValueId, Layout>, int> buffer_of_;
   std::map<ValueId, Layout> written_as_;
   std::vector<Segment> segments_;
+  bool backward_ = false;
 };
 
 }  // namespace ddp::cpu

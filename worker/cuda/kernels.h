@@ -254,7 +254,7 @@ struct Conclude {
 
 // A block a chunk.
 struct SquareChunks {
-  const Outcome* outcome;
+  const float* totals;
   const UpdateChunk* chunks;
   const float* sums;
   float* squares;
@@ -263,6 +263,7 @@ struct SquareChunks {
 
 struct UpdateChunks {
   SquareChunks gradient;  // Its squares have been summed into the first, if the rule clips.
+  const Outcome* outcome;
   const StepValues* step;
   float* weights;
   float* first_moment;

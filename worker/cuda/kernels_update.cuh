@@ -34,7 +34,7 @@ __device__ inline void Run(const Conclude& p) {
 }
 
 __device__ inline float GradientAt(const SquareChunks& p, int at) {
-  return p.sums[at] / DivisorFor(p.outcome->totals[1]);
+  return p.sums[at] / DivisorFor(p.totals[1]);
 }
 
 __device__ inline void Run(const SquareChunks& p) {
@@ -46,7 +46,7 @@ __device__ inline void Run(const SquareChunks& p) {
 }
 
 __device__ inline void Run(const UpdateChunks& p) {
-  if (!p.gradient.outcome->whole) return;
+  if (!p.outcome->whole) return;
   const UpdateChunk chunk = p.gradient.chunks[blockIdx.x];
   const UpdateRule& rule = p.rule;
   const float clip = ClipFactor(rule.largest_norm, p.gradient.squares[0]);

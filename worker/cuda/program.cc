@@ -33,7 +33,11 @@ absl::Status CudaProgram::Enqueue(const RunProgram& command, const Surroundings&
                                   Lane lane) const {
   const Frame frame = {lane, surroundings, static_cast<float*>(constants_.get()), command,
                        graph_.values};
-  const Range nodes = graph_.NodesFor(command.part);
+  const int64_t middle = graph_.first_backward_node.value_or(0);
+  const Range nodes = command.direction == Direction::kBoth ? graph_.NodesFor(command.part)
+                      : command.direction == Direction::kForward
+                          ? Range{0, middle}
+                          : Range{middle, std::ssize(graph_.nodes)};
   for (int64_t node = nodes.first; node < nodes.end; ++node) {
     for (const Call& call : calls_[node]) DDP_RETURN_IF_ERROR(call(frame));
   }

@@ -7,7 +7,7 @@ namespace ddp::cuda {
 namespace {
 
 struct UpdateMemory {
-  DeviceMemory chunks;
+  std::map<const std::vector<UpdateChunk>*, DeviceMemory> chunks;
   DeviceMemory squares;
 };
 
@@ -48,10 +48,12 @@ class Issuer {
       if (std::holds_alternative<RunProgram>(command.work)) last_run_[command.stream] = &command;
       DDP_ASSIGN_OR_RETURN(lanes_[command.stream], gpu_.LaneAt(command.stream));
       for (const int earlier : command.after) DDP_RETURN_IF_ERROR(CreateEvent(finished_[earlier]));
+      if (const auto* work = std::get_if<SquareSums>(&command.work))
+        DDP_RETURN_IF_ERROR(Upload(work->chunks));
     }
     if (update_ != nullptr) {
       const std::vector<UpdateChunk>& chunks = *update_->chunks;
-      DDP_RETURN_IF_ERROR(gpu_.Upload(update_memory_.chunks, std::as_bytes(std::span(chunks))));
+      DDP_RETURN_IF_ERROR(Upload(update_->chunks));
       DDP_RETURN_IF_ERROR(
           gpu_.Allocate(update_memory_.squares, (std::ssize(chunks) + 1) * int64_t{sizeof(float)}));
     }
@@ -81,20 +83,31 @@ class Issuer {
   }
 
  private:
+  absl::Status Upload(const Chunks& chunks) {
+    return gpu_.Upload(update_memory_.chunks[chunks.get()], std::as_bytes(std::span(*chunks)));
+  }
+
+  SquareChunks SquaresOf(const Chunks& chunks, Address sums, float* squares) const {
+    return {At(script_.totals),
+            static_cast<const UpdateChunk*>(update_memory_.chunks.at(chunks.get()).get()), At(sums),
+            squares, std::ssize(*chunks)};
+  }
+
   absl::Status IssueUpdate(const Outcome* outcome, cudaStream_t stream) const {
     auto* total = static_cast<float*>(update_memory_.squares.get());
-    SquareChunks gradient = {outcome, static_cast<const UpdateChunk*>(update_memory_.chunks.get()),
-                             At(update_->sums), total + 1, std::ssize(*update_->chunks)};
+    const Range shared = update_->squares;
+    SquareChunks gradient =
+        SquaresOf(update_->chunks, update_->sums, shared.empty() ? total + 1 : At(shared.first));
     if (update_->rule.largest_norm > 0) {
-      DDP_CUDA(Launch(gradient, stream));
-      DDP_CUDA(
-          Launch(SumSlices{total + 1, total, 1, static_cast<int32_t>(gradient.chunk_count), 1, 1},
-                 stream));
+      if (shared.empty()) DDP_CUDA(Launch(gradient, stream));
+      const auto count =
+          static_cast<int32_t>(shared.empty() ? gradient.chunk_count : shared.size());
+      DDP_CUDA(Launch(SumSlices{gradient.squares, total, 1, count, 1, 1}, stream));
     }
     gradient.squares = total;
     DDP_CUDA(
-        Launch(UpdateChunks{gradient, gpu_.step(), At(update_->weights), At(update_->first_moment),
-                            At(update_->second_moment), update_->rule},
+        Launch(UpdateChunks{gradient, outcome, gpu_.step(), At(update_->weights),
+                            At(update_->first_moment), At(update_->second_moment), update_->rule},
                stream));
     return absl::OkStatus();
   }
@@ -113,6 +126,10 @@ class Issuer {
   }
   absl::Status Do(const AddVectors& add, Lane lane) {
     DDP_CUDA(Launch(Add{At(add.left), At(add.right), At(add.out), add.count}, lane.stream));
+    return absl::OkStatus();
+  }
+  absl::Status Do(const SquareSums& work, Lane lane) {
+    DDP_CUDA(Launch(SquaresOf(work.chunks, work.sums, At(work.squares)), lane.stream));
     return absl::OkStatus();
   }
   // It is a script's last command, and Issue puts it after the conclusion.

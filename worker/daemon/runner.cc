@@ -56,7 +56,7 @@ void Runner::Start(const v1::TrainerCommand& command) {
                                  : TrainerProcess::Start(
                                        program, patience_,
                                        [this](const v1::TrainerEvent& event) { OnEvent(event); });
-  if (started.ok()) trainer_ = *std::move(started);
+  if (started.ok()) trainer_ = std::move(*started);
   lock.unlock();
   if (trainer_ != nullptr) return trainer_->Tell(command);
   v1::TrainerEvent failure;

@@ -70,7 +70,8 @@ float HalfToFloat(uint16_t bits) {
   return bits >> 15 != 0 ? -size : size;
 }
 
-Array Array::Within(std::string name, Pages memory, int64_t offset, ElementType type, Shape shape) {
+Array Array::Within(std::string name, const Pages& memory, int64_t offset, ElementType type,
+                    Shape shape) {
   Require(ReaderFor(type) != nullptr, name,
           " holds no plain numbers. Save it as floats or integers.");
   Require(!shape.empty() && Volume(shape) > 0, name, " holds no data: its shape is ",

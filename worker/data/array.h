@@ -22,7 +22,7 @@ inline constexpr ElementType kFloatType = {'f', 4};
 // Numbers in a mapped file, as they were stored. The first axis counts the samples.
 struct Array {
   // Row-major, `offset` bytes into `memory`. Refuses a shape that does not end where that does.
-  static Array Within(std::string name, Pages memory, int64_t offset, ElementType type,
+  static Array Within(std::string name, const Pages& memory, int64_t offset, ElementType type,
                       Shape shape);
 
   int64_t rows() const { return shape[0]; }

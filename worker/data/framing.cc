@@ -43,6 +43,7 @@ struct Filter {
 };
 
 float Rounded(float value, Blend blend) {
+  // NOLINTNEXTLINE(bugprone-incorrect-roundings): bytes are never negative.
   return blend == Blend::kBytes ? static_cast<float>(static_cast<int>(value + 0.5F)) : value;
 }
 

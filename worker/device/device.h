@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -56,6 +57,16 @@ struct DeviceTimes {
   double wait = 0;  // For other ranks, with the transfers.
 };
 
+// Something that a stream did. Times are seconds since 1970.
+struct Activity {
+  const char* name = "";
+  int stream = 0;
+  double start = 0;
+  double end = 0;
+};
+
+using Timeline = std::function<void(const Activity&)>;
+
 // A back end: kernels, memory and the links to the other ranks. The host never sees its memory,
 // and never waits for it except in Read and Collect. One thread uses a Device, and what it
 // creates must not outlive it.
@@ -97,6 +108,9 @@ class Device {
 
   // Of the launches collected since the previous call.
   virtual DeviceTimes TakeTimes() = 0;
+
+  // From now on, tells `timeline` of each launch's commands, if the device can time them.
+  virtual void Trace(const Timeline& /*timeline*/) {}
 };
 
 }  // namespace ddp

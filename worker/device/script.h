@@ -17,7 +17,10 @@ class Program;
 // their need for memory is known before any is taken.
 using Address = int64_t;
 
-// A stage of one micro-batch: the launch's samples from `first_sample` on.
+// Of the graph of a pipeline's stage.
+enum class Direction { kBoth, kForward, kBackward };
+
+// A part of one micro-batch: the launch's samples from `first_sample` on.
 struct RunProgram {
   const Program* program = nullptr;
   Range part;  // Of the sums, which it completes. All, unless the device overlaps transfers.
@@ -26,8 +29,11 @@ struct RunProgram {
   Address weights = 0;
   Address sums = 0;
   Address workspace = 0;
+  Address ports = 0;
+  Direction direction = Direction::kBoth;
 
   Address Base(Storage storage) const {
+    if (storage == Storage::kPorts) return ports;
     return storage == Storage::kWeights ? weights : storage == Storage::kSums ? sums : workspace;
   }
 };
@@ -59,6 +65,15 @@ struct AllReduce {
   bool contributes = true;  // Otherwise this rank's data counts as zeros.
 };
 
+using Chunks = std::shared_ptr<const std::vector<UpdateChunk>>;
+
+// The gradient's sum of squares in each chunk, for a norm that several ranks share.
+struct SquareSums {
+  Address sums = 0;
+  Address squares = 0;
+  Chunks chunks;
+};
+
 // The optimizer's step. It is a script's last command, and waits for all of its streams.
 struct Update {
   Address weights = 0;
@@ -66,11 +81,13 @@ struct Update {
   Address second_moment = 0;
   Address sums = 0;
   UpdateRule rule = {};
-  std::shared_ptr<const std::vector<UpdateChunk>> chunks;
+  Chunks chunks;
+  // The addresses of all chunks' squares, if this rank updates only some.
+  Range squares;
 };
 
 struct Command {
-  using Work = std::variant<RunProgram, AddVectors, Exchange, AllReduce, Update>;
+  using Work = std::variant<RunProgram, AddVectors, Exchange, AllReduce, SquareSums, Update>;
 
   // A stream runs its commands in order: it is a thread on a CPU, a CUDA stream on a GPU.
   int stream = 0;

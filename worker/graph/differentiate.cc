@@ -26,6 +26,7 @@ class Differentiator {
   }
 
   void Run(ValueId totals) {
+    graph_.origin = totals;
     Add(totals, Tensor::Known({kTotalsSize}, {1, 0, 0, 0, 0}, Element::kFloat));
     for (const ValueId id : trained_) {
       if (uses_[id] == 0) Deliver(id);
@@ -33,6 +34,7 @@ class Differentiator {
     for (size_t index = graph_.nodes.size(); index-- > 0;) {
       const Node node = graph_.nodes[index];
       graph_.naming = node.name;
+      graph_.origin = node.outputs[0];
       if (node.op == Op::kBatchNorm) {
         for (const size_t i : {0, 1}) Add(node.inputs[kRunningMean + i], Flat(node.outputs[2 + i]));
       }

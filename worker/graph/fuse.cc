@@ -140,7 +140,8 @@ std::optional<Node> Joined(const Graph& graph, const Node& first, const Node& se
   }
   if (!ShareOneShape(views)) return std::nullopt;
 
-  Node fused = {.op = Op::kMap, .name = second.name, .outputs = second.outputs};
+  Node fused = {
+      .op = Op::kMap, .name = second.name, .outputs = second.outputs, .origin = second.origin};
   Formula& formula = fused.formula;
   size_t taken = 0;
   const auto next_input = [&] {

@@ -27,15 +27,18 @@ Range Graph::NodesFor(Range sums) const {
   return {complete_from(sums.end), complete_from(sums.first)};
 }
 
+int64_t MultiplyAdds(const Node& node) {
+  if (node.op == Op::kMatMul) return node.views[0].size() * node.views[1].shape.back();
+  if (node.op >= Op::kLinear && node.op <= Op::kLinearWeightGradient)
+    return node.dense.rows * node.dense.in * node.dense.out;
+  if (node.op >= Op::kConv && node.op <= Op::kConvWeightGradient)
+    return node.window.batch * node.window.weights() * node.window.out_area();
+  return 0;
+}
+
 int64_t MultiplyAdds(const Graph& graph) {
   int64_t count = 0;
-  for (const Node& node : graph.nodes) {
-    if (node.op == Op::kMatMul) count += node.views[0].size() * node.views[1].shape.back();
-    if (node.op >= Op::kLinear && node.op <= Op::kLinearWeightGradient)
-      count += node.dense.rows * node.dense.in * node.dense.out;
-    if (node.op >= Op::kConv && node.op <= Op::kConvWeightGradient)
-      count += node.window.batch * node.window.weights() * node.window.out_area();
-  }
+  for (const Node& node : graph.nodes) count += MultiplyAdds(node);
   return count;
 }
 

@@ -4,6 +4,7 @@
 #include <limits>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,7 @@ enum class Storage {
   kWeights,    // At `offset` in the model's flat weight vector.
   kSums,       // At `offset` in the vector that is summed over micro-batches.
   kConstants,  // At `offset` in the graph's constants.
+  kPorts,      // At `offset` among what a stage gets from its neighbours, and gives them.
 };
 
 // A run of floats, written once. Whole numbers and truth values are floats too.
@@ -145,6 +147,8 @@ struct Node {
   std::string name;
   std::vector<ValueId> inputs;
   std::vector<ValueId> outputs;
+  // In the backward pass, the first output of the node whose gradient it works on.
+  ValueId origin = kNoValue;
   // How kMap, kAssemble and kMatMul read each input. Those of a kMap have one shape, and its
   // outputs follow their order. kGather's and kScatter's only one is the indices', as
   // [outer, picks, inner].
@@ -192,9 +196,12 @@ struct Graph {
   std::vector<float> constants;
   // The length of the vector that is summed over micro-batches. It ends with the Totals.
   int64_t sums_size = 0;
+  // Only in a stage's graph, whose two passes run apart.
+  std::optional<int64_t> first_backward_node;
 
   // While it is built.
-  std::string naming;  // What new nodes are called.
+  std::string naming;         // What new nodes are called.
+  ValueId origin = kNoValue;  // And theirs.
   std::map<std::shared_ptr<const std::vector<double>>, ValueId> placed;
   // The fields that serve as indices, and the size of the smallest table that each looks into.
   std::map<int, int64_t> index_limits;
@@ -202,6 +209,7 @@ struct Graph {
 };
 
 // Of the convolutions and matrix products, on the whole micro-batch.
+int64_t MultiplyAdds(const Node& node);
 int64_t MultiplyAdds(const Graph& graph);
 
 }  // namespace ddp

@@ -85,6 +85,7 @@ Tensor Tensor::As(Element element) const {
 
 std::vector<ValueId> Emit(Graph& graph, Node node, const std::vector<int64_t>& sizes) {
   if (node.name.empty()) node.name = graph.naming;
+  node.origin = graph.origin;
   node.outputs.clear();
   for (const int64_t size : sizes)
     node.outputs.push_back(size == 0 ? kNoValue : graph.AddValue({size}));

@@ -11,6 +11,7 @@ inline constexpr char kWeightsFile[] = "model.safetensors";
 inline constexpr char kModelFile[] = "model.onnx";
 inline constexpr char kMetricsFile[] = "metrics.jsonl";
 inline constexpr char kValidationFile[] = "validation.jsonl";
+inline constexpr char kTraceFile[] = "trace.json";
 inline constexpr char kResultFile[] = "result.json";
 
 // One generation's right to write a job's output folder.

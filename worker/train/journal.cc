@@ -1,10 +1,9 @@
 #include "worker/train/journal.h"
 
-#include <sys/resource.h>
-
 #include <absl/strings/str_format.h>
 
 #include "common/json.h"
+#include "common/pages.h"
 #include "common/text.h"
 #include "worker/collective/membership.h"
 #include "worker/train/optimizer.h"
@@ -32,12 +31,6 @@ std::string InWords(const Score& score) {
   return absl::StrFormat(
       "loss %.4f%s", score.mean_loss(),
       score.guesses > 0 ? absl::StrFormat(", accuracy %.2f%%", 100 * score.accuracy()) : "");
-}
-
-int64_t PeakMemoryBytes() {
-  rusage usage = {};
-  getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_maxrss * 1024;
 }
 
 }  // namespace
@@ -98,14 +91,18 @@ void Journal::Flush() {
   const std::lock_guard lock(mutex_);
   if (folder_ == nullptr || result_.state() != v1::Job::unknown) return;
   ReportProgress();
-  std::unique_lock queue_lock(queue_mutex_);
-  std::optional<v1::TrainerEvent> posted = std::exchange(posted_, std::nullopt);
-  queue_lock.unlock();
-  if (posted) Report(generation_, *std::move(posted));
+  ReportPosted();
   const absl::Status written = WriteMetrics();
   const bool failing = !written.ok() && !IsPeerLost(written);
   if (!std::exchange(warned_, failing) && failing)
     Warn(absl::StrCat(written.message(), "; the lines are kept until there is room"));
+}
+
+void Journal::ReportPosted() {
+  std::unique_lock lock(queue_mutex_);
+  std::optional<v1::TrainerEvent> posted = std::exchange(posted_, std::nullopt);
+  lock.unlock();
+  if (posted) Report(generation_, *std::move(posted));
 }
 
 void Journal::TakeQueued() {
@@ -178,6 +175,7 @@ absl::Status Journal::Succeed(std::span<const float> weights, const v1::JobResul
   if (result_.state() != v1::Job::unknown) return GenerationOver();
   const Model& model = workload_->model;
   ReportProgress();
+  ReportPosted();
   DDP_RETURN_IF_ERROR(WriteMetrics());
   DDP_RETURN_IF_ERROR(
       folder_->Write(kWeightsFile, ToSafetensors(model.parameters(), weights, workload_->schema)));
@@ -211,7 +209,7 @@ absl::Status Journal::WriteResult(v1::Job::State outcome) {
         Summarize(history_, {schedule.Plan(steps - 1).epoch * schedule.steps_per_epoch(), steps})
             .mean_loss());
   }
-  result_.set_peak_memory_bytes(PeakMemoryBytes());
+  result_.set_peak_memory_bytes(PeakResidentBytes());
   v1::JobResult result = result_;
   result.set_state(outcome);
   DDP_RETURN_IF_ERROR(folder_->Write(kResultFile, ToJson(result, JsonStyle::kIndented) + "\n"));

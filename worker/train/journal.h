@@ -49,6 +49,7 @@ class Journal {
  private:
   void TakeQueued();
   void ReportProgress();
+  void ReportPosted();
   absl::Status WriteMetrics();
   absl::Status WriteValidations(const std::vector<Score>& validations);
   absl::Status WriteResult(v1::Job::State outcome);

@@ -11,6 +11,7 @@
 #include "common/text.h"
 #include "worker/train/inspect.h"
 #include "worker/train/open_device.h"
+#include "worker/train/planner.h"
 #include "worker/train/scoring.h"
 #include "worker/train/self_test.h"
 #include "worker/train/supervised.h"
@@ -28,17 +29,20 @@ constexpr char kUsage[] = R"(To train, use ddpctl submit. DEVICE is cpu:THREADS 
   ddp-trainer inspect FORM MODEL SIZE...   FORM is text or json
   ddp-trainer evaluate DEVICE FORM         these two read a ddp.v1.JobSpec from standard input
   ddp-trainer predict DEVICE FORM [raw]
+  ddp-trainer plan DEVICE                  read a ddp.v1.Forecast, and write it filled in
 )";
 
 absl::Status Answer(const google::protobuf::MessageLite& message) {
   return WriteAll(STDOUT_FILENO, "the answer", message.SerializeAsString());
 }
 
-absl::Status Describe(const Device& device) {
+absl::Status Describe(Device& device) {
   v1::Device description;
   description.set_kind(device.traits().kind);
   description.set_description(Printable(device.traits().description));
   description.set_fingerprint(Printable(FullFingerprint(device)));
+  description.set_streams(device.traits().streams);
+  description.set_memory_bytes(device.FreeBytes().value_or(0));
   return Answer(description);
 }
 
@@ -56,6 +60,13 @@ absl::Status RunAlone(Device& device, const std::string& job_file,
 absl::Status Main(const std::vector<std::string>& words) {
   if (words.size() == 1 && words[0] == "gpus") return Answer(TakeGpuInventory());
   if (words.size() == 2 && words[0] == "train") return TrainForDaemon(words[1]);
+  if (words.size() == 2 && words[0] == "plan") {
+    DDP_ASSIGN_OR_RETURN(const std::string bytes, ReadAll(STDIN_FILENO, "the job", 1 << 24));
+    v1::Forecast forecast;
+    if (!forecast.ParseFromString(bytes)) return BadInput("standard input holds no job");
+    DDP_RETURN_IF_ERROR(FillForecast(words[1], forecast));
+    return Answer(forecast);
+  }
   if (words.size() >= 3 && words[0] == "inspect")
     return Inspect(words[2], {words.begin() + 3, words.end()}, words[1] == "json", std::cout);
   if (words.size() >= 2) {

@@ -12,10 +12,6 @@ namespace {
 
 constexpr uint64_t kAugmentationStream = 0x666c6970;
 
-std::span<float> AsFloats(std::span<std::byte> bytes) {
-  return {reinterpret_cast<float*>(bytes.data()), bytes.size() / sizeof(float)};
-}
-
 }  // namespace
 
 Batch Replica::BatchAt(Phase phase, Range positions) const {
@@ -41,7 +37,7 @@ absl::Status Replica::Launch(Key key, const Batch& batch, const StepValues& valu
   DDP_ASSIGN_OR_RETURN(const std::span<const int64_t> rows, loader.Take(batch));
   if (loader.table().changes && next) loader.Prefetch(next());
   load_seconds_ += watch.Seconds();
-  return passes_.at(key).routine->Launch(rows, values);
+  return routines_.at(key)->Launch(rows, values);
 }
 
 absl::StatusOr<int64_t> Replica::LaunchStep(int64_t step) {
@@ -83,73 +79,15 @@ DeviceTimes Replica::TakeTimes() {
   return times;
 }
 
-std::vector<float> Replica::InitialValues() const {
-  std::vector<float> values = workload_.model.weights();
-  values.resize(workload_.state_size());
-  return values;
-}
-
-absl::Status Replica::PlaceValues() {
-  if (!parked_.empty()) DDP_RETURN_IF_ERROR(device_.Write(kWeights, parked_));
-  parked_ = std::vector<float>();
-  return absl::OkStatus();
-}
-
-absl::StatusOr<std::vector<float>> Replica::ReadValues() {
-  if (!parked_.empty()) return parked_;
-  if (reserved_ == 0) return InitialValues();
-  std::vector<float> values(workload_.state_size());
-  DDP_RETURN_IF_ERROR(device_.Read(kWeights, values));
-  return values;
-}
-
-absl::StatusOr<std::vector<float>> Replica::ReadWeights() {
-  std::vector<float> weights(workload_.model.weights().size());
-  DDP_RETURN_IF_ERROR(device_.Read(kWeights, weights));
-  return weights;
-}
-
 absl::StatusOr<std::string> Replica::Audit(std::vector<int64_t> samples) {
-  DDP_RETURN_IF_ERROR(Launch(kAudit, {std::move(samples)}, {}, nullptr));
+  DDP_RETURN_IF_ERROR(Launch(Blueprint::kAudit, {std::move(samples)}, {}, nullptr));
   DDP_RETURN_IF_ERROR(device_.Collect().status());
-  DDP_ASSIGN_OR_RETURN(const std::vector<float> gradient, ReadSums(kAudit.first, kAudit.second));
+  DDP_ASSIGN_OR_RETURN(const std::vector<float> gradient,
+                       ReadSums(Blueprint::kAudit.first, Blueprint::kAudit.second));
   Digest digest;
   for (const UpdateChunk& chunk : *workload_.update.chunks)
     digest.Add(std::as_bytes(std::span(gradient).subspan(chunk.offset, chunk.count)));
   return digest.Hex();
-}
-
-absl::Status Replica::AllGather(std::span<std::byte> all) {
-  const int ranks = static_cast<int>(costs_.size());
-  if (ranks == 1) return absl::OkStatus();
-  const int64_t each = std::ssize(AsFloats(all)) / ranks;
-  Exchange exchange;
-  for (int peer = 0; peer < ranks; ++peer) {
-    if (peer == rank_) continue;
-    exchange.sends.push_back({peer, parcel() + rank_ * each, each});
-    exchange.receives.push_back({peer, parcel() + peer * each, each});
-  }
-  DDP_RETURN_IF_ERROR(device_.Write(parcel(), AsFloats(all)));
-  DDP_RETURN_IF_ERROR(device_.Transfer(exchange));
-  return device_.Read(parcel(), AsFloats(all));
-}
-
-absl::Status Replica::Spread(int from, const std::vector<int>& to, std::span<std::byte> data) {
-  const std::span<float> floats = AsFloats(data);
-  for (int64_t index = 0; index < DivideUp(std::ssize(floats), kParcelFloats); ++index) {
-    const Range piece = Piece({0, std::ssize(floats)}, kParcelFloats, index);
-    const std::span<float> part = floats.subspan(piece.first, piece.size());
-    if (rank_ == from) {
-      Exchange exchange;
-      for (const int peer : to) exchange.sends.push_back({peer, parcel(), piece.size()});
-      DDP_RETURN_IF_ERROR(device_.Write(parcel(), part));
-      DDP_RETURN_IF_ERROR(device_.Transfer(exchange));
-    } else {
-      DDP_RETURN_IF_ERROR(device_.Transfer({.receives = {{from, parcel(), piece.size()}}}));
-      DDP_RETURN_IF_ERROR(device_.Read(parcel(), part));
-    }
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace ddp

@@ -27,8 +27,8 @@ std::optional<v1::Dispute> FindDispute(const std::vector<Answer>& answers) {
   return dispute;
 }
 
-Balance::Balance(BatchSplit full_batch, int ranks)
-    : split_(full_batch), costs_(ranks, 1), measured_(ranks) {
+Balance::Balance(BatchSplit full_batch, int ranks, int stages)
+    : split_(full_batch), stages_(stages), frozen_(stages > 1), costs_(ranks, 1), measured_(ranks) {
   for (int rank = 0; rank < ranks; ++rank) times_.add_ranks();
 }
 
@@ -39,6 +39,9 @@ bool Balance::Observe(const std::vector<Answer>& answers) {
     total.set_compute_seconds(total.compute_seconds() + compute);
     total.set_load_seconds(total.load_seconds() + load);
     total.set_wait_seconds(total.wait_seconds() + wait);
+    total.set_planned_bytes(answers[rank].planned_bytes);
+    total.set_optimizer_bytes(answers[rank].optimizer_bytes);
+    total.set_peak_resident_bytes(answers[rank].peak_resident_bytes);
     double& cost = measured_[rank];
     if (answers[rank].samples == 0) {
       cost *= kForgiveness;
@@ -51,12 +54,20 @@ bool Balance::Observe(const std::vector<Answer>& answers) {
   std::vector<double> proposal = measured_;
   std::replace(proposal.begin(), proposal.end(), 0.0,
                *std::max_element(measured_.begin(), measured_.end()));
-  const bool changes = proposal[0] > 0 && StepTime(proposal) < kWorthwhile * StepTime(costs_);
-  if (changes) costs_ = proposal;
-  const std::vector<Range> shares = split_.ShareOut(costs_);
-  for (size_t rank = 0; rank < shares.size(); ++rank)
-    times_.mutable_ranks(static_cast<int>(rank))->set_micro_batches(shares[rank].size());
+  const bool changes =
+      !frozen_ && proposal[0] > 0 && StepTime(proposal) < kWorthwhile * StepTime(costs_);
+  if (changes) earlier_costs_ = std::exchange(costs_, proposal);
+  const std::vector<Range> shares =
+      split_.ShareOut({costs_.begin(), costs_.begin() + std::ssize(costs_) / stages_});
+  for (size_t rank = 0; rank < shares.size() * stages_; ++rank)
+    times_.mutable_ranks(static_cast<int>(rank))
+        ->set_micro_batches(shares[rank % shares.size()].size());
   return changes;
+}
+
+void Balance::Freeze() {
+  costs_ = earlier_costs_;
+  frozen_ = true;
 }
 
 double Balance::StepTime(const std::vector<double>& costs) const {

@@ -21,6 +21,10 @@ struct Answer {
   // Rank 0's decide.
   int64_t steps_to_next = 0;
   int64_t next_is_check = 0;
+  // As in RankTimes.
+  int64_t planned_bytes = 0;
+  int64_t optimizer_bytes = 0;
+  int64_t peak_resident_bytes = 0;
 };
 
 // Empty if all digests agree. Otherwise it names those who differ from a majority, if there is one.
@@ -29,7 +33,8 @@ std::optional<v1::Dispute> FindDispute(const std::vector<Answer>& answers);
 // Moves micro-batches from slow ranks to fast ones.
 class Balance {
  public:
-  Balance(BatchSplit full_batch, int ranks);
+  // With `stages`, micro-batches stay where they are.
+  Balance(BatchSplit full_batch, int ranks, int stages);
 
   // What the routines should be arranged for.
   const std::vector<double>& costs() const { return costs_; }
@@ -37,13 +42,19 @@ class Balance {
   // Returns whether the costs changed.
   bool Observe(const std::vector<Answer>& answers);
 
+  // Goes back to the costs before the latest change, for good.
+  void Freeze();
+
   const v1::AllRankTimes& times() const { return times_; }
 
  private:
   double StepTime(const std::vector<double>& costs) const;
 
   BatchSplit split_;
+  int stages_;
+  bool frozen_;
   std::vector<double> costs_;
+  std::vector<double> earlier_costs_;
   std::vector<double> measured_;  // Seconds a sample, smoothed. 0 until it is known.
   v1::AllRankTimes times_;
 };

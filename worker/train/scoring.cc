@@ -17,7 +17,7 @@ absl::Status Prepare(Device& device, const Workload& workload, Replica& replica)
   for (const std::string& warning : workload.warnings)
     std::cerr << "warning: " << Printable(warning) << '\n';
   DDP_RETURN_IF_ERROR(device.Join(Membership()).status());
-  return replica.Arrange(0, {1});
+  return replica.TakePlace(0, 1);
 }
 
 void AddGuesses(std::span<const float> logits, const Workload& workload,

@@ -1,10 +1,13 @@
 #include "worker/train/state_sync.h"
 
 #include <algorithm>
+#include <map>
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
+
+#include "worker/train/pieces.h"
 
 namespace ddp {
 namespace {
@@ -24,6 +27,54 @@ Standing StandingIn(const std::vector<int64_t>& numbers) {
 absl::StatusOr<std::vector<int64_t>> ReceiveNumbers(const Membership& membership, int peer,
                                                     size_t at_least) {
   DDP_ASSIGN_OR_RETURN(const std::string letter, membership.mailbox->Receive(peer));
+  return NumbersIn(letter, at_least);
+}
+
+struct Stock {
+  Standing standing;
+  std::vector<Range> has;
+
+  auto Progress() const { return std::pair(standing.rollbacks, standing.steps); }
+};
+
+std::string InWords(const Stock& stock) {
+  std::string text = InWords(stock.standing);
+  for (const Range range : stock.has) absl::StrAppend(&text, " ", range.first, " ", range.end);
+  return text;
+}
+
+absl::StatusOr<std::vector<Stock>> StocksIn(const std::vector<std::string>& letters) {
+  std::vector<Stock> stocks;
+  for (const std::string& letter : letters) {
+    DDP_ASSIGN_OR_RETURN(const std::vector<int64_t> numbers, NumbersIn(letter, kStandingNumbers));
+    stocks.push_back({StandingIn(numbers)});
+    for (size_t at = kStandingNumbers; at + 1 < numbers.size(); at += 2)
+      stocks.back().has.push_back({numbers[at], numbers[at + 1]});
+  }
+  return stocks;
+}
+
+// The rank that is furthest among those whose step is complete, or -1.
+int FurthestComplete(const std::vector<Stock>& stocks, const std::vector<Range>& needed) {
+  std::map<std::pair<int64_t, int64_t>, std::vector<Range>> by_step;
+  for (const Stock& stock : stocks)
+    by_step[stock.Progress()].insert(by_step[stock.Progress()].end(), stock.has.begin(),
+                                     stock.has.end());
+  std::erase_if(by_step, [&](const auto& entry) {
+    return entry.first.second == 0 || !Without(needed, Merged(entry.second)).empty();
+  });
+  int best = -1;
+  for (int rank = 0; rank < std::ssize(stocks); ++rank) {
+    if (by_step.contains(stocks[rank].Progress()) &&
+        (best < 0 || stocks[rank].standing > stocks[best].standing))
+      best = rank;
+  }
+  return best;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<int64_t>> NumbersIn(const std::string& letter, size_t at_least) {
   std::vector<int64_t> numbers;
   for (const absl::string_view word : absl::StrSplit(letter, ' ', absl::SkipEmpty())) {
     if (!absl::SimpleAtoi(word, &numbers.emplace_back()))
@@ -33,7 +84,46 @@ absl::StatusOr<std::vector<int64_t>> ReceiveNumbers(const Membership& membership
   return numbers;
 }
 
-}  // namespace
+absl::StatusOr<std::vector<std::string>> GatherLetters(const Membership& membership,
+                                                       const std::string& own) {
+  std::vector<std::string> letters;
+  if (membership.rank != 0) return membership.mailbox->Send(0, own), letters;
+  letters.push_back(own);
+  for (int peer = 1; peer < membership.size; ++peer) {
+    DDP_ASSIGN_OR_RETURN(letters.emplace_back(), membership.mailbox->Receive(peer));
+  }
+  return letters;
+}
+
+absl::StatusOr<Reassembly> AgreeOnPieces(
+    const Membership& membership, Standing own, const std::vector<Range>& has,
+    const std::vector<Range>& needed,
+    const std::function<absl::StatusOr<Standing>(int64_t)>& restore) {
+  DDP_ASSIGN_OR_RETURN(std::vector<std::string> letters,
+                       GatherLetters(membership, InWords(Stock{own, has})));
+  DDP_ASSIGN_OR_RETURN(std::vector<Stock> stocks, StocksIn(letters));
+  if (membership.rank == 0 && FurthestComplete(stocks, needed) < 0) {
+    int64_t furthest = 0;
+    for (const Stock& stock : stocks) furthest = std::max(furthest, stock.standing.steps);
+    DDP_ASSIGN_OR_RETURN(const Standing restored, restore(furthest));
+    letters[0] = InWords(Stock{restored, needed});
+  }
+  DDP_ASSIGN_OR_RETURN(const std::string all, membership.Broadcast(absl::StrJoin(letters, "\n")));
+  DDP_ASSIGN_OR_RETURN(stocks, StocksIn(absl::StrSplit(all, '\n')));
+  if (std::ssize(stocks) != membership.size) return PeerLost("it sent a garbled letter");
+
+  const int leader = std::max(FurthestComplete(stocks, needed), 0);
+  Reassembly agreed = {{stocks[leader].standing, leader}};
+  for (int rank = 0; rank < membership.size; ++rank) {
+    agreed.has.push_back(stocks[rank].Progress() == stocks[leader].Progress()
+                             ? stocks[rank].has
+                             : std::vector<Range>());
+    if (stocks[rank].standing != agreed.handover.standing &&
+        (membership.rank == leader || membership.rank == rank))
+      agreed.handover.behind.push_back(rank);
+  }
+  return agreed;
+}
 
 absl::StatusOr<Handover> AgreeOnLeader(const Membership& membership, Standing own,
                                        const std::function<absl::StatusOr<Standing>()>& restore) {

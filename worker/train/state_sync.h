@@ -15,7 +15,7 @@ struct Standing {
   int64_t validations = 0;
   int64_t has_best_weights = 0;
 
-  auto operator<=>(const Standing&) const = default;
+  auto operator<=>(const Standing&) const = default;  // NOLINT(modernize-use-nullptr): no pointer.
 };
 
 // Who hands the state to whom when a generation begins.
@@ -30,5 +30,24 @@ struct Handover {
 // checkpoint, and returns its new standing.
 absl::StatusOr<Handover> AgreeOnLeader(const Membership& membership, Standing own,
                                        const std::function<absl::StatusOr<Standing>()>& restore);
+
+// The same where ranks have only pieces of the state.
+struct Reassembly {
+  Handover handover;                    // Of all but the values.
+  std::vector<std::vector<Range>> has;  // By rank, the pieces that count.
+};
+
+// Takes the latest step of which the ranks have all that is `needed`. Without one, rank 0 calls
+// `restore` with the furthest step that any had reached, and then has it all.
+absl::StatusOr<Reassembly> AgreeOnPieces(
+    const Membership& membership, Standing own, const std::vector<Range>& has,
+    const std::vector<Range>& needed,
+    const std::function<absl::StatusOr<Standing>(int64_t)>& restore);
+
+// Rank 0 gets every rank's letter, and the others get none.
+absl::StatusOr<std::vector<std::string>> GatherLetters(const Membership& membership,
+                                                       const std::string& own);
+// Spaces separate them.
+absl::StatusOr<std::vector<int64_t>> NumbersIn(const std::string& letter, size_t at_least);
 
 }  // namespace ddp

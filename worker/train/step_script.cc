@@ -1,208 +1,251 @@
-#include "worker/train/step_script.h"
-
-#include "worker/collective/sum_tree.h"
 #include "worker/graph/memory_plan.h"
+#include "worker/train/script_builder.h"
 
 namespace ddp {
-namespace {
 
-constexpr int kMainStream = 0;
+ScriptBuilder::ScriptBuilder(const StepRecipe& recipe)
+    : recipe_(recipe),
+      overlaps_(recipe.parts.size() > 1),
+      sums_size_(recipe.parts[0].end),
+      leaves_(recipe.split.pieces()),
+      script_{.feed = recipe.feed, .end = recipe.scratch} {}
 
-// A subtree's sum: where it is, and the command that completes it.
-struct Partial {
-  Address address = 0;
-  int command = -1;
-};
-
-using Fold = TreeFold<Partial>;
-
-class ScriptBuilder {
- public:
-  explicit ScriptBuilder(const StepRecipe& recipe)
-      : recipe_(recipe),
-        staged_(recipe.parts.size() > 1),
-        sums_size_(recipe.parts[0].end),
-        leaves_(recipe.split.pieces()),
-        script_{.feed = recipe.feed, .end = recipe.scratch} {}
-
-  Script Build() && {
-    const std::vector<Roots> by_stage = ComputeOwnShare();
-    const Address total = by_stage[0].empty() ? Allocate(sums_size_) : by_stage[0][0].sum.address;
-    std::vector<Partial> complete;
-    for (size_t stage = 0; stage < by_stage.size(); ++stage) {
-      const Range part = recipe_.parts[stage];
-      const std::vector<Partial> roots = SumAcrossStreams(by_stage[stage], part);
-      complete.push_back(world_size() == 1 ? roots[0] : SumAcrossRanks(roots, part, total));
+Script ScriptBuilder::Build() && {
+  if (const Exchange& weights = recipe_.sharing.weights;
+      !weights.sends.empty() || !weights.receives.empty())
+    start_ = {{.command = Append(kMainStream, weights, {})}};
+  const std::vector<Roots> by_part =
+      recipe_.pipeline ? std::vector<Roots>(1, ComputeAsStage()) : ComputeOwnShare();
+  script_.sums = by_part[0].empty() ? Allocate(sums_size_) : by_part[0][0].sum.address;
+  script_.totals = script_.sums + sums_size_ - kTotalsSize;
+  std::vector<Partial> complete;
+  for (size_t index = 0; index < by_part.size(); ++index) {
+    const Range part = recipe_.parts[index];
+    const std::vector<Partial> roots = SumAcrossStreams(by_part[index], part);
+    if (world_size() > 1) {
+      complete.push_back(SumAcrossRanks(roots, part, script_.sums));
+    } else if (!roots.empty()) {
+      complete.push_back(roots[0]);
     }
-    if (std::optional<Update> update = recipe_.update) {
-      update->sums = total;
-      update->rule.samples = static_cast<float>(recipe_.split.samples);
-      Append(kMainStream, *update, complete);
-    }
-    script_.sums = total;
-    script_.totals = total + sums_size_ - kTotalsSize;
-    return std::move(script_);
   }
+  Conclude(complete);
+  return std::move(script_);
+}
 
- private:
-  using Roots = std::vector<Fold::Root>;
+// Streams take contiguous runs of micro-batches, as ranks do. Returns, for each part, the roots
+// that the streams are left with.
+std::vector<ScriptBuilder::Roots> ScriptBuilder::ComputeOwnShare() {
+  const Range share = ShareOf(recipe_.rank);
+  std::vector<Roots> roots(recipe_.parts.size());
+  for (int index = 0; index < std::min<int64_t>(recipe_.streams, share.size()); ++index) {
+    const std::vector<Fold> folds =
+        ComputeRun(index + (overlaps_ ? 1 : 0), EvenShare(share, recipe_.streams, index));
+    for (size_t part = 0; part < folds.size(); ++part)
+      roots[part].insert(roots[part].end(), folds[part].roots().begin(), folds[part].roots().end());
+  }
+  return roots;
+}
 
-  int world_size() const { return static_cast<int>(recipe_.shares.size()); }
-  Range ShareOf(int rank) const { return recipe_.shares[rank]; }
+std::vector<ScriptBuilder::Fold> ScriptBuilder::ComputeRun(int stream, Range run) {
+  const Address workspace = Allocate(LargestWorkspace());
+  std::vector<Fold> folds(recipe_.parts.size(), Fold(leaves_));
+  spare_sums_.clear();
+  for (int64_t piece = run.first; piece < run.end; ++piece) {
+    RunProgram compute = RunFor(piece);
+    compute.workspace = workspace;
+    compute.sums = TakeSums();
+    for (size_t part = 0; part < folds.size(); ++part) {
+      compute.part = recipe_.parts[part];
+      const int command =
+          Append(stream, compute, piece == run.first ? start_ : std::vector<Partial>());
+      folds[part].Push({{piece, piece + 1}, {compute.sums, command}},
+                       [&](Partial left, Partial right) {
+                         if (part == 0) spare_sums_.push_back(right.address);
+                         return Add(left, right, recipe_.parts[part], stream);
+                       });
+    }
+  }
+  return folds;
+}
 
-  // Streams take contiguous runs of micro-batches, as ranks do. Returns, for each stage, the roots
-  // that the streams are left with.
-  std::vector<Roots> ComputeOwnShare() {
-    const Range share = ShareOf(recipe_.rank);
-    std::vector<Roots> roots(recipe_.parts.size());
-    for (int index = 0; index < std::min<int64_t>(recipe_.streams, share.size()); ++index) {
-      const std::vector<Fold> folds =
-          ComputeRun(index + (staged_ ? 1 : 0), EvenShare(share, recipe_.streams, index));
-      for (size_t stage = 0; stage < folds.size(); ++stage) {
-        roots[stage].insert(roots[stage].end(), folds[stage].roots().begin(),
-                            folds[stage].roots().end());
+RunProgram ScriptBuilder::RunFor(int64_t piece) const {
+  const Range samples = recipe_.split.SamplesOf(piece);
+  return {.program = recipe_.programs.at(samples.size()),
+          .first_sample = samples.first - recipe_.split.SamplesOf(ShareOf(recipe_.rank)).first,
+          .piece = static_cast<uint32_t>(piece),
+          .weights = recipe_.weights};
+}
+
+Address ScriptBuilder::TakeSums() {
+  if (spare_sums_.empty()) return Allocate(sums_size_);
+  const Address sums = spare_sums_.back();
+  spare_sums_.pop_back();
+  return sums;
+}
+
+std::vector<ScriptBuilder::Partial> ScriptBuilder::SumAcrossStreams(const Roots& roots,
+                                                                    Range part) {
+  const auto add = [&](Partial left, Partial right) {
+    return Add(left, right, part, overlaps_ ? kMainStream : script_.commands[left.command].stream);
+  };
+  Fold fold(leaves_);
+  for (const Fold::Root& root : roots) fold.Push(root, add);
+  std::vector<Partial> sums;
+  for (const Fold::Root& root : fold.roots()) {
+    if (sums.empty() || recipe_.reduction == Reduction::kExact) {
+      sums.push_back(root.sum);
+    } else {
+      sums[0] = add(sums[0], root.sum);
+    }
+  }
+  return sums;
+}
+
+ScriptBuilder::Partial ScriptBuilder::Add(Partial left, Partial right, Range part, int stream) {
+  const AddVectors sum = {left.address + part.first, left.address + part.first,
+                          right.address + part.first, part.size()};
+  return {left.address, Append(stream, sum, {left, right})};
+}
+
+// What `rank` contributes to the tree across ranks. Without exactness, its leaves are the ranks.
+std::vector<Range> ScriptBuilder::SubtreesOf(int rank) const {
+  if (recipe_.reduction == Reduction::kExact) return RootsOf(ShareOf(rank), leaves_);
+  return ShareOf(rank).empty() ? std::vector<Range>() : std::vector<Range>{{rank, rank + 1}};
+}
+
+// Each rank finishes the tree for one slice of `part`. Unless that is all that it needs, an
+// all-gather of the results follows.
+ScriptBuilder::Partial ScriptBuilder::SumAcrossRanks(const std::vector<Partial>& roots, Range part,
+                                                     Address total) {
+  if (recipe_.reduction == Reduction::kAllReduce)
+    return {total,
+            Append(kMainStream, AllReduce{total + part.first, part.size(), !roots.empty()}, roots)};
+  if (!recipe_.slices.empty()) {
+    const Range totals = {sums_size_ - kTotalsSize, sums_size_};
+    return {total, SumSlices(
+                       roots,
+                       [&](int rank) {
+                         return std::vector{recipe_.slices[rank], totals};
+                       },
+                       total)};
+  }
+  SumSlices(
+      roots, [&](int rank) { return std::vector{SliceOf(part, rank)}; }, total);
+  const Range mine = SliceOf(part, recipe_.rank);
+  Exchange gather;
+  for (int peer = 0; peer < world_size(); ++peer) {
+    if (peer == recipe_.rank) continue;
+    const Range theirs = SliceOf(part, peer);
+    Include(gather.sends, peer, total + mine.first, mine.size());
+    Include(gather.receives, peer, total + theirs.first, theirs.size());
+  }
+  return {total, Append(kMainStream, std::move(gather), {})};
+}
+
+// An all-to-all of the roots' slices, and the additions. Returns the last command.
+int ScriptBuilder::SumSlices(const std::vector<Partial>& roots,
+                             const std::function<std::vector<Range>(int)>& slices_of,
+                             Address total) {
+  const std::vector<Range> mine = slices_of(recipe_.rank);
+  std::vector<Roots> pieces(mine.size());
+  Exchange scatter;
+  for (int peer = 0; peer < world_size(); ++peer) {
+    const std::vector<Range> subtrees = SubtreesOf(peer);
+    for (size_t slice = 0; slice < mine.size(); ++slice) {
+      for (size_t i = 0; i < subtrees.size(); ++i) {
+        if (peer == recipe_.rank) {
+          pieces[slice].push_back({subtrees[i], {roots[i].address + mine[slice].first}});
+          continue;
+        }
+        const Address place = roots.empty() && pieces[slice].empty() ? total + mine[slice].first
+                                                                     : Allocate(mine[slice].size());
+        pieces[slice].push_back({subtrees[i], {place}});
+        Include(scatter.receives, peer, place, mine[slice].size());
       }
     }
-    return roots;
-  }
-
-  std::vector<Fold> ComputeRun(int stream, Range run) {
-    const int64_t share_start = recipe_.split.SamplesOf(ShareOf(recipe_.rank)).first;
-    RunProgram compute = {.weights = recipe_.weights, .workspace = Allocate(LargestWorkspace())};
-    std::vector<Fold> folds(recipe_.parts.size(), Fold(leaves_));
-    std::vector<Address> spare;
-    for (int64_t piece = run.first; piece < run.end; ++piece) {
-      if (spare.empty()) spare.push_back(Allocate(sums_size_));
-      const Range samples = recipe_.split.SamplesOf(piece);
-      compute.program = recipe_.programs.at(samples.size());
-      compute.first_sample = samples.first - share_start;
-      compute.piece = static_cast<uint32_t>(piece);
-      compute.sums = spare.back();
-      spare.pop_back();
-      for (size_t stage = 0; stage < folds.size(); ++stage) {
-        compute.part = recipe_.parts[stage];
-        folds[stage].Push({{piece, piece + 1}, {compute.sums, Append(stream, compute, {})}},
-                          [&](Partial left, Partial right) {
-                            if (stage == 0) spare.push_back(right.address);
-                            return Add(left, right, recipe_.parts[stage], stream);
-                          });
-      }
-    }
-    return folds;
-  }
-
-  std::vector<Partial> SumAcrossStreams(const Roots& roots, Range part) {
-    const auto add = [&](Partial left, Partial right) {
-      return Add(left, right, part, staged_ ? kMainStream : script_.commands[left.command].stream);
-    };
-    Fold fold(leaves_);
-    for (const Fold::Root& root : roots) fold.Push(root, add);
-    std::vector<Partial> sums;
-    for (const Fold::Root& root : fold.roots()) {
-      if (sums.empty() || recipe_.reduction == Reduction::kExact) {
-        sums.push_back(root.sum);
-      } else {
-        sums[0] = add(sums[0], root.sum);
-      }
-    }
-    return sums;
-  }
-
-  Partial Add(Partial left, Partial right, Range part, int stream) {
-    const AddVectors sum = {left.address + part.first, left.address + part.first,
-                            right.address + part.first, part.size()};
-    return {left.address, Append(stream, sum, {left, right})};
-  }
-
-  // What `rank` contributes to the tree across ranks. Without exactness, its leaves are the ranks.
-  std::vector<Range> SubtreesOf(int rank) const {
-    if (recipe_.reduction == Reduction::kExact) return RootsOf(ShareOf(rank), leaves_);
-    return ShareOf(rank).empty() ? std::vector<Range>() : std::vector<Range>{{rank, rank + 1}};
-  }
-
-  // Each rank finishes the tree for one slice of `part`: an all-to-all of the roots' slices, the
-  // additions, and an all-gather of the results into `total`.
-  Partial SumAcrossRanks(const std::vector<Partial>& roots, Range part, Address total) {
-    if (recipe_.reduction == Reduction::kAllReduce) {
-      return {total, Append(kMainStream, AllReduce{total + part.first, part.size(), !roots.empty()},
-                            roots)};
-    }
-    const Range mine = SliceOf(part, recipe_.rank);
-    const Address home = total + mine.first;
-    Exchange scatter;
-    Exchange gather;
-    Roots pieces;
-    for (int peer = 0; peer < world_size(); ++peer) {
-      const std::vector<Range> subtrees = SubtreesOf(peer);
-      if (peer == recipe_.rank) {
-        for (size_t i = 0; i < roots.size(); ++i)
-          pieces.push_back({subtrees[i], {roots[i].address + mine.first}});
-        continue;
-      }
-      const Range theirs = SliceOf(part, peer);
+    if (peer == recipe_.rank) continue;
+    for (const Range theirs : slices_of(peer)) {
       for (const Partial& root : roots)
-        Include(scatter.sends, {peer, root.address + theirs.first, theirs.size()});
-      for (const Range subtree : subtrees) {
-        const Address place = roots.empty() && pieces.empty() ? home : Allocate(mine.size());
-        pieces.push_back({subtree, {place}});
-        Include(scatter.receives, {peer, place, mine.size()});
-      }
-      Include(gather.sends, {peer, home, mine.size()});
-      Include(gather.receives, {peer, total + theirs.first, theirs.size()});
+        Include(scatter.sends, peer, root.address + theirs.first, theirs.size());
     }
+  }
 
-    Append(kMainStream, std::move(scatter), roots);
-    Fold fold(pieces.back().covers.end);
-    for (const Fold::Root& piece : pieces) {
+  int last = Append(kMainStream, std::move(scatter), roots);
+  for (size_t slice = 0; slice < mine.size(); ++slice) {
+    if (mine[slice].empty()) continue;
+    const Address home = total + mine[slice].first;
+    Fold fold(pieces[slice].back().covers.end);
+    for (const Fold::Root& piece : pieces[slice]) {
       fold.Push(piece, [&](Partial left, Partial right) {
         // One of the pieces lies at `home`, and every sum that includes it stays there.
         const Address out = right.address == home ? home : left.address;
-        if (!mine.empty())
-          Append(kMainStream, AddVectors{out, left.address, right.address, mine.size()}, {});
+        last = Append(kMainStream, AddVectors{out, left.address, right.address, mine[slice].size()},
+                      {});
         return Partial{out};
       });
     }
-    return {total, Append(kMainStream, std::move(gather), {})};
   }
+  return last;
+}
 
-  Range SliceOf(Range part, int rank) const {
-    const Range blocks = EvenShare({0, DivideUp(part.size(), kAlignment)}, world_size(), rank);
-    return {std::min(part.first + blocks.first * kAlignment, part.end),
-            std::min(part.first + blocks.end * kAlignment, part.end)};
-  }
+Range ScriptBuilder::SliceOf(Range part, int rank) const {
+  const Range blocks = EvenShare({0, DivideUp(part.size(), kAlignment)}, world_size(), rank);
+  return {std::min(part.first + blocks.first * kAlignment, part.end),
+          std::min(part.first + blocks.end * kAlignment, part.end)};
+}
 
-  static void Include(std::vector<Transfer>& transfers, const Transfer& transfer) {
-    if (transfer.count > 0) transfers.push_back(transfer);
-  }
+void ScriptBuilder::Include(std::vector<Transfer>& transfers, int rank, Address data,
+                            int64_t count) const {
+  if (count > 0) transfers.push_back({recipe_.first_rank + rank, data, count});
+}
 
-  int64_t LargestWorkspace() const {
-    int64_t floats = 0;
-    for (const auto& [size, program] : recipe_.programs)
-      floats = std::max(floats, program->workspace_floats());
-    return floats;
-  }
+// The update needs the Totals, and the norm of a gradient that may lie on several ranks.
+void ScriptBuilder::Conclude(const std::vector<Partial>& complete) {
+  const Sharing& sharing = recipe_.sharing;
+  Exchange totals;
+  for (const int peer : sharing.totals_to)
+    totals.sends.push_back({peer, script_.totals, kTotalsSize});
+  if (sharing.totals_from)
+    totals.receives.push_back({*sharing.totals_from, script_.totals, kTotalsSize});
+  if (sharing.totals_from || !sharing.totals_to.empty()) Append(kMainStream, totals, complete);
+  if (!recipe_.update) return;
 
-  Address Allocate(int64_t floats) {
-    return std::exchange(script_.end, script_.end + RoundUp(floats, kAlignment));
-  }
-
-  int Append(int stream, Command::Work work, const std::vector<Partial>& inputs) {
-    Command command = {.stream = stream, .work = std::move(work)};
-    for (const Partial& input : inputs) {
-      if (script_.commands[input.command].stream != stream) command.after.push_back(input.command);
+  Update update = *recipe_.update;
+  update.sums += script_.sums;
+  update.rule.samples = static_cast<float>(recipe_.split.samples);
+  if (sharing.chunks > 0) {
+    const Address first = Allocate(sharing.chunks);
+    update.squares = {first, first + sharing.chunks};
+    for (const SquareSums& own : sharing.own_squares)
+      Append(kMainStream, SquareSums{update.sums, first + own.squares, own.chunks}, complete);
+    Exchange squares = sharing.squares;
+    for (auto* transfers : {&squares.sends, &squares.receives}) {
+      for (Transfer& transfer : *transfers) transfer.data += first;
     }
-    script_.commands.push_back(std::move(command));
-    return static_cast<int>(script_.commands.size()) - 1;
+    Append(kMainStream, squares, {});
   }
+  Append(kMainStream, update, complete);
+}
 
-  const StepRecipe& recipe_;
-  const bool staged_;
-  const int64_t sums_size_;
-  const int64_t leaves_;
-  Script script_;
-};
+int64_t ScriptBuilder::LargestWorkspace() const {
+  int64_t floats = 0;
+  for (const auto& [size, program] : recipe_.programs)
+    floats = std::max(floats, program->workspace_floats());
+  return floats;
+}
 
-}  // namespace
+Address ScriptBuilder::Allocate(int64_t floats) {
+  return std::exchange(script_.end, script_.end + RoundUp(floats, kAlignment));
+}
+
+int ScriptBuilder::Append(int stream, Command::Work work, const std::vector<Partial>& inputs) {
+  Command command = {.stream = stream, .work = std::move(work)};
+  for (const Partial& input : inputs) {
+    if (script_.commands[input.command].stream != stream) command.after.push_back(input.command);
+  }
+  script_.commands.push_back(std::move(command));
+  return static_cast<int>(script_.commands.size()) - 1;
+}
 
 Script BuildStepScript(const StepRecipe& recipe) { return ScriptBuilder(recipe).Build(); }
 

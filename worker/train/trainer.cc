@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/digest.h"
+#include "common/pages.h"
 #include "common/text.h"
 #include "worker/train/checkpoint.h"
 #include "worker/train/open_device.h"
@@ -38,7 +39,9 @@ Trainer::Trainer(const Workload& workload, Device& device, Journal& journal, std
       fingerprint_(FullFingerprint(device)),
       replica_(device, workload),
       checkpoints_(workload, fingerprint_,
-                   [&journal](const std::string& text) { journal.Warn(text); }) {}
+                   [&journal](const std::string& text) { journal.Warn(text); }) {
+  if (spec_.trace()) device_.Trace([this](const Activity& activity) { trace_.Add(activity); });
+}
 
 absl::Status Trainer::Run(int64_t generation, const Membership& membership) {
   generation_ = generation;
@@ -56,12 +59,12 @@ absl::Status Trainer::Run(int64_t generation, const Membership& membership) {
 absl::Status Trainer::Participate() {
   device_.Leave();
   DDP_ASSIGN_OR_RETURN(const std::string transport, device_.Join(*membership_));
-  DDP_RETURN_IF_ERROR(CatchUp());
+  DDP_RETURN_IF_ERROR(HasWholeReplicas(spec_) ? CatchUp() : CatchUpInPieces());
   if (leads()) DDP_RETURN_IF_ERROR(TakeOutput(transport));
 
   Balance balance({std::min(spec_.global_batch(), workload_.train().size()), workload_.micro_batch},
-                  membership_->size);
-  stretch_ = {};
+                  membership_->size, replica_.layout().strategy().stages);
+  stretch_ = {.ends_in_check = replica_.layout().is_whole()};
   since_step_ = {};
   while (true) {
     DDP_ASSIGN_OR_RETURN(const int64_t next, RollCall(balance));
@@ -72,17 +75,17 @@ absl::Status Trainer::Participate() {
 
 // Whoever is furthest ahead sends its state to the rest.
 absl::Status Trainer::CatchUp() {
-  const std::vector<double> even(membership_->size, 1);
-  DDP_RETURN_IF_ERROR(replica_.Arrange(membership_->rank, even));
+  DDP_RETURN_IF_ERROR(replica_.TakePlace(membership_->rank, membership_->size));
 
   DDP_ASSIGN_OR_RETURN(const Handover handover,
                        AgreeOnLeader(*membership_, standing(), [this] { return Restore(); }));
-  if (!handover.behind.empty()) DDP_RETURN_IF_ERROR(HandOver(handover));
+  if (!handover.behind.empty()) DDP_RETURN_IF_ERROR(HandOver(handover, true));
   return replica_.PlaceValues();
 }
 
-absl::Status Trainer::HandOver(const Handover& handover) {
-  DDP_ASSIGN_OR_RETURN(const std::shared_ptr<TrainingState> state, Snapshot());
+absl::Status Trainer::HandOver(const Handover& handover, bool with_values) {
+  DDP_ASSIGN_OR_RETURN(const std::shared_ptr<TrainingState> state,
+                       with_values ? Snapshot() : std::make_shared<TrainingState>(state_));
   state->history.resize(handover.standing.steps);
   state->validations.resize(handover.standing.validations);
   std::vector<float> best = state->best_weights ? *state->best_weights : std::vector<float>();
@@ -133,6 +136,9 @@ absl::Status Trainer::TakeOutput(const std::string& transport) {
   plan.set_first_step(steps());
   plan.set_generation(generation_);
   plan.set_mixed_history(state_.mixed);
+  plan.set_strategy(replica_.layout().strategy().Name());
+  plan.set_strategy_reason(strategy_reason_);
+  for (const std::string& name : replica_.layout().StageStarts()) plan.add_stages(Printable(name));
   journal_.Begin(generation_, folder_, workload_, state_, result);
   journal_.Validated(state_.validations);
   return absl::OkStatus();
@@ -162,7 +168,13 @@ absl::Status Trainer::Collect() {
                                  " at step ", steps() + 1));
   }
   state_.history.push_back(totals);
-  state_.train_seconds += std::exchange(since_step_, {}).Seconds();
+  const double seconds = std::exchange(since_step_, {}).Seconds();
+  state_.train_seconds += seconds;
+  if (spec_.trace()) {
+    const double now = WallClock();
+    trace_.Add(
+        {"step", Trace::kStepStream, std::max(now - seconds, std::exchange(step_end_, now)), now});
+  }
   ++stretch_.steps;
   if (leads()) journal_.Record(totals, state_.train_seconds);
   return absl::OkStatus();
@@ -170,9 +182,14 @@ absl::Status Trainer::Collect() {
 
 absl::StatusOr<int64_t> Trainer::RollCall(Balance& balance) {
   std::vector<Answer> answers(membership_->size);
-  Answer& own = answers[membership_->rank] = {.times = replica_.TakeTimes(),
-                                              .samples = stretch_.samples,
-                                              .steps_to_next = StepsToNextRollCall()};
+  Answer& own = answers[membership_->rank] = {
+      .times = replica_.TakeTimes(),
+      .samples = stretch_.samples,
+      .steps_to_next = StepsToNextRollCall(),
+      .planned_bytes = replica_.planned_bytes(),
+      .optimizer_bytes =
+          replica_.layout().HoldingOf(membership_->rank).optimizer_size * int64_t{sizeof(float)}};
+  const bool whole = replica_.layout().is_whole();
   DDP_ASSIGN_OR_RETURN(const bool at_best, ValidateIfDue());
   const int64_t every = spec_.checkpoint().every_steps();
   const bool at_milestone =
@@ -183,26 +200,30 @@ absl::StatusOr<int64_t> Trainer::RollCall(Balance& balance) {
       solitary ? CheckpointIsDue() : stretch_.ends_in_check || spec_.verify() > 0;
   std::shared_ptr<const TrainingState> checked;
   if (at_milestone || check_is_due) {
-    DDP_ASSIGN_OR_RETURN(checked, Snapshot());
+    const auto state = std::make_shared<TrainingState>(state_);
+    DDP_ASSIGN_OR_RETURN(state->values, GatherValues(workload_.state_size(), false));
+    checked = state;
+  }
+  if (checked != nullptr && whole) {
     DDP_ASSIGN_OR_RETURN(const std::string digest, DigestWithAudits(*checked));
     digest.copy(own.digest.data(), own.digest.size());
   }
-  own.next_is_check =
-      checked == nullptr && (since_check_.Seconds() > kCheckSeconds || CheckpointIsDue());
+  own.peak_resident_bytes = PeakResidentBytes();
+  own.next_is_check = checked == nullptr &&
+                      ((whole && since_check_.Seconds() > kCheckSeconds) || CheckpointIsDue());
   DDP_RETURN_IF_ERROR(replica_.AllGather(std::as_writable_bytes(std::span(answers))));
 
   if (const std::optional<v1::Dispute> dispute = FindDispute(answers)) return RollBack(*dispute);
   if (checked != nullptr) {
-    DDP_RETURN_IF_ERROR(CheckFinite(workload_, *checked));
-    verified_ = solitary && !finished() ? nullptr : checked;
+    if (whole || leads()) DDP_RETURN_IF_ERROR(CheckFinite(workload_, *checked));
+    verified_ = (solitary || !whole) && !finished() ? nullptr : checked;
     since_check_ = {};
     if (leads() && steps() > 0 && (at_milestone || CheckpointIsDue())) {
       checkpoints_.Save(folder_, checked);
       since_checkpoint_ = {};
     }
   }
-  if (balance.Observe(answers))
-    DDP_RETURN_IF_ERROR(replica_.Arrange(membership_->rank, balance.costs()));
+  if (balance.Observe(answers)) DDP_RETURN_IF_ERROR(Rebalance(balance));
   if (leads()) {
     v1::TrainerEvent event;
     *event.mutable_times() = balance.times();
@@ -255,12 +276,16 @@ absl::Status Trainer::RollBack(v1::Dispute dispute) {
   journal_.Report(generation_, event);
   // A rank that never saw a state verified falls behind all that did.
   rollbacks_ = verified_ == nullptr ? 0 : rollbacks_ + 1;
-  Adopt(verified_ == nullptr ? TrainingState{replica_.InitialValues()} : *verified_);
+  Adopt(verified_ == nullptr ? TrainingState{replica_.InitialValues(workload_.state_size())}
+                             : *verified_);
   return PeerLost(dispute.reason());
 }
 
 absl::Status Trainer::Save(int64_t generation) {
   if (steps() == 0 || (generation == 0 && folder_ == nullptr)) return absl::OkStatus();
+  if (!Without(replica_.layout().Changing(), replica_.Has()).empty())
+    return BadInput(
+        "this worker has only a part of the state, so the job will go back to its last checkpoint");
   device_.Leave();
   if (generation > 0) {
     journal_.Flush();
@@ -275,12 +300,12 @@ absl::Status Trainer::Save(int64_t generation) {
 
 absl::StatusOr<std::shared_ptr<TrainingState>> Trainer::Snapshot() {
   auto state = std::make_shared<TrainingState>(state_);
-  DDP_ASSIGN_OR_RETURN(state->values, replica_.ReadValues());
+  DDP_ASSIGN_OR_RETURN(state->values, replica_.ReadValues(workload_.state_size()));
   return state;
 }
 
 void Trainer::Adopt(TrainingState state) {
-  replica_.SetValues(std::exchange(state.values, {}));
+  if (!state.values.empty()) replica_.SetPieces(Pieces(std::exchange(state.values, {})));
   state_ = std::move(state);
 }
 

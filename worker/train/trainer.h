@@ -9,6 +9,7 @@
 #include "worker/train/replica.h"
 #include "worker/train/roll_call.h"
 #include "worker/train/state_sync.h"
+#include "worker/train/trace.h"
 
 namespace ddp {
 
@@ -20,6 +21,7 @@ inline absl::Status Diverged(absl::string_view what) {
 class Trainer {
  public:
   Trainer(const Workload& workload, Device& device, Journal& journal, std::string run_id);
+  ~Trainer() { device_.Trace(nullptr); }
 
   // Takes part in one generation: catches up, trains to the job's end, evaluates and, as rank 0,
   // writes the results. After PeerLost the state is that of a whole step, ready for the next call.
@@ -40,7 +42,13 @@ class Trainer {
 
   absl::Status Participate();
   absl::Status CatchUp();
-  absl::Status HandOver(const Handover& handover);
+  absl::Status HandOver(const Handover& handover, bool with_values);
+  // These four are in trainer_sharing.cc.
+  absl::StatusOr<Strategy> AgreeOnStrategy();
+  absl::Status CatchUpInPieces();
+  // The first `count` values, on rank 0 or on all. Every rank must call it.
+  absl::StatusOr<std::vector<float>> GatherValues(int64_t count, bool everywhere);
+  absl::Status Rebalance(Balance& balance);
   absl::StatusOr<Standing> Restore();
   absl::Status TakeOutput(const std::string& transport);
 
@@ -56,6 +64,7 @@ class Trainer {
   bool CheckpointIsDue() const;
 
   absl::Status Conclude();
+  absl::Status WriteTrace();
   absl::StatusOr<Score> Evaluate(Phase phase);
   // 0 without validation data.
   int64_t StepsBetweenValidations() const;
@@ -81,10 +90,13 @@ class Trainer {
   std::shared_ptr<const TrainingState> verified_;
   Stopwatch since_check_;
   Stopwatch since_checkpoint_;
+  Trace trace_;
+  double step_end_ = 0;  // In the trace.
 
   // Of the present generation.
   int64_t generation_ = 0;
   const Membership* membership_ = nullptr;
+  std::string strategy_reason_;
   std::shared_ptr<OutputFolder> folder_;  // Only as rank 0.
   Stopwatch since_step_;
   struct Stretch {  // Since the previous roll call.

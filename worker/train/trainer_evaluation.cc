@@ -36,7 +36,8 @@ absl::StatusOr<bool> Trainer::ValidateIfDue() {
   with_it.push_back(score);
   const bool best = BestOf(with_it, spec_.evaluation().early_stopping()) == std::ssize(validations);
   if (best && spec_.evaluation().has_early_stopping()) {
-    DDP_ASSIGN_OR_RETURN(std::vector<float> weights, replica_.ReadWeights());
+    DDP_ASSIGN_OR_RETURN(std::vector<float> weights,
+                         GatherValues(std::ssize(workload_.model.weights()), true));
     state_.best_weights = std::make_shared<std::vector<float>>(std::move(weights));
   } else if (best) {
     state_.best_weights = nullptr;
@@ -46,8 +47,15 @@ absl::StatusOr<bool> Trainer::ValidateIfDue() {
   return best;
 }
 
+absl::Status Trainer::WriteTrace() {
+  DDP_ASSIGN_OR_RETURN(const std::vector<std::string> events,
+                       GatherLetters(*membership_, trace_.Events(membership_->rank)));
+  return leads() ? folder_->Write(kTraceFile, Trace::File(events)) : absl::OkStatus();
+}
+
 // It leaves the state alone, so that a longer job goes on as if this one had never ended.
 absl::Status Trainer::Conclude() {
+  if (spec_.trace()) DDP_RETURN_IF_ERROR(WriteTrace());
   v1::JobResult findings;
   findings.set_stopped_early(steps() < schedule_.total_steps());
   const auto describe = [&](Phase phase, const Score& score) {
@@ -69,10 +77,14 @@ absl::Status Trainer::Conclude() {
     if (step = chosen.step; step != steps()) weights = *state_.best_weights;
   }
   if (workload_.data.contains(Phase::kTest)) {
-    if (step != steps()) replica_.SetValues({weights.begin(), weights.end()});
+    Pieces latest;
+    if (step != steps()) {
+      DDP_ASSIGN_OR_RETURN(latest, replica_.ReadPieces());
+      replica_.SetPieces(Pieces(*state_.best_weights));
+    }
     const absl::Status placed = replica_.PlaceValues();
     absl::StatusOr<Score> test = placed.ok() ? Evaluate(Phase::kTest) : placed;
-    if (step != steps()) replica_.SetValues(verified_->values);
+    replica_.SetPieces(std::move(latest));
     DDP_RETURN_IF_ERROR(test.status());
     test->step = step;
     *findings.mutable_test() = describe(Phase::kTest, *test);

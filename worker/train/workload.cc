@@ -155,6 +155,13 @@ absl::StatusOr<Graph> Workload::GraphFor(Phase phase, int64_t samples) const {
   });
 }
 
+std::vector<int64_t> Workload::BatchSizes(Phase phase) const {
+  const int64_t samples = data.at(phase).size();
+  const int64_t full = std::min(spec.global_batch(), samples);
+  if (samples % full == 0 || (phase == Phase::kTrain && spec.drop_last())) return {full};
+  return {full, samples % full};
+}
+
 std::string Workload::ContentDigest() const {
   std::string digest = model_digest;
   for (const auto& [phase, samples] : data) digest += samples.digest();

@@ -24,6 +24,9 @@ struct Workload {
   // What a device runs for a micro-batch of this size.
   absl::StatusOr<Graph> GraphFor(Phase phase, int64_t samples) const;
 
+  // The sizes of a phase's batches: the full one, and a short last one.
+  std::vector<int64_t> BatchSizes(Phase phase) const;
+
   const Dataset& train() const { return data.at(Phase::kTrain); }
   // The weights, then the optimizer's vectors.
   int64_t state_size() const { return std::ssize(model.weights()) + slots * model.trained_size(); }

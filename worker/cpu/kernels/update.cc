@@ -12,10 +12,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace ddp::cpu::HWY_NAMESPACE {
 
-float SumOfSquares(const Update& update, const UpdateChunk& chunk, float divisor,
-                   const float* memory) {
+float SumOfSquares(const float* sums, const UpdateChunk& chunk, float divisor) {
   constexpr int64_t kSums = 16;  // The widest vector's lanes.
-  const float* sums = memory + update.sums + chunk.offset;
+  if (chunk.is_statistic != 0) return 0;
+  sums += chunk.offset;
   float partial[kSums] = {};
   for (int64_t first = 0; first < chunk.count; first += kSums) {
     ForEachFloat(std::min(kSums, chunk.count - first), [&](auto tag, int64_t i) HWY_ATTR {
@@ -79,9 +79,8 @@ namespace ddp::cpu {
 HWY_EXPORT(SumOfSquares);
 HWY_EXPORT(UpdateWeights);
 
-float SumOfSquares(const Update& update, const UpdateChunk& chunk, float divisor,
-                   const float* memory) {
-  return HWY_DYNAMIC_DISPATCH(SumOfSquares)(update, chunk, divisor, memory);
+float SumOfSquares(const float* sums, const UpdateChunk& chunk, float divisor) {
+  return HWY_DYNAMIC_DISPATCH(SumOfSquares)(sums, chunk, divisor);
 }
 
 void UpdateWeights(const Update& update, const UpdateChunk& chunk, const StepValues& values,

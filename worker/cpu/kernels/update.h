@@ -7,8 +7,8 @@
 // on unlike processors stay equal.
 namespace ddp::cpu {
 
-float SumOfSquares(const Update& update, const UpdateChunk& chunk, float divisor,
-                   const float* memory);
+// 0 for a running statistic.
+float SumOfSquares(const float* sums, const UpdateChunk& chunk, float divisor);
 void UpdateWeights(const Update& update, const UpdateChunk& chunk, const StepValues& values,
                    float divisor, float clip, float* memory);
 

@@ -1,0 +1,156 @@
+#include "worker/train/planner.h"
+
+#include "common/pages.h"
+#include "common/text.h"
+#include "worker/train/calibration.h"
+#include "worker/train/open_device.h"
+#include "worker/train/step_model.h"
+#include "worker/train/strategy_choice.h"
+
+namespace ddp {
+namespace {
+
+constexpr double kLatencyInAHost = 5e-6;
+constexpr double kLatencyOfALink = 1e-4;
+
+// What a trainer has on its host before it takes any device memory.
+struct HostBytes {
+  int64_t resident = ResidentBytes();
+  int64_t peak = PeakResidentBytes();
+};
+
+class Planner {
+ public:
+  Planner(Device& device, const Workload& workload, const v1::Hardware& hardware, HostBytes host)
+      : device_(device), workload_(workload), hardware_(hardware), host_(host) {}
+
+  absl::Status Fill(v1::Forecast::Setup& setup) {
+    DDP_ASSIGN_OR_RETURN(Calibration calibration, Calibration::Open(device_, workload_));
+    DDP_ASSIGN_OR_RETURN(here_, device_.FreeBytes());
+    free_ = hardware_.memory_bytes() > 0 ? hardware_.memory_bytes() : here_;
+    free_ = std::min(free_, ParseBytes(workload_.spec.memory_limit()).value_or(free_));
+    const StrategyChooser chooser(device_, workload_, hardware_.workers(), free_);
+    DDP_ASSIGN_OR_RETURN(const StrategyChooser::Choice best, chooser.ChooseFreely());
+    if (best.bytes > free_) setup.set_problem(Printable(chooser.OutOfMemory(best.bytes).message()));
+
+    // By stages, so that all but the pipelines share their programs.
+    std::map<std::pair<int, Strategy::Kind>, Strategy> strategies = {
+        {{best.strategy.stages, best.strategy.kind}, best.strategy}};
+    for (const auto kind :
+         {Strategy::kDdp, Strategy::kSharded, Strategy::kDataParallel, Strategy::kModelParallel}) {
+      DDP_ASSIGN_OR_RETURN(const StrategyChooser::Choice choice, chooser.Fit(kind));
+      strategies.emplace(std::pair(choice.strategy.stages, choice.strategy.kind), choice.strategy);
+    }
+    std::optional<Blueprint> blueprint;
+    for (const auto& [key, strategy] : strategies) {
+      DDP_ASSIGN_OR_RETURN(Layout layout, Layout::Make(workload_, strategy, hardware_.workers(),
+                                                       workload_.micro_batch));
+      if (blueprint && !layout.is_staged()) {
+        blueprint->Resize(std::move(layout));
+      } else {
+        calibration.ForgetPrograms();
+        blueprint.emplace(device_, workload_, std::move(layout));
+      }
+      v1::Estimate& prediction = *setup.add_predictions();
+      DDP_RETURN_IF_ERROR(Predict(*blueprint, calibration, prediction));
+      prediction.set_chosen(prediction.fits() &&
+                            key == std::pair(best.strategy.stages, best.strategy.kind));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  bool on_cpu() const { return device_.traits().kind == "cpu"; }
+
+  absl::Status Predict(Blueprint& blueprint, Calibration& calibration,
+                       v1::Estimate& prediction) const {
+    const Layout& layout = blueprint.layout();
+    const int64_t batch = workload_.BatchSizes(Phase::kTrain)[0];
+    const std::vector<double> even(layout.ranks(), 1);
+    std::vector<Script> scripts;
+    for (int rank = 0; rank < layout.ranks(); ++rank) {
+      DDP_ASSIGN_OR_RETURN(Blueprint::Passes passes,
+                           blueprint.PlanWithin(free_, rank, even, device_.traits().streams));
+      const int64_t bytes = Blueprint::BytesFor(passes);
+      prediction.set_planned_bytes(std::max(prediction.planned_bytes(), bytes));
+      if (on_cpu())
+        prediction.set_peak_resident_bytes(
+            std::max(prediction.peak_resident_bytes(), PeakOnHost(layout, rank, bytes)));
+      // A GPU's branches share its units, so they are counted one after another.
+      if (!on_cpu()) {
+        DDP_ASSIGN_OR_RETURN(passes, blueprint.Plan(rank, even, 1));
+      }
+      scripts.push_back(std::move(passes.at({Phase::kTrain, batch}).script));
+    }
+    prediction.set_strategy(layout.strategy().Name());
+    prediction.set_stages(layout.strategy().stages);
+    prediction.set_fits(prediction.planned_bytes() <= free_);
+    if (!prediction.fits() || prediction.planned_bytes() > here_) return absl::OkStatus();
+
+    for (const Script& script : scripts) DDP_RETURN_IF_ERROR(calibration.Learn(script));
+    const double link = hardware_.link_bytes_per_second();
+    const StepTime time = PlayStep(
+        scripts,
+        {[&](const Command::Work& work) {
+           return calibration.SecondsFor(work) / hardware_.speed();
+         },
+         link > 0 ? kLatencyOfALink : kLatencyInAHost,
+         link > 0 ? sizeof(float) / link : calibration.seconds_to_add_a_float() / hardware_.speed(),
+         link > 0});
+    const double loading =
+        calibration.seconds_to_load_a_sample() * static_cast<double>(batch) / layout.replicas();
+    double step = on_cpu() ? time.step + loading / device_.traits().streams : time.step;
+    if (hardware_.cores() > 0)
+      step = std::max(step, (time.all_work + loading * layout.ranks()) / hardware_.cores());
+    prediction.set_step_seconds(step);
+    prediction.set_samples_per_second(static_cast<double>(batch) / step);
+    prediction.set_compute_share(time.longest_work / step);
+    return absl::OkStatus();
+  }
+
+  // Checks and checkpoints copy the state, and the model's files are made from the last copy.
+  int64_t PeakOnHost(const Layout& layout, int rank, int64_t planned) const {
+    const int64_t state = workload_.state_size();
+    const int64_t for_checks = layout.is_whole() && layout.ranks() > 1 ? 2 * state : 0;
+    const int64_t for_files = rank == 0 ? state + 2 * std::ssize(workload_.model.weights()) : 0;
+    return std::max(host_.peak, host_.resident + planned +
+                                    std::max(for_checks, for_files) * int64_t{sizeof(float)});
+  }
+
+  Device& device_;
+  const Workload& workload_;
+  const v1::Hardware& hardware_;
+  const HostBytes host_;
+  int64_t here_ = 0;  // This host's device's free bytes.
+  int64_t free_ = 0;
+};
+
+}  // namespace
+
+absl::Status FillForecast(const std::string& device_name, v1::Forecast& forecast) {
+  v1::JobSpec spec = forecast.spec();
+  spec.set_reduction("exact");
+  DDP_ASSIGN_OR_RETURN(const Workload workload, Workload::Load(spec));
+  const HostBytes host;
+  *forecast.mutable_plan() = workload.Plan();
+  const bool on_cpu = device_name.starts_with("cpu");
+  std::set<std::string> devices;
+  for (v1::Forecast::Setup& setup : *forecast.mutable_setups()) {
+    DDP_ASSIGN_OR_RETURN(
+        const auto device,
+        OpenDevice(on_cpu ? absl::StrCat("cpu:", setup.hardware().threads()) : device_name));
+    devices.insert(device->traits().description);
+    DDP_RETURN_IF_ERROR(Planner(*device, workload, setup.hardware(), host).Fill(setup));
+  }
+  forecast.add_assumptions(absl::StrCat("Memory is planned and commands are timed for this host's ",
+                                        absl::StrJoin(devices, " and "),
+                                        ". Other devices have other kernels."));
+  forecast.add_assumptions(
+      "Workers are equal, do not slow each other down, and use the exact sum. Evaluation and "
+      "checkpoints take no time.");
+  forecast.add_assumptions(on_cpu ? "Within a host, sending a float costs as much as adding one."
+                                  : "Input keeps up, and transfers do not overlap with computing.");
+  return absl::OkStatus();
+}
+
+}  // namespace ddp

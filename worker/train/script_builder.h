@@ -1,0 +1,58 @@
+#pragma once
+
+#include "worker/collective/sum_tree.h"
+#include "worker/train/step_script.h"
+
+namespace ddp {
+
+// The inside of BuildStepScript.
+class ScriptBuilder {
+ public:
+  explicit ScriptBuilder(const StepRecipe& recipe);
+
+  Script Build() &&;
+
+ private:
+  static constexpr int kMainStream = 0;
+
+  // A subtree's sum: where it is, and the command that completes it.
+  struct Partial {
+    Address address = 0;
+    int command = -1;
+  };
+  using Fold = TreeFold<Partial>;
+  using Roots = std::vector<Fold::Root>;
+
+  int world_size() const { return static_cast<int>(recipe_.shares.size()); }
+  Range ShareOf(int rank) const { return recipe_.shares[rank]; }
+
+  std::vector<Roots> ComputeOwnShare();
+  std::vector<Fold> ComputeRun(int stream, Range run);
+  Roots ComputeAsStage();  // In pipeline_script.cc.
+  RunProgram RunFor(int64_t piece) const;
+  Address TakeSums();
+
+  std::vector<Partial> SumAcrossStreams(const Roots& roots, Range part);
+  Partial Add(Partial left, Partial right, Range part, int stream);
+  std::vector<Range> SubtreesOf(int rank) const;
+  Partial SumAcrossRanks(const std::vector<Partial>& roots, Range part, Address total);
+  int SumSlices(const std::vector<Partial>& roots,
+                const std::function<std::vector<Range>(int)>& slices_of, Address total);
+  Range SliceOf(Range part, int rank) const;
+  void Include(std::vector<Transfer>& transfers, int rank, Address data, int64_t count) const;
+  void Conclude(const std::vector<Partial>& complete);
+
+  int64_t LargestWorkspace() const;
+  Address Allocate(int64_t floats);
+  int Append(int stream, Command::Work work, const std::vector<Partial>& inputs);
+
+  const StepRecipe& recipe_;
+  const bool overlaps_;
+  const int64_t sums_size_;
+  const int64_t leaves_;
+  std::vector<Partial> start_;       // What every stream waits for.
+  std::vector<Address> spare_sums_;  // Of the stream that is being built.
+  Script script_;
+};
+
+}  // namespace ddp
