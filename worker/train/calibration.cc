@@ -1,13 +1,15 @@
 #include "worker/train/calibration.h"
 
-#include <numeric>
+#include <thread>
 
 #include "common/stopwatch.h"
 
 namespace ddp {
 
-absl::StatusOr<Calibration> Calibration::Open(Device& device, const Workload& workload) {
+absl::StatusOr<Calibration> Calibration::Open(Device& device, const Workload& workload,
+                                              std::vector<std::unique_ptr<Device>> neighbours) {
   Calibration calibration;
+  calibration.neighbours_ = std::move(neighbours);
   calibration.device_ = &device;
   Batch batch = {std::vector<int64_t>(std::min(workload.micro_batch, workload.train().size())), 0};
   workload.schedule.SamplesAt(0, 0, batch.samples);
@@ -19,8 +21,9 @@ absl::StatusOr<Calibration> Calibration::Open(Device& device, const Workload& wo
   calibration.seconds_to_load_ = watch.Seconds() / static_cast<double>(samples);
 
   DDP_ASSIGN_OR_RETURN(const int64_t free, device.FreeBytes());
-  const int64_t floats = std::min({workload.model.trained_size(), int64_t{1} << 24, free / 16});
-  DDP_RETURN_IF_ERROR(device.Reserve(2 * floats));
+  const int64_t floats = std::min({workload.model.trained_size(), int64_t{1} << 24,
+                                   free / 16 / (std::ssize(calibration.neighbours_) + 1)});
+  DDP_RETURN_IF_ERROR(calibration.Reserve(2 * floats));
   DDP_ASSIGN_OR_RETURN(const double seconds, calibration.Time(AddVectors{0, 0, floats, floats}));
   calibration.seconds_to_add_ = seconds / static_cast<double>(floats);
   return calibration;
@@ -46,36 +49,50 @@ absl::Status Calibration::Learn(const Script& script) {
   for (const Command& command : script.commands) {
     if (std::holds_alternative<Exchange>(command.work) || seconds_.contains(KindOf(command.work)))
       continue;
-    if (!std::exchange(reserved, true)) {
-      DDP_RETURN_IF_ERROR(device_->Reserve(script.end));
-      // Pages that were never written are all one page, which reads faster than memory does.
-      const std::vector<float> zeros(1 << 16);
-      for (Address at = 0; at < script.end; at += std::ssize(zeros))
-        DDP_RETURN_IF_ERROR(device_->Write(
-            at, std::span(zeros).first(std::min(std::ssize(zeros), script.end - at))));
-    }
+    if (!std::exchange(reserved, true)) DDP_RETURN_IF_ERROR(Reserve(script.end));
     DDP_ASSIGN_OR_RETURN(seconds_[KindOf(command.work)], Time(command.work));
   }
   return absl::OkStatus();
 }
 
-// The median, without a first run that warms up.
+// Pages that were never written are all one page, which reads faster than memory does.
+absl::Status Calibration::Reserve(Address end) {
+  const std::vector<float> zeros(1 << 16);
+  const auto fill = [&](Device& device) {
+    DDP_RETURN_IF_ERROR(device.Reserve(end));
+    for (Address at = 0; at < end; at += std::ssize(zeros))
+      DDP_RETURN_IF_ERROR(
+          device.Write(at, std::span(zeros).first(std::min(std::ssize(zeros), end - at))));
+    return absl::OkStatus();
+  };
+  for (const auto& neighbour : neighbours_) DDP_RETURN_IF_ERROR(fill(*neighbour));
+  return fill(*device_);
+}
+
+// The mean, without a first run that warms up.
 absl::StatusOr<double> Calibration::Time(Command::Work work) {
-  constexpr size_t kFewestRuns = 3;
+  constexpr int kFewestRuns = 3;
   auto* run = std::get_if<RunProgram>(&work);
   const double enough = run != nullptr ? 0.6 : 0.03;
   if (run != nullptr) run->first_sample = 0;
-  DDP_ASSIGN_OR_RETURN(const auto routine,
-                       device_->Record({feed_.get(), {{.work = std::move(work)}}}));
-  std::vector<double> times;
-  for (const Stopwatch all; times.size() <= kFewestRuns || all.Seconds() < enough;) {
-    const Stopwatch watch;
-    DDP_RETURN_IF_ERROR(routine->Launch(rows_, {{}, 0, 1, 1}));
-    DDP_RETURN_IF_ERROR(device_->Collect().status());
-    times.push_back(watch.Seconds());
+  const Script script = {feed_.get(), {{.work = std::move(work)}}};
+  const StepValues no_change = {{}, 0, 1, 1};
+  std::vector<std::jthread> company;
+  for (const auto& neighbour : neighbours_) {
+    DDP_ASSIGN_OR_RETURN(auto theirs, neighbour->Record(script));
+    company.emplace_back([&, theirs = std::move(theirs)](const std::stop_token& done) {
+      while (!done.stop_requested() && theirs->Launch(rows_, no_change).ok()) {
+      }
+    });
   }
-  std::sort(times.begin() + 1, times.end());
-  return times[(times.size() + 1) / 2];
+  DDP_ASSIGN_OR_RETURN(const auto routine, device_->Record(script));
+  Stopwatch watch;
+  for (int runs = 0;; ++runs) {
+    DDP_RETURN_IF_ERROR(routine->Launch(rows_, no_change));
+    DDP_RETURN_IF_ERROR(device_->Collect().status());
+    if (runs == 0) watch = {};
+    if (runs >= kFewestRuns && watch.Seconds() >= enough) return watch.Seconds() / runs;
+  }
 }
 
 }  // namespace ddp

@@ -11,7 +11,10 @@ namespace ddp {
 // Times a script's commands one at a time on this host's device, on scratch memory.
 class Calibration {
  public:
-  static absl::StatusOr<Calibration> Open(Device& device, const Workload& workload);
+  // `neighbours` are other CPU devices. They do the same meanwhile, as a host's other workers
+  // would.
+  static absl::StatusOr<Calibration> Open(Device& device, const Workload& workload,
+                                          std::vector<std::unique_ptr<Device>> neighbours);
 
   // Times the kinds of command in `script` that it has not met yet.
   absl::Status Learn(const Script& script);
@@ -27,9 +30,11 @@ class Calibration {
   using Kind = std::tuple<size_t, const Program*, int64_t>;
 
   static Kind KindOf(const Command::Work& work);
+  absl::Status Reserve(Address end);
   absl::StatusOr<double> Time(Command::Work work);
 
   Device* device_ = nullptr;
+  std::vector<std::unique_ptr<Device>> neighbours_;
   std::unique_ptr<Loader> loader_;
   std::unique_ptr<Feed> feed_;
   std::span<const int64_t> rows_;

@@ -25,9 +25,17 @@ class Planner {
       : device_(device), workload_(workload), hardware_(hardware), host_(host) {}
 
   absl::Status Fill(v1::Forecast::Setup& setup) {
-    DDP_ASSIGN_OR_RETURN(Calibration calibration, Calibration::Open(device_, workload_));
+    const int together =
+        std::clamp(hardware_.cores() / hardware_.threads(), 1, hardware_.workers());
+    std::vector<std::unique_ptr<Device>> neighbours(together - 1);
+    for (auto& neighbour : neighbours) {
+      DDP_ASSIGN_OR_RETURN(neighbour, OpenDevice(absl::StrCat("cpu:", hardware_.threads())));
+    }
+    DDP_ASSIGN_OR_RETURN(Calibration calibration,
+                         Calibration::Open(device_, workload_, std::move(neighbours)));
     DDP_ASSIGN_OR_RETURN(here_, device_.FreeBytes());
     free_ = hardware_.memory_bytes() > 0 ? hardware_.memory_bytes() : here_;
+    here_ /= together;
     free_ = std::min(free_, ParseBytes(workload_.spec.memory_limit()).value_or(free_));
     const StrategyChooser chooser(device_, workload_, hardware_.workers(), free_);
     DDP_ASSIGN_OR_RETURN(const StrategyChooser::Choice best, chooser.ChooseFreely());
@@ -121,7 +129,7 @@ class Planner {
   const Workload& workload_;
   const v1::Hardware& hardware_;
   const HostBytes host_;
-  int64_t here_ = 0;  // This host's device's free bytes.
+  int64_t here_ = 0;  // The most that can be timed on this host.
   int64_t free_ = 0;
 };
 
@@ -146,7 +154,8 @@ absl::Status FillForecast(const std::string& device_name, v1::Forecast& forecast
                                         absl::StrJoin(devices, " and "),
                                         ". Other devices have other kernels."));
   forecast.add_assumptions(
-      "Workers are equal, do not slow each other down, and use the exact sum. Evaluation and "
+      "Workers are equal, use the exact sum, and slow each other down only with --local. "
+      "Evaluation and "
       "checkpoints take no time.");
   forecast.add_assumptions(on_cpu ? "Within a host, sending a float costs as much as adding one."
                                   : "Input keeps up, and transfers do not overlap with computing.");
