@@ -48,7 +48,9 @@ def run_ours(job: Path, workers: int) -> Figures:
             "--json",
             f"--local={workers}",
         ]
-        result = json.loads(subprocess.check_output([*command, f"--set=output={output}"]))["result"]
+        result = json.loads(
+            subprocess.check_output([*command, f"--set=output={output}"], stderr=subprocess.DEVNULL)
+        )["result"]
     return {
         "samples_per_second": result["samples_per_second"],
         "megabytes": workers * result["peak_memory_bytes"] / 1e6,

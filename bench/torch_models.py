@@ -3,10 +3,10 @@
 import argparse
 import json
 import os
-import resource
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -86,7 +86,9 @@ def main() -> None:
         functional.cross_entropy(model(inputs).flatten(0, -2), labels.flatten()).backward()  # type: ignore[no-untyped-call]
         optimizer.step()
     rate = options.steps * work.batch / (time.perf_counter() - start)
-    megabytes = ranks * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    # Not getrusage, whose figure includes the process that this one was forked from.
+    peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    megabytes = ranks * int(peak) * 1024 / 1e6
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps({"samples_per_second": rate, "megabytes": megabytes}))
 

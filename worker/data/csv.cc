@@ -127,7 +127,8 @@ class CsvReader {
                           ", which is ", expected);
     };
     for (const size_t column : input_columns_) {
-      if (!Parse(cells[column], row.emplace_back())) return complaint(column, "no finite number");
+      if (!Parse(cells[column], row.emplace_back()))
+        return complaint(column, "no finite number (data.csv.ignore leaves a column out)");
     }
     for (const size_t column : label_columns_) {
       std::string& cell = cells[column];

@@ -105,6 +105,14 @@ void CheckValues(const Graph& graph, const v1::JobSpec& spec, const Model& model
   for (const Node& node : graph.nodes) {
     if (node.op != Op::kCrossEntropy) continue;
     const int64_t classes = node.slab.length;
+    // A stray folder or a misspelt name shows best among the others.
+    const std::vector<std::string>& names = data.source().schema.classes;
+    std::string listed;
+    for (size_t i = 0; i < std::min<size_t>(names.size(), 30); ++i)
+      absl::StrAppend(&listed, " ", Quoted(names[i]));
+    Require(std::ssize(names) <= classes, data.fields()[labels].name, " has ",
+            Count(std::ssize(names), "class"), ", but the model has ", classes,
+            ". Correct the names, or widen the model's last layer. They begin:", listed);
     Must(data.CheckIndices(
         labels, classes, node.loss.ignore_index, "label",
         absl::StrCat("the model has ", Count(classes, "class"), ". Use labels from 0 to ",
