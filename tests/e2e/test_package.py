@@ -1,4 +1,4 @@
-"""The package as users install it, into an environment that has only its dependencies."""
+"""The package as users install it. Run these with: scripts/test -m packaging"""
 
 import os
 import re
@@ -12,7 +12,7 @@ import pytest
 
 from harness import ROOT
 
-pytestmark = pytest.mark.timeout(1500)
+pytestmark = [pytest.mark.packaging, pytest.mark.timeout(1500)]
 
 # The flags of the tests' own build, so that ccache has every object.
 SETTINGS = [
