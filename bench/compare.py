@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 STEPS_AN_EPOCH = 235
@@ -14,6 +15,18 @@ TORCHRUN += ["--nproc-per-node=2"]
 
 Figures = dict[str, float]
 Runs = dict[str, list[Figures]]
+
+
+def ask(*words: object) -> Any:
+    """Runs ddpctl, and returns its JSON."""
+    command = [str(ROOT / "build/bin/ddpctl"), *map(str, words), "--json"]
+    return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+
+
+def megabytes_of(pid: int, field: str) -> float:
+    """A field of the process's status, such as VmHWM."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
 
 
 def run_peer(arguments: list[str], steps: int) -> Figures:

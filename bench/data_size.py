@@ -16,7 +16,7 @@ from PIL import Image
 from torch import nn
 
 import ddpctl
-from compare import ROOT
+from compare import ROOT, megabytes_of
 
 SAMPLES, SIDE, CONTEXT = 5000, 32, 1024
 RANDOM = np.random.default_rng(0)
@@ -74,18 +74,17 @@ def measure(write: Callable[[Path, int], str], count: int) -> tuple[float, float
         }
         (folder / "job.json").write_text(json.dumps(spec))
         command = [str(ROOT / "build/bin/ddp-trainer"), "run", "cpu:1", str(folder / "job.json")]
-        start, ready, kilobytes = time.perf_counter(), 0.0, 0
+        start, ready, megabytes = time.perf_counter(), 0.0, 0.0
         with subprocess.Popen(command) as trainer:
             while not ready or time.perf_counter() < ready + 2:
                 if trainer.poll() is not None:
                     raise SystemExit("the trainer failed")
-                status = Path(f"/proc/{trainer.pid}/status").read_text()
-                kilobytes = max(kilobytes, int(status.split("RssAnon:")[1].split()[0]))
+                megabytes = max(megabytes, megabytes_of(trainer.pid, "RssAnon"))
                 if not ready and (folder / "out/metrics.jsonl").exists():
                     ready = time.perf_counter()
                 time.sleep(0.005)
             trainer.kill()
-    return ready - start, kilobytes * 1024 / 1e6
+    return ready - start, megabytes
 
 
 def main() -> None:

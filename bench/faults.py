@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from compare import ROOT, Runs, print_rates, print_ratio, spread
+from compare import ROOT, Runs, ask, megabytes_of, print_rates, print_ratio, spread
 
 BIN = ROOT / "build" / "bin"
 JOB = str(ROOT / "examples/lenet/job.yaml")
@@ -49,8 +49,7 @@ class Cluster:
         return self.stack.enter_context(running(BIN / program, *flags, stdout=subprocess.PIPE))
 
     def ask(self, *words: str) -> Any:
-        command = [str(BIN / "ddpctl"), *words, "--json", f"--coordinator={self.address}"]
-        return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+        return ask(*words, f"--coordinator={self.address}")
 
     def submit(self, *words: str) -> Any:
         self.jobs += 1
@@ -150,8 +149,7 @@ def crowd(rounds: int) -> None:
                 cluster = Cluster(stack, [])
                 command = [ROOT / "build/bench/ddp-light-workers", cluster.address, str(count)]
                 seconds.append(float(subprocess.check_output(list(map(str, command)))))
-                status = Path(f"/proc/{cluster.coordinator.pid}/status").read_text()
-                megabytes.append(int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6)
+                megabytes.append(megabytes_of(cluster.coordinator.pid, "VmHWM"))
         print(f"{count} workers: {spread(seconds, '.2f')} s, {spread(megabytes, '.0f')} MB")
 
 

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import subprocess
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import ddpctl
-from compare import ROOT, TORCHRUN, Figures, Runs, print_rates, print_ratio, run_peer, spread
+from compare import ROOT, TORCHRUN, Figures, Runs, ask, print_rates, print_ratio, run_peer, spread
 from torch_models import WORKS, Work
 
 PEER = str(ROOT / "bench" / "torch_models.py")
@@ -41,16 +40,7 @@ def write_job(work: Work, folder: Path) -> Path:
 def run_ours(job: Path, workers: int) -> Figures:
     """Unlike the peer's, this time includes the first steps."""
     with tempfile.TemporaryDirectory() as output:
-        command = [
-            str(ROOT / "build/bin/ddpctl"),
-            "submit",
-            str(job),
-            "--json",
-            f"--local={workers}",
-        ]
-        result = json.loads(
-            subprocess.check_output([*command, f"--set=output={output}"], stderr=subprocess.DEVNULL)
-        )["result"]
+        result = ask("submit", job, f"--local={workers}", f"--set=output={output}")["result"]
     return {
         "samples_per_second": result["samples_per_second"],
         "megabytes": workers * result["peak_memory_bytes"] / 1e6,

@@ -1,18 +1,15 @@
 """A pipeline beside one worker, and ddpctl plan's predictions beside measured runs."""
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
-from compare import ROOT, Figures, Runs, print_rates, print_ratio, spread
+from compare import Figures, Runs, ask, print_rates, print_ratio, spread
 from models import write_job
 from torch_models import WORKS, Work
 
@@ -35,11 +32,6 @@ MODELS = {
     "resnet18-32": WORKS["resnet18-32"],
     "mlp": Work(mlp, (32, 32), 512, 10),
 }
-
-
-def ask(*words: object) -> Any:
-    command = [str(ROOT / "build/bin/ddpctl"), *map(str, words), "--json"]
-    return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
 
 
 def measure(job: Path, workers: int, *settings: str) -> Figures:

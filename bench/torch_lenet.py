@@ -98,6 +98,14 @@ def make_step(options: argparse.Namespace, device: str, ranks: int) -> Step:
     return step
 
 
+def join_on_own_core(rank: int, ranks: int) -> None:
+    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
+    # torchrun's store outlives a restart, and Gloo must not find the old addresses in it.
+    shared = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    store = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], shared)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+
+
 def main() -> None:
     options = parse_arguments()
     rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
@@ -107,11 +115,7 @@ def main() -> None:
     if options.cuda:
         torch.backends.cudnn.benchmark = True
     if ranks > 1:
-        os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
-        # torchrun's store outlives a restart, and Gloo must not find the old addresses in it.
-        shared = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        store = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], shared)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+        join_on_own_core(rank, ranks)
     order = torch.randperm(TRAINING_SAMPLES)[: TRAINING_SAMPLES // GLOBAL_BATCH * GLOBAL_BATCH]
     batches = order.view(-1, ranks, GLOBAL_BATCH // ranks)[:, rank].to(device).unbind()
     step = make_step(options, device, ranks)

@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
+from compare import megabytes_of
 from small_gpt import CONTEXT, VOCABULARY, SmallGpt
 
 WARM_UP_STEPS = 2
@@ -47,6 +47,15 @@ class Work:
     def optimizer(self) -> dict[str, Any]:
         return {"type": "adamw", "lr": 1e-3} if self.is_text else {"lr": 0.01, "momentum": 0.9}
 
+    def for_pytorch(self) -> tuple[Any, torch.optim.Optimizer]:
+        """The model and its optimizer, in their fastest forms."""
+        model: Any = self.model()
+        if not self.is_text:
+            model = model.to(memory_format=torch.channels_last)
+        settings = self.optimizer
+        kind = torch.optim.AdamW if settings.pop("type", None) else torch.optim.SGD
+        return model, kind(model.parameters(), **settings, fused=True)
+
 
 WORKS = {
     "resnet18-32": Work(lambda: vision("resnet18"), (3, 32, 32), 128, 14),
@@ -65,14 +74,10 @@ def main() -> None:
     work, ranks = WORKS[options.work], int(os.environ.get("WORLD_SIZE", "1"))
     torch.set_num_threads(2 // ranks)
     torch.set_flush_denormal(True)
-    model: Any = work.model()
+    model, optimizer = work.for_pytorch()
     inputs, labels = work.data(work.batch // ranks)
     if not work.is_text:
-        model = model.to(memory_format=torch.channels_last)
         inputs = inputs.contiguous(memory_format=torch.channels_last)
-    settings = work.optimizer
-    kind = torch.optim.AdamW if settings.pop("type", None) else torch.optim.SGD
-    optimizer = kind(model.parameters(), **settings, fused=True)
     if ranks > 1:
         os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[int(os.environ["RANK"])]})
         dist.init_process_group("gloo")
@@ -87,8 +92,7 @@ def main() -> None:
         optimizer.step()
     rate = options.steps * work.batch / (time.perf_counter() - start)
     # Not getrusage, whose figure includes the process that this one was forked from.
-    peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
-    megabytes = ranks * int(peak) * 1024 / 1e6
+    megabytes = ranks * megabytes_of(os.getpid(), "VmHWM")
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps({"samples_per_second": rate, "megabytes": megabytes}))
 

@@ -12,14 +12,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import ddpctl
-from torch_lenet import LeNet  # type: ignore[attr-defined]
+from torch_lenet import LeNet, join_on_own_core  # type: ignore[attr-defined]
 from torch_models import WORKS, Work
 
 SCRIPT_WORKS = {
@@ -36,11 +34,7 @@ def loss_of(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
 
 def with_ddp(model: nn.Module, data: TensorDataset, batch: int) -> Iterator[None]:
     rank = int(os.environ["RANK"])
-    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
-    # torchrun's store outlives a restart, and Gloo must not find the old addresses in it.
-    shared = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    store = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], shared)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    join_on_own_core(rank, 2)
     model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     while True:
         for samples in torch.randperm(len(data)).view(-1, 2, batch // 2)[:, rank]:
@@ -65,12 +59,8 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    model: Any = work.model()
-    if not work.is_text:
-        model = model.to(memory_format=torch.channels_last)
-    data, settings = TensorDataset(*work.data(8 * work.batch)), work.optimizer
-    kind = torch.optim.AdamW if settings.pop("type", None) else torch.optim.SGD
-    optimizer = kind(model.parameters(), **settings, fused=True)
+    model, optimizer = work.for_pytorch()
+    data = TensorDataset(*work.data(8 * work.batch))
     if "DDP_LINK" in os.environ:
         gradients = with_job(model, optimizer, data, work.batch)
     else:
