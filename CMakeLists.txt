@@ -16,6 +16,7 @@ add_subdirectory(common)
 add_subdirectory(coordinator)
 add_subdirectory(worker)
 add_subdirectory(client)
+include(cmake/Packages.cmake)
 
 if(DDP_BUILD_TESTS)
   enable_testing()

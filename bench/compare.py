@@ -56,7 +56,7 @@ def print_rates(runs: Runs, form: str = ",.0f") -> dict[str, float]:
     return {name: statistics.median(rates_of(runs, name)) for name in runs}
 
 
-def print_ratio(runs: Runs, ours: str, other: str) -> None:
+def print_ratio(runs: Runs, ours: str, other: str, form: str = ".2f") -> None:
     """Ratios are taken within a round, since a shared machine's speed drifts."""
     pairs = zip(rates_of(runs, ours), rates_of(runs, other), strict=True)
-    print(f"{ours} against {other}: {spread([a / b for a, b in pairs], '.2f')} times")
+    print(f"{ours} against {other}: {spread([a / b for a, b in pairs], form)} times")

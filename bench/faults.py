@@ -6,57 +6,13 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-from compare import ROOT, Runs, ask, megabytes_of, print_rates, print_ratio, spread
-
-BIN = ROOT / "build" / "bin"
-JOB = str(ROOT / "examples/lenet/job.yaml")
-CORES = sorted(os.sched_getaffinity(0))[:2]
-
-
-@contextmanager
-def running(*command: object, **options: Any) -> Iterator[subprocess.Popen[str]]:
-    with subprocess.Popen(list(map(str, command)), text=True, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-class Cluster:
-    """A coordinator with its database on disk, and a one-core worker for each of `cores`."""
-
-    def __init__(self, stack: ExitStack, cores: list[int]) -> None:
-        self.stack, self.jobs = stack, 0
-        self.folder = stack.enter_context(tempfile.TemporaryDirectory())
-        flags = ["--quiet", "--listen=:0", "--http=:0", f"--state={self.folder}/state.db"]
-        self.coordinator = self.start("ddp-coordinator", *flags)
-        assert self.coordinator.stdout is not None
-        self.address = json.loads(self.coordinator.stdout.readline())["grpc"]
-        flags = ["--quiet", f"--coordinator={self.address}"]
-        self.workers = [self.start("ddp-worker", *flags, f"--device=cpu:{core}") for core in cores]
-        while len(self.ask("workers")["workers"]) < len(cores):
-            time.sleep(0.02)
-
-    def start(self, program: str, *flags: str) -> subprocess.Popen[str]:
-        return self.stack.enter_context(running(BIN / program, *flags, stdout=subprocess.PIPE))
-
-    def ask(self, *words: str) -> Any:
-        return ask(*words, f"--coordinator={self.address}")
-
-    def submit(self, *words: str) -> Any:
-        self.jobs += 1
-        workers = "workers={min: 1, max: 2}"
-        return self.ask(
-            "submit", JOB, f"--set=output={self.folder}/{self.jobs}", f"--set={workers}", *words
-        )
+from cluster import CORES, Cluster, running
+from compare import ROOT, Runs, megabytes_of, print_rates, print_ratio, spread
 
 
 def our_recovery(stop: signal.Signals) -> float:
@@ -147,8 +103,7 @@ def crowd(rounds: int) -> None:
         for _ in range(rounds):
             with ExitStack() as stack:
                 cluster = Cluster(stack, [])
-                command = [ROOT / "build/bench/ddp-light-workers", cluster.address, str(count)]
-                seconds.append(float(subprocess.check_output(list(map(str, command)))))
+                seconds.append(cluster.add_light_workers(count))
                 megabytes.append(megabytes_of(cluster.coordinator.pid, "VmHWM"))
         print(f"{count} workers: {spread(seconds, '.2f')} s, {spread(megabytes, '.0f')} MB")
 

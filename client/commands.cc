@@ -13,11 +13,6 @@
 namespace ddp {
 namespace {
 
-absl::StatusOr<CoordinatorClient> Connect(const CommandLine& line) {
-  DDP_ASSIGN_OR_RETURN(const Endpoint endpoint, CoordinatorOf(line));
-  return CoordinatorClient(endpoint);
-}
-
 int PrintState(const CommandLine& line, const v1::Job& job) {
   Print(line, job,
         Printable(absl::StrCat("job ", job.id(), " ", v1::Job::State_Name(job.state()),
@@ -33,8 +28,9 @@ void Print(const CommandLine& line, const google::protobuf::Message& message,
   std::cout << (line.json ? ToJson(message, JsonStyle::kIndented) + "\n" : words) << std::flush;
 }
 
-absl::StatusOr<Endpoint> CoordinatorOf(const CommandLine& line) {
-  return Within("--coordinator", ParseEndpoint(line.coordinator, kDefaultRpcPort));
+absl::StatusOr<CoordinatorClient> Connect(const CommandLine& line) {
+  DDP_ASSIGN_OR_RETURN(const Route route, Route::To(line.coordinator));
+  return CoordinatorClient(route);
 }
 
 absl::StatusOr<int> ShowStatus(const CommandLine& line) {

@@ -4,18 +4,11 @@
 #include <string>
 #include <vector>
 
+#include "client/coordinator_client.h"
 #include "client/local_cluster.h"
 #include "common/status.h"
 
-namespace google::protobuf {
-class Message;
-}
-
 namespace ddp {
-
-namespace v1 {
-class JobSpec;
-}
 
 // What only `ddpctl run` takes.
 struct RunOptions {
@@ -45,7 +38,8 @@ struct AdviceOptions {
 
 // Everything that ddpctl's command line can say.
 struct CommandLine {
-  std::string coordinator;
+  CoordinatorAccess coordinator;
+  std::string config;
   bool json = false;
   std::string job_file;
   std::vector<std::string> overrides;
@@ -66,13 +60,19 @@ struct CommandLine {
   RunOptions run;
   AdviceOptions advice;
   bool trace = false;
+  bool profile = false;
+  std::string folder;
+  std::vector<std::string> hosts;
+  std::string token_name;
+  std::string role = "user";
+  bool once = false;
 };
 
 // Prints `message` if JSON was asked for, otherwise `words`.
 void Print(const CommandLine& line, const google::protobuf::Message& message,
            const std::string& words);
 
-absl::StatusOr<Endpoint> CoordinatorOf(const CommandLine& line);
+absl::StatusOr<CoordinatorClient> Connect(const CommandLine& line);
 
 // The engine's name for the device of this host that suits the job.
 absl::StatusOr<std::string> DeviceFor(const v1::JobSpec& spec);
@@ -102,5 +102,11 @@ absl::StatusOr<int> Doctor(const CommandLine& line);
 absl::StatusOr<int> Inspect(const CommandLine& line);
 absl::StatusOr<int> Evaluate(const CommandLine& line);
 absl::StatusOr<int> Predict(const CommandLine& line);
+absl::StatusOr<int> Download(const CommandLine& line);
+absl::StatusOr<int> Top(const CommandLine& line);
+absl::StatusOr<int> Init(const CommandLine& line);
+absl::StatusOr<int> CreateToken(const CommandLine& line);
+absl::StatusOr<int> ListTokens(const CommandLine& line);
+absl::StatusOr<int> RevokeToken(const CommandLine& line);
 
 }  // namespace ddp

@@ -12,6 +12,7 @@
 #include "client/comparison.h"
 #include "client/coordinator_client.h"
 #include "client/interruption.h"
+#include "client/shipping.h"
 #include "common/digest.h"
 #include "common/job_file.h"
 
@@ -58,12 +59,11 @@ class Comparer {
   // Returns the number of workers. Local ones keep their cores when fewer are in use.
   absl::StatusOr<int> Connect() {
     if (line_.local.workers.empty()) {
-      DDP_ASSIGN_OR_RETURN(const Endpoint endpoint, CoordinatorOf(line_));
-      client_.emplace(endpoint);
+      DDP_ASSIGN_OR_RETURN(client_, ddp::Connect(line_));
     } else {
       DDP_ASSIGN_OR_RETURN(const LocalPlan plan, LocalPlan::Make(line_.local, spec_.device()));
       DDP_ASSIGN_OR_RETURN(local_, LocalCluster::Start(plan, false));
-      DDP_RETURN_IF_ERROR(local_->AwaitWorkers(client_.emplace(local_->coordinator(), 0)));
+      DDP_RETURN_IF_ERROR(local_->AwaitWorkers(client_.emplace(local_->Connect())));
     }
     DDP_ASSIGN_OR_RETURN(const v1::ClusterStatus status, client_->Status());
     std::map<std::string, int> idle;  // By fingerprint.
@@ -106,8 +106,8 @@ class Comparer {
                : spec_.output();
     spec.set_output(absl::StrCat(place, "-compare-", absl::Hex(RandomBits())));
     spec.set_steps(steps);
-    v1::SubmitJobRequest request;
-    *request.mutable_spec() = spec;
+    DDP_ASSIGN_OR_RETURN(const v1::SubmitJobRequest request,
+                         RequestFor(*client_, spec, local_ != nullptr));
     DDP_ASSIGN_OR_RETURN(const v1::Job queued, interruption_.Submit(*client_, request));
     absl::StatusOr<v1::Job> job = client_->Watch(queued.id(), [](const v1::JobUpdate& update) {
       return update.job().state() != v1::Job::waiting;

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "common/digest.h"
-#include "common/rpc.h"
+#include "common/parcel_stream.h"
 #include "common/stopwatch.h"
 #include "common/text.h"
 #include "ddp/v1/job_service.grpc.pb.h"
@@ -13,20 +13,12 @@ namespace ddp {
 namespace {
 
 using Jobs = v1::JobService;
+using Tokens = v1::TokenService;
 
+constexpr int kLargestPage = 1000;
 constexpr auto kRetryPause = std::chrono::milliseconds(100);
 constexpr size_t kSlowestBytesASecond = 100'000;
 constexpr auto kCallTimeout = std::chrono::seconds(10);
-
-absl::Status Explain(const grpc::Status& status, const Endpoint& coordinator) {
-  const absl::Status plain = FromGrpc(status);
-  if (!absl::IsUnavailable(plain) && !absl::IsDeadlineExceeded(plain) &&
-      !absl::IsUnimplemented(plain))
-    return plain;
-  return absl::UnavailableError(absl::StrCat("no coordinator answers at ", coordinator.ToString(),
-                                             ". Start ddp-coordinator, point --coordinator or "
-                                             "DDP_COORDINATOR at one, or submit with --local N."));
-}
 
 template <typename Request>
 Request About(const std::string& id) {
@@ -37,8 +29,25 @@ Request About(const std::string& id) {
 
 }  // namespace
 
-CoordinatorClient::CoordinatorClient(const Endpoint& coordinator, double patience)
-    : coordinator_(coordinator), patience_(patience), channel_(DialCoordinator(coordinator)) {}
+CoordinatorClient::CoordinatorClient(const Route& route, double patience)
+    : route_(route), patience_(patience), channel_(DialCoordinator(route)) {}
+
+absl::Status CoordinatorClient::Explain(const absl::Status& status) const {
+  const std::string where = route_.endpoint.ToString();
+  if (absl::IsUnimplemented(status)) {
+    return absl::UnimplementedError(
+        absl::StrCat("the server at ", where,
+                     " does not know a call of ddpctl " DDP_VERSION
+                     ". Upgrade the coordinator, or check the address."));
+  }
+  if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
+  if (const std::string why = route_.Diagnose(status.message()); !why.empty())
+    return absl::UnavailableError(
+        absl::StrCat("cannot reach the coordinator at ", where, ": ", why, "."));
+  return absl::UnavailableError(absl::StrCat("no coordinator answers at ", where,
+                                             ". Start ddp-coordinator, point --coordinator or "
+                                             "DDP_COORDINATOR at one, or submit with --local N."));
+}
 
 template <typename Service, typename Method, typename Request, typename Response>
 absl::StatusOr<Response> CoordinatorClient::Call(Method method, const Request& request,
@@ -47,7 +56,7 @@ absl::StatusOr<Response> CoordinatorClient::Call(Method method, const Request& r
   const auto time_to_send = std::chrono::seconds(request.ByteSizeLong() / kSlowestBytesASecond);
   context.set_deadline(std::chrono::system_clock::now() + kCallTimeout + time_to_send);
   DDP_RETURN_IF_ERROR(
-      Explain((*Service::NewStub(channel_).*method)(&context, request, &response), coordinator_));
+      Explain(FromGrpc((*Service::NewStub(channel_).*method)(&context, request, &response))));
   return response;
 }
 
@@ -63,11 +72,11 @@ absl::StatusOr<v1::Job> CoordinatorClient::Submit(v1::SubmitJobRequest request) 
 
 absl::Status CoordinatorClient::AwaitReturn(const std::string& during) const {
   const std::string news =
-      absl::StrCat("lost the coordinator at ", coordinator_.ToString(), " while ", during);
+      absl::StrCat("lost the coordinator at ", route_.endpoint.ToString(), " while ", during);
   if (patience_ > 0) std::cerr << news << "; waiting for it to return\n";
   for (const Stopwatch watch; watch.Seconds() < patience_;
        std::this_thread::sleep_for(kRetryPause)) {
-    if (Status().ok()) return absl::OkStatus();
+    if (absl::Status answer = Status().status(); !absl::IsUnavailable(answer)) return answer;
   }
   return absl::UnavailableError(news + ".");
 }
@@ -103,7 +112,72 @@ absl::StatusOr<v1::Job> CoordinatorClient::Cancel(const std::string& id) const {
 }
 
 absl::StatusOr<v1::ListJobsResponse> CoordinatorClient::List() const {
-  return Call<Jobs>(&Jobs::Stub::ListJobs, v1::ListJobsRequest(), v1::ListJobsResponse());
+  v1::ListJobsRequest request;
+  request.set_page_size(kLargestPage);
+  v1::ListJobsResponse all;
+  do {
+    DDP_ASSIGN_OR_RETURN(const v1::ListJobsResponse page,
+                         Call<Jobs>(&Jobs::Stub::ListJobs, request, v1::ListJobsResponse()));
+    all.mutable_jobs()->MergeFrom(page.jobs());
+    request.set_page_token(page.next_page_token());
+  } while (!request.page_token().empty());
+  return all;
+}
+
+absl::StatusOr<v1::ListMetricsResponse> CoordinatorClient::Metrics(const std::string& id) const {
+  auto request = About<v1::JobPageRequest>(id);
+  request.set_page_size(kLargestPage);
+  return Call<Jobs>(&Jobs::Stub::ListMetrics, request, v1::ListMetricsResponse());
+}
+
+absl::StatusOr<v1::ListEventsResponse> CoordinatorClient::LatestEvents(int count) const {
+  v1::ListEventsRequest request;
+  request.set_page_size(count);
+  request.set_newest_first(true);
+  return Call<v1::ClusterService>(&v1::ClusterService::Stub::ListEvents, request,
+                                  v1::ListEventsResponse());
+}
+
+absl::StatusOr<v1::ParcelReceipt> CoordinatorClient::Upload(
+    const std::vector<ParcelFile>& files) const {
+  DDP_RETURN_IF_ERROR(Status().status());  // Unlike the stream, this has a deadline.
+  grpc::ClientContext context;
+  v1::ParcelReceipt receipt;
+  const auto stream = Jobs::NewStub(channel_)->UploadModel(&context, &receipt);
+  absl::Status status =
+      SendParcel(files, [&](const v1::FileChunk& chunk) { return stream->Write(chunk); });
+  stream->WritesDone();
+  status.Update(Explain(FromGrpc(stream->Finish())));
+  DDP_RETURN_IF_ERROR(status);
+  return receipt;
+}
+
+absl::StatusOr<v1::ParcelReceipt> CoordinatorClient::Download(const std::string& id,
+                                                              const std::string& folder) const {
+  grpc::ClientContext context;
+  const auto stream =
+      Jobs::NewStub(channel_)->DownloadResults(&context, About<v1::GetJobRequest>(id));
+  absl::StatusOr<v1::ParcelReceipt> receipt = UnpackStream(*stream, context, folder);
+  DDP_RETURN_IF_ERROR(Explain(receipt.status()));
+  return receipt;
+}
+
+absl::StatusOr<v1::Token> CoordinatorClient::CreateToken(const std::string& name,
+                                                         v1::Token::Role role) const {
+  v1::CreateTokenRequest request;
+  request.set_name(Printable(name));
+  request.set_role(role);
+  return Call<Tokens>(&Tokens::Stub::CreateToken, request, v1::Token());
+}
+
+absl::StatusOr<v1::Token> CoordinatorClient::RevokeToken(const std::string& name) const {
+  v1::RevokeTokenRequest request;
+  request.set_name(Printable(name));
+  return Call<Tokens>(&Tokens::Stub::RevokeToken, request, v1::Token());
+}
+
+absl::StatusOr<v1::ListTokensResponse> CoordinatorClient::ListTokens() const {
+  return Call<Tokens>(&Tokens::Stub::ListTokens, v1::ListTokensRequest(), v1::ListTokensResponse());
 }
 
 absl::StatusOr<v1::ClusterStatus> CoordinatorClient::Status() const {
@@ -136,6 +210,7 @@ absl::StatusOr<v1::Job> CoordinatorClient::Watch(
                                               ". Start it with its earlier --state."));
     }
     if (!wanted || ending.ok()) return job;
+    if (absl::IsResourceExhausted(ending)) return ending;
     DDP_RETURN_IF_ERROR(AwaitReturn("watching job " + id));
   }
 }

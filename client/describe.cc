@@ -93,6 +93,21 @@ std::string DescribeTimes(const v1::RankTimes& times) {
                          100 * times.wait_seconds() / total);
 }
 
+std::string DescribeProfile(const v1::JobResult& result) {
+  if (result.profile().empty()) return "";
+  double total = 0;
+  for (const v1::KernelTime& kernel : result.profile()) total += kernel.seconds();
+  std::vector<Row> rows = {{"KERNEL", "CALLS", "SECONDS", "SHARE", "GFLOP/S"}};
+  for (const v1::KernelTime& kernel : result.profile()) {
+    rows.push_back(
+        {kernel.name(), WithCommas(kernel.calls()), absl::StrFormat("%.3f", kernel.seconds()),
+         absl::StrFormat("%.1f%%", 100 * kernel.seconds() / total),
+         kernel.flops() > 0 ? absl::StrFormat("%.1f", kernel.flops() / kernel.seconds() / 1e9)
+                            : ""});
+  }
+  return Table(std::move(rows));
+}
+
 std::string DescribeHealth(const v1::GpuHealth& health) {
   Row parts;
   if (health.has_memory_used_bytes()) {
@@ -166,10 +181,16 @@ std::string DescribeResult(const v1::Job& job) {
   if (!job.bottleneck().empty()) text += Line("bottleneck: ", job.bottleneck());
   if (job.spec().trace())
     text += Line("timeline: ", job.spec().output(), "/trace.json, for ui.perfetto.dev");
+  text += DescribeProfile(result);
   text += Line("weights digest ", result.weights_digest());
   if (job.spec().output().empty()) return text;
   return text + Line("model: ", job.spec().output(), "/model.safetensors",
                      job.spec().command().empty() ? " (and model.onnx)" : "");
+}
+
+std::string DescribeMember(const v1::Member& member) {
+  return Line("  rank ", member.rank(), ": ", member.worker(), " on ", member.host(),
+              DescribeTimes(member.times()));
 }
 
 std::string DescribeJob(const v1::Job& job) {
@@ -177,10 +198,7 @@ std::string DescribeJob(const v1::Job& job) {
       Line("job ", job.id(), " (", job.spec().name(), "): ", v1::Job::State_Name(job.state()));
   if (!job.waiting_for().empty()) text += Line("waiting for ", job.waiting_for());
   if (job.has_plan()) text += DescribePlan(job);
-  for (const v1::Member& member : job.members()) {
-    text += Line("  rank ", member.rank(), ": ", member.worker(), " on ", member.host(),
-                 DescribeTimes(member.times()));
-  }
+  for (const v1::Member& member : job.members()) text += DescribeMember(member);
   const bool succeeded = job.state() == v1::Job::succeeded;
   if (job.has_progress() && (!succeeded || !job.progress().metrics().empty()))
     text += Line(ProgressLine(job));
@@ -192,7 +210,8 @@ std::string DescribeJob(const v1::Job& job) {
 
 std::string JobTable(const google::protobuf::RepeatedPtrField<v1::Job>& jobs) {
   if (jobs.empty()) return "no jobs\n";
-  std::vector<Row> rows = {{"ID", "NAME", "STATE", "WORKERS", "STEP", "LOSS", "SAMPLES/S"}};
+  std::vector<Row> rows = {
+      {"ID", "NAME", "STATE", "WORKERS", "STEP", "LOSS", "SAMPLES/S", "OWNER"}};
   for (const v1::Job& job : jobs) {
     Row& row = rows.emplace_back(Row{job.id(), job.spec().name(), v1::Job::State_Name(job.state()),
                                      absl::StrCat(job.members_size())});
@@ -202,6 +221,7 @@ std::string JobTable(const google::protobuf::RepeatedPtrField<v1::Job>& jobs) {
       row.push_back(WithCommas(std::llround(job.progress().samples_per_second())));
     }
     row.resize(rows[0].size());
+    row.back() = job.owner();
   }
   return Table(std::move(rows));
 }
@@ -218,9 +238,10 @@ std::string WorkerTable(const google::protobuf::RepeatedPtrField<v1::Worker>& wo
 }
 
 std::string DescribeCluster(const v1::ClusterStatus& status) {
-  const auto tally = [](const auto& items) {
-    std::map<std::string, int> counts;
-    for (const auto& item : items) ++counts[item.State_Name(item.state())];
+  std::map<std::string, int64_t> workers;
+  for (const v1::Worker& worker : status.workers())
+    ++workers[v1::Worker::State_Name(worker.state())];
+  const auto tally = [](const std::map<std::string, int64_t>& counts) {
     const auto format = [](std::string* out, const auto& entry) {
       absl::StrAppend(out, entry.second, " ", entry.first);
     };
@@ -230,8 +251,9 @@ std::string DescribeCluster(const v1::ClusterStatus& status) {
   for (const v1::Job& job : status.jobs()) {
     if (!IsFinal(job.state())) *active.Add() = job;
   }
-  return Line("coordinator ", status.version()) + Line("workers: ", tally(status.workers())) +
-         Line("jobs: ", tally(status.jobs())) + (active.empty() ? "" : "\n" + JobTable(active));
+  return Line("coordinator ", status.version()) + Line("workers: ", tally(workers)) +
+         Line("jobs: ", tally({status.job_counts().begin(), status.job_counts().end()})) +
+         (active.empty() ? "" : "\n" + JobTable(active));
 }
 
 std::string DescribeLogLine(const v1::LogLine& line) {

@@ -21,6 +21,9 @@ std::string ProgressLine(const v1::Job& job);
 // Accuracy, digest and where the model is, once the job has succeeded.
 std::string DescribeResult(const v1::Job& job);
 
+// A rank's place, and where its time goes.
+std::string DescribeMember(const v1::Member& member);
+
 // All of the above that apply.
 std::string DescribeJob(const v1::Job& job);
 

@@ -74,9 +74,13 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const LocalPla
   auto cluster = std::make_unique<LocalCluster>();
   DDP_RETURN_IF_ERROR(cluster->StartCoordinator());
   for (int index = 0; index < std::ssize(plan.worker_flags); ++index) {
-    std::vector<std::string> command = {
-        BesideProgram("ddp-worker"),   "--quiet", "--coordinator",
-        cluster->endpoint_.ToString(), "--name",  absl::StrCat("local-", index)};
+    std::vector<std::string> command = {BesideProgram("ddp-worker"),
+                                        "--quiet",
+                                        "--flags-only",
+                                        "--coordinator",
+                                        cluster->endpoint_.ToString(),
+                                        "--name",
+                                        absl::StrCat("local-", index)};
     for (const std::string& flag : plan.worker_flags[index]) command.push_back(flag);
     if (allow_commands) command.emplace_back("--allow-commands");
     DDP_ASSIGN_OR_RETURN(auto worker, Subprocess::Start(command, {}));
@@ -88,10 +92,10 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const LocalPla
 absl::Status LocalCluster::StartCoordinator() {
   DDP_ASSIGN_OR_RETURN(endpoint_.socket_path, PrivateSocketPath());
   DDP_ASSIGN_OR_RETURN(Pipe output, Pipe::Create());
-  DDP_ASSIGN_OR_RETURN(coordinator_,
-                       Subprocess::Start({BesideProgram("ddp-coordinator"), "--quiet", "--listen",
-                                          endpoint_.ToString(), "--http", "off"},
-                                         {{STDOUT_FILENO, output.write.get()}}));
+  DDP_ASSIGN_OR_RETURN(
+      coordinator_, Subprocess::Start({BesideProgram("ddp-coordinator"), "--quiet", "--flags-only",
+                                       "--listen", endpoint_.ToString(), "--http", "off"},
+                                      {{STDOUT_FILENO, output.write.get()}}));
   output.write = UniqueFd();
   // It prints its address once it listens.
   for (char next = 0; read(output.read.get(), &next, 1) == 1;) {

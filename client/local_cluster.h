@@ -3,12 +3,10 @@
 #include <memory>
 #include <vector>
 
-#include "common/endpoint.h"
+#include "client/coordinator_client.h"
 #include "common/subprocess.h"
 
 namespace ddp {
-
-class CoordinatorClient;
 
 struct LocalOptions {
   std::string workers;  // A number, "auto", or empty for no local cluster.
@@ -33,7 +31,8 @@ class LocalCluster {
 
   ~LocalCluster();
 
-  const Endpoint& coordinator() const { return endpoint_; }
+  // It does not wait for a coordinator that has died.
+  CoordinatorClient Connect() const { return CoordinatorClient({endpoint_}, /*patience=*/0); }
 
   absl::Status AwaitWorkers(const CoordinatorClient& client);
 

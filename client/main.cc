@@ -1,11 +1,15 @@
+#include <unistd.h>
+
 #include <iostream>
 #include <map>
 
 #include <CLI/CLI.hpp>
 
 #include "client/commands.h"
+#include "client/completion.h"
 #include "common/json.h"
 #include "common/rpc.h"
+#include "common/settings.h"
 #include "common/text.h"
 
 namespace ddp {
@@ -25,6 +29,11 @@ class Parser {
     AddRun();
     AddAdvice();
     AddModelTools();
+    AddAdministration();
+    Add("top", "Watch the cluster", Top).add_flag("--once", line_.once, "Print it once");
+    CLI::App& download = Add("download", "Fetch an ended job's results", Download);
+    download.add_option("JOB", line_.job_id, "A job's id")->required();
+    download.add_option("FOLDER,-o,--output", line_.folder, "Where to put them (default: job-ID)");
     Add("status", "Show the cluster, or one job", ShowStatus)
         .add_option("JOB", line_.job_id, "A job's id");
     Add("jobs", "List the jobs", ShowJobs);
@@ -49,6 +58,8 @@ class Parser {
   }
 
   int Run(int argc, char** argv) {
+    if (argc > 1 && std::string(argv[1]) == "--complete")
+      return std::cout << Complete(app_, {argv + 2, argv + argc}), 0;
     argc = TakeScriptWords(argc, argv);
     try {
       app_.parse(argc, argv);
@@ -62,7 +73,10 @@ class Parser {
       std::cerr << app_.help();
       return kUsageError;
     }
-    const absl::StatusOr<int> exit_status = commands_.at(app_.get_subcommands()[0])(line_);
+    const CLI::App* command = app_.get_subcommands()[0];
+    if (!command->get_subcommands().empty()) command = command->get_subcommands()[0];
+    const absl::Status settled = ApplySettings(app_, ConfigFile(), command);
+    const absl::StatusOr<int> exit_status = settled.ok() ? commands_.at(command)(line_) : settled;
     return exit_status.ok() ? *exit_status : Fail(exit_status.status().message(), 1);
   }
 
@@ -193,6 +207,28 @@ class Parser {
                      "Print the model's outputs, not the likeliest classes");
   }
 
+  void AddAdministration() {
+    CLI::App& init = Add("init", "Make a cluster's certificates and first tokens", Init);
+    init.add_option("FOLDER", line_.folder, "Where to put them; what is there already is kept")
+        ->required();
+    init.add_option(
+            "--host", line_.hosts,
+            "A name or address of the coordinator; may be repeated (default: this host's name)")
+        ->delimiter(',')
+        ->allow_extra_args(false);
+    CLI::App* token =
+        app_.add_subcommand("token", "Manage a secured cluster's tokens")->require_subcommand(1);
+    CLI::App& create = Add("create", "Print a new token", CreateToken, token);
+    create.add_option("NAME", line_.token_name, "Whose it is")->required();
+    create.add_option("--role", line_.role)
+        ->transform(CLI::IsMember({"viewer", "user", "worker", "admin"}, CLI::ignore_case))
+        ->capture_default_str();
+    Add("list", "List the tokens' names and roles", ListTokens, token);
+    Add("revoke", "End a token, and its open connections", RevokeToken, token)
+        .add_option("NAME", line_.token_name, "Whose it is")
+        ->required();
+  }
+
   void AddSubmit() {
     CLI::App& submit = Add("submit", "Train a job, and follow it to its end", Submit);
     AddJobFile(submit);
@@ -209,20 +245,23 @@ class Parser {
     submit.add_flag("--resume", line_.resume, "Continue from the checkpoints in the job's output");
     submit.add_flag("--trace", line_.trace,
                     "Write a timeline of the last steps, which Perfetto opens");
+    submit.add_flag("--profile", line_.profile, "List the time and speed of each kind of kernel");
     submit.add_flag("--detach", line_.detach, "Return once the job is queued")->excludes(local);
   }
 
-  CLI::App& Add(const std::string& name, const std::string& purpose, Command command) {
-    CLI::App* subcommand = app_.add_subcommand(name, purpose);
+  CLI::App& Add(const std::string& name, const std::string& purpose, Command command,
+                CLI::App* parent = nullptr) {
+    CLI::App* subcommand = (parent != nullptr ? parent : &app_)->add_subcommand(name, purpose);
     AddSharedFlags(*subcommand);
     commands_[subcommand] = command;
     return *subcommand;
   }
 
   void AddSharedFlags(CLI::App& app) {
-    app.add_option("--coordinator", line_.coordinator,
-                   "The coordinator (default: DDP_COORDINATOR, or " + DefaultCoordinator() + ")")
-        ->type_name("HOST:PORT");
+    AddAccessFlags(app, line_.coordinator);
+    app.add_option("--config", line_.config,
+                   "A YAML file with those three flags (default: ~/.config/ddpctl/config.yaml)")
+        ->type_name("PATH");
     app.add_flag("--json", line_.json, "Print JSON");
   }
 
@@ -232,15 +271,19 @@ class Parser {
     return exit_status;
   }
 
-  static std::string CoordinatorFromEnvironment() {
-    const char* value = std::getenv("DDP_COORDINATOR");
-    return value != nullptr && *value != '\0' ? value : DefaultCoordinator();
+  std::string ConfigFile() const {
+    if (!line_.config.empty()) return line_.config;
+    for (const std::string& file :
+         {ConfigFolder() + "/config.yaml", std::string("/etc/ddpctl/config.yaml")}) {
+      if (access(file.c_str(), F_OK) == 0) return file;
+    }
+    return "";
   }
 
   CLI::App app_{
       "Trains neural networks on a cluster, with the same result on any number of workers.",
       "ddpctl"};
-  CommandLine line_ = {.coordinator = CoordinatorFromEnvironment()};
+  CommandLine line_;
   std::map<const CLI::App*, Command> commands_;
 };
 

@@ -1,6 +1,5 @@
 // The commands that need the engine but no cluster. A ddp-trainer on this host does their work.
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -22,9 +21,7 @@ std::string FormOf(const CommandLine& line) { return line.json ? "json" : "text"
 
 absl::StatusOr<int> RunEngine(std::vector<std::string> words, const std::string& input) {
   words.insert(words.begin(), TrainerPath());
-  const UniqueFd given(memfd_create("job", MFD_CLOEXEC));
-  DDP_RETURN_IF_ERROR(WriteAll(given.get(), "the job", input));
-  lseek(given.get(), 0, SEEK_SET);
+  DDP_ASSIGN_OR_RETURN(const UniqueFd given, Subprocess::Input(input));
   DDP_ASSIGN_OR_RETURN(Pipe errors, Pipe::Create());
   DDP_ASSIGN_OR_RETURN(
       const auto engine,

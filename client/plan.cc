@@ -50,17 +50,18 @@ absl::StatusOr<v1::Hardware> ThisHost(const CommandLine& line, const v1::JobSpec
 }
 
 absl::StatusOr<v1::Hardware> Cluster(const CommandLine& line, const v1::JobSpec& spec) {
-  DDP_ASSIGN_OR_RETURN(const Endpoint endpoint, CoordinatorOf(line));
-  const absl::StatusOr<v1::ClusterStatus> status = CoordinatorClient(endpoint).Status();
-  if (!status.ok())
-    return BadInput("no coordinator answers at ", endpoint.ToString(),
+  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, Connect(line));
+  const absl::StatusOr<v1::ClusterStatus> status = client.Status();
+  if (absl::StartsWith(status.status().message(), "no coordinator")) {
+    return BadInput("no coordinator answers at ", line.coordinator.address,
                     ". Name one, or plan with --local N or --hardware 4x20GB.");
+  }
+  DDP_RETURN_IF_ERROR(status.status());
   v1::Hardware hardware;
   std::set<std::string> hosts;
   for (const v1::Worker& worker : status->workers()) {
     const v1::Device& device = worker.device();
-    const bool usable = worker.state() == v1::Worker::idle || worker.state() == v1::Worker::busy;
-    if (!usable || (spec.device() != "auto" && spec.device() != device.kind()) ||
+    if (!TakesWork(worker) || (spec.device() != "auto" && spec.device() != device.kind()) ||
         hardware.workers() == std::min(spec.workers().max(), kMostPlannedWorkers))
       continue;
     hardware.set_memory_bytes(hosts.empty()

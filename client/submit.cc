@@ -6,8 +6,8 @@
 #include "client/coordinator_client.h"
 #include "client/describe.h"
 #include "client/interruption.h"
-#include "client/pack_folder.h"
 #include "client/progress_view.h"
+#include "client/shipping.h"
 #include "common/job_file.h"
 #include "common/text.h"
 
@@ -27,26 +27,10 @@ absl::StatusOr<v1::JobSpec> SpecForLocal(const CommandLine& line, const JobLoade
   return spec;
 }
 
-// A command's folder goes along, unless the workers are this host's or the job says otherwise.
-absl::StatusOr<v1::SubmitJobRequest> RequestFor(const v1::JobSpec& spec, bool local) {
-  v1::SubmitJobRequest request;
-  *request.mutable_spec() = spec;
-  if (spec.command().empty()) return request;
-  if (!spec.has_ship()) request.mutable_spec()->set_ship(!local);
-  if (!request.spec().ship()) return request;
-  std::vector<std::string> warnings;
-  DDP_ASSIGN_OR_RETURN(*request.mutable_folder(), PackFolder(spec, warnings));
-  for (const std::string& warning : warnings)
-    std::cerr << "warning: " << Printable(warning) << '\n';
-  return request;
-}
-
 bool EnoughWorkers(const CoordinatorClient& client, const v1::Job& job) {
   const auto workers = client.Status().value_or(v1::ClusterStatus()).workers();
-  const auto usable = [](const v1::Worker& worker) {
-    return worker.state() == v1::Worker::idle || worker.state() == v1::Worker::busy;
-  };
-  return std::count_if(workers.begin(), workers.end(), usable) >= job.spec().workers().min();
+
+  return std::count_if(workers.begin(), workers.end(), TakesWork) >= job.spec().workers().min();
 }
 
 absl::StatusOr<v1::Job> Follow(const CoordinatorClient& client, const std::string& id, int fd,
@@ -82,10 +66,10 @@ absl::StatusOr<int> SubmitAndFollow(const CommandLine& line, const JobLoader& lo
   }
   if (line.resume) spec.set_resume(true);
   if (line.trace) spec.set_trace(true);
-  DDP_ASSIGN_OR_RETURN(const v1::SubmitJobRequest request, RequestFor(spec, local != nullptr));
-  DDP_ASSIGN_OR_RETURN(const Endpoint endpoint, local ? local->coordinator() : CoordinatorOf(line));
-  const CoordinatorClient client =
-      local ? CoordinatorClient(endpoint, /*patience=*/0) : CoordinatorClient(endpoint);
+  if (line.profile) spec.set_profile(true);
+  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, local ? local->Connect() : Connect(line));
+  DDP_ASSIGN_OR_RETURN(const v1::SubmitJobRequest request,
+                       RequestFor(client, spec, local != nullptr));
   if (local) DDP_RETURN_IF_ERROR(local->AwaitWorkers(client));
 
   DDP_ASSIGN_OR_RETURN(v1::Job job, interruption.Submit(client, request));
@@ -104,6 +88,11 @@ absl::StatusOr<int> SubmitAndFollow(const CommandLine& line, const JobLoader& lo
     return BadInput("too few local workers are left. Continue with --resume.");
 
   const bool succeeded = job.state() == v1::Job::succeeded;
+  if (succeeded && AwaitsDownload(job)) {
+    DDP_RETURN_IF_ERROR(Within(
+        absl::StrCat("job ", job.id(), " succeeded, but `ddpctl download ", job.id(), "` failed"),
+        FetchResults(client, job.id(), job.spec().output()).status()));
+  }
   if (succeeded && !line.json) narration << DescribeResult(job);
   Print(line, job, "");
   if (succeeded) return 0;

@@ -9,6 +9,11 @@ ddp_library(ddp_common
 target_compile_definitions(ddp_common PUBLIC DDP_VERSION="${PROJECT_VERSION}")
 
 ddp_library(ddp_rpc
-  SOURCES daemon_main.cc rpc.cc
-  PUBLIC ddp_common ddp_services absl::synchronization
-  PRIVATE spdlog::spdlog)
+  SOURCES access.cc parcel.cc rpc.cc secrets.cc settings.cc token_file.cc
+  PUBLIC ddp_common ddp_services absl::synchronization CLI11::CLI11 OpenSSL::Crypto
+  PRIVATE PkgConfig::yaml)
+
+ddp_library(ddp_daemon
+  SOURCES daemon_main.cc http_server.cc systemd.cc
+  PUBLIC ddp_rpc spdlog::spdlog
+  PRIVATE Boost::headers OpenSSL::SSL PkgConfig::systemd)

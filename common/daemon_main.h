@@ -4,9 +4,14 @@
 
 #include "common/status.h"
 
+namespace CLI {
+class App;
+}
+
 namespace ddp {
 
-// Sets up signals and logging to standard error, calls `run`, and returns the exit status.
-int DaemonMain(bool quiet, const std::function<absl::Status()>& run);
+// Adds the flags that both daemons have, reads the command line and the settings, sets up signals
+// and logging to standard error, calls `run`, and returns the exit status.
+int DaemonMain(CLI::App& app, int argc, char** argv, const std::function<absl::Status()>& run);
 
 }  // namespace ddp

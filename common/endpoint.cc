@@ -92,7 +92,8 @@ bool IsIpAddress(const std::string& text) {
 }
 
 bool IsLoopback(absl::string_view address) {
-  return absl::StartsWith(address, "127.") || address == "::1";
+  return address == "::1" || address == "localhost" ||
+         (absl::StartsWith(address, "127.") && IsIpAddress(std::string(address)));
 }
 
 }  // namespace ddp

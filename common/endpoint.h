@@ -9,6 +9,9 @@ namespace ddp {
 inline constexpr int kDefaultRpcPort = 7470;
 inline constexpr int kDefaultHttpPort = 7471;
 
+// Between a coordinator and its workers. It rises when either must understand something new.
+inline constexpr int kWorkerProtocol = 1;
+
 struct Endpoint {
   std::string host;
   int port = 0;

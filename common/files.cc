@@ -4,11 +4,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <filesystem>
 #include <system_error>
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_split.h>
 
 #include "common/text.h"
 
@@ -28,6 +31,13 @@ absl::Status WriteAndSync(const std::string& path, const std::string& name,
     DDP_RETURN_IF_ERROR(WriteAll(file.get(), name, piece));
   if (fsync(file.get()) != 0) return SystemError(absl::StrCat("cannot write ", name));
   return absl::OkStatus();
+}
+
+std::string UserFolder(const char* variable, const char* in_home) {
+  const char* base = std::getenv(variable);
+  const char* home = std::getenv("HOME");
+  if (base != nullptr && *base != '\0') return absl::StrCat(base, "/ddpctl");
+  return home != nullptr ? absl::StrCat(home, "/", in_home, "/ddpctl") : "./ddpctl";
 }
 
 }  // namespace
@@ -103,6 +113,34 @@ absl::Status WriteFileAtomically(const std::string& path, const std::string& dra
   return status;
 }
 
+bool IsPlainRelativePath(absl::string_view path) {
+  const std::vector<absl::string_view> parts = absl::StrSplit(path, '/');
+  return std::none_of(parts.begin(), parts.end(), [](absl::string_view part) {
+    return part.empty() || part == "." || part == ".." || absl::StrContains(part, '\0');
+  });
+}
+
+bool IsWithin(const std::string& path, const std::string& folder) {
+  return (path + "/").starts_with(folder.ends_with('/') ? folder : folder + "/");
+}
+
+absl::StatusOr<ScratchFolder> ScratchFolder::Create(const std::string& prefix) {
+  const std::filesystem::path parent = std::filesystem::path(prefix).parent_path();
+  std::error_code error;
+  std::filesystem::create_directories(parent, error);
+  std::string path = prefix + "XXXXXX";
+  errno = error.value();
+  if (error || mkdtemp(path.data()) == nullptr)
+    return SystemError("cannot write to " + parent.string());
+  ScratchFolder folder;
+  folder.path_.reset(new std::string(path), [](const std::string* doomed) {
+    std::error_code ignored;
+    std::filesystem::remove_all(*doomed, ignored);
+    delete doomed;
+  });
+  return folder;
+}
+
 std::vector<std::string> ListFolder(const std::string& path) {
   std::vector<std::string> names;
   std::error_code error;
@@ -113,12 +151,8 @@ std::vector<std::string> ListFolder(const std::string& path) {
   return names;
 }
 
-std::string StateFolder() {
-  const char* base = std::getenv("XDG_STATE_HOME");
-  const char* home = std::getenv("HOME");
-  if (base != nullptr && *base != '\0') return absl::StrCat(base, "/ddpctl");
-  return home != nullptr ? absl::StrCat(home, "/.local/state/ddpctl") : "./ddpctl";
-}
+std::string StateFolder() { return UserFolder("XDG_STATE_HOME", ".local/state"); }
+std::string ConfigFolder() { return UserFolder("XDG_CONFIG_HOME", ".config"); }
 
 std::string BesideProgram(absl::string_view name) {
   std::error_code ignored;

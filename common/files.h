@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -56,11 +57,31 @@ absl::Status WriteAll(int fd, absl::string_view name, absl::string_view content)
 absl::Status WriteFileAtomically(const std::string& path, const std::string& draft,
                                  std::span<const absl::string_view> pieces);
 
+// Whether it cannot lead out of a folder.
+bool IsPlainRelativePath(absl::string_view path);
+
+// Whether `path` is `folder` or lies in it, by their spelling alone.
+bool IsWithin(const std::string& path, const std::string& folder);
+
+// A folder that is removed, with all that it holds, when this is destroyed.
+class ScratchFolder {
+ public:
+  // Its name is `prefix` and some random letters. Only this user can enter it.
+  static absl::StatusOr<ScratchFolder> Create(const std::string& prefix);
+
+  const std::string& path() const { return *path_; }
+
+ private:
+  std::shared_ptr<const std::string> path_;
+};
+
 // The names in a folder. None if it cannot be read.
 std::vector<std::string> ListFolder(const std::string& path);
 
 // Where ddpctl keeps what it must remember: in XDG_STATE_HOME, or else ~/.local/state.
 std::string StateFolder();
+// Likewise XDG_CONFIG_HOME, or else ~/.config.
+std::string ConfigFolder();
 
 // The path of `name`, relative to the folder of the running program.
 std::string BesideProgram(absl::string_view name);

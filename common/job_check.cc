@@ -92,7 +92,7 @@ void CheckModelJob(Checker& check, v1::JobSpec& spec) {
   if (spec.name().empty()) spec.set_name(std::filesystem::path(spec.model()).stem());
   check.Require(spec.env().empty(), "env", "is for a job with a command. Remove it.");
   check.Require(spec.workdir().empty(), "workdir", "is for a job with a command. Remove it.");
-  check.Require(!spec.ship(), "ship", "is for a job with a command. Remove it.");
+
   CheckData(check, *spec.mutable_data());
   CheckTraining(check, spec);
   CheckBatches(check, spec);

@@ -16,6 +16,9 @@ enum class JsonStyle { kOneLine, kIndented };
 // integers are numbers. Protobuf's parsers accept that, and scripts expect it.
 std::string ToJson(const google::protobuf::Message& message, JsonStyle style);
 
+// In quotes, and all ASCII.
+std::string JsonString(absl::string_view text);
+
 // {"error": message}
 std::string ErrorJson(absl::string_view message);
 

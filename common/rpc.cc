@@ -7,7 +7,13 @@
 
 namespace ddp {
 
-std::shared_ptr<grpc::Channel> DialCoordinator(const Endpoint& coordinator) {
+std::shared_ptr<grpc::Channel> DialCoordinator(const Route& route) {
+  const Endpoint& coordinator = route.endpoint;
+  auto credentials = route.uses_tls() ? grpc::SslCredentials({.pem_root_certs = route.ca})
+                                      : grpc::InsecureChannelCredentials();
+  if (!route.token.empty())
+    credentials =
+        grpc::CompositeChannelCredentials(credentials, grpc::AccessTokenCredentials(route.token));
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   // By default the pause between attempts grows to two minutes.
@@ -19,8 +25,8 @@ std::shared_ptr<grpc::Channel> DialCoordinator(const Endpoint& coordinator) {
   arguments.SetMaxReceiveMessageSize(-1);
   // The scheme keeps a host called "unix" or "xds" from being taken for one.
   return grpc::CreateCustomChannel(
-      (coordinator.socket_path.empty() ? "dns:///" : "") + coordinator.ToString(),
-      grpc::InsecureChannelCredentials(), arguments);
+      (coordinator.socket_path.empty() ? "dns:///" : "") + coordinator.ToString(), credentials,
+      arguments);
 }
 
 void SilenceGrpcLog() {

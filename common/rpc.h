@@ -5,7 +5,7 @@
 #include <grpcpp/channel.h>
 #include <grpcpp/support/status.h>
 
-#include "common/endpoint.h"
+#include "common/access.h"
 
 namespace ddp {
 
@@ -13,7 +13,7 @@ namespace ddp {
 inline constexpr int kKeepaliveMilliseconds = 10'000;
 
 // A direct connection to the coordinator: proxy variables do not apply.
-std::shared_ptr<grpc::Channel> DialCoordinator(const Endpoint& coordinator);
+std::shared_ptr<grpc::Channel> DialCoordinator(const Route& route);
 
 // Drops gRPC's own log, which repeats what our errors say, unless GRPC_VERBOSITY is set.
 void SilenceGrpcLog();

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -12,17 +13,21 @@
 #include <cstring>
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
 
 namespace ddp {
 namespace {
 
 // Runs between fork and exec, where only async-signal-safe calls are allowed.
 [[noreturn]] void BecomeChild(pid_t parent, char* const* arguments, char* const* variables,
-                              std::vector<std::pair<int, int>>& descriptors) {
+                              std::vector<std::pair<int, int>>& descriptors, int ruleset) {
   constexpr int kAboveTargets = 64;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) _exit(1);
   setpgid(0, 0);
+  if (ruleset >= 0 && (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
+                       syscall(SYS_landlock_restrict_self, ruleset, 0) != 0))
+    _exit(126);
   // Sources move out of the way first, since one may sit on another's target.
   for (auto& [target, source] : descriptors) source = fcntl(source, F_DUPFD_CLOEXEC, kAboveTargets);
   for (const auto& [target, source] : descriptors) dup2(source, target);
@@ -53,25 +58,39 @@ absl::StatusOr<Pipe> Pipe::Create() {
   return Pipe{UniqueFd(ends[0]), UniqueFd(ends[1])};
 }
 
+Subprocess::Environment Subprocess::Inherited() {
+  Environment variables;
+  for (char** entry = environ; *entry != nullptr; ++entry)
+    variables.insert(
+        std::pair<std::string, std::string>(absl::StrSplit(*entry, absl::MaxSplits('=', 1))));
+  for (const char* name : {"DDP_TOKEN", "DDP_TOKEN_FILE", "CREDENTIALS_DIRECTORY", "NOTIFY_SOCKET",
+                           "WATCHDOG_PID", "WATCHDOG_USEC"})
+    variables.erase(name);
+  return variables;
+}
+
+absl::StatusOr<UniqueFd> Subprocess::Input(const std::string& content) {
+  UniqueFd file(memfd_create("stdin", MFD_CLOEXEC));
+  DDP_RETURN_IF_ERROR(WriteAll(file.get(), "a program's input", content));
+  lseek(file.get(), 0, SEEK_SET);
+  return file;
+}
+
 absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(
     const std::vector<std::string>& command, const std::map<int, int>& descriptors,
-    const Environment* environment) {
+    const Environment* environment, int ruleset) {
   if (access(command[0].c_str(), X_OK) != 0) return SystemError("cannot run " + command[0]);
   const std::vector<char*> arguments = NullTerminated(command);
   std::vector<std::string> assignments;
-  if (environment != nullptr) {
-    for (const auto& [name, value] : *environment)
-      assignments.push_back(absl::StrCat(name, "=", value));
-  }
+  for (const auto& [name, value] : environment != nullptr ? *environment : Inherited())
+    assignments.push_back(absl::StrCat(name, "=", value));
   const std::vector<char*> variables = NullTerminated(assignments);
   std::vector<std::pair<int, int>> moves(descriptors.begin(), descriptors.end());
 
   const pid_t parent = getpid();
   const pid_t pid = fork();
   if (pid < 0) return SystemError("cannot run " + command[0]);
-  if (pid == 0)
-    BecomeChild(parent, arguments.data(), environment != nullptr ? variables.data() : environ,
-                moves);
+  if (pid == 0) BecomeChild(parent, arguments.data(), variables.data(), moves, ruleset);
   return std::make_unique<Subprocess>(pid);
 }
 
@@ -80,11 +99,8 @@ absl::StatusOr<std::string> Subprocess::Output(const std::vector<std::string>& c
   // Unlike pipes, files in memory never fill, so the child need not be read while it runs.
   const UniqueFd output(memfd_create("stdout", MFD_CLOEXEC));
   const UniqueFd errors(memfd_create("stderr", MFD_CLOEXEC));
-  const UniqueFd given(memfd_create("stdin", MFD_CLOEXEC));
-  if (!output.valid() || !errors.valid() || !given.valid())
-    return SystemError("cannot run " + command[0]);
-  DDP_RETURN_IF_ERROR(WriteAll(given.get(), command[0] + "'s input", input));
-  lseek(given.get(), 0, SEEK_SET);
+  if (!output.valid() || !errors.valid()) return SystemError("cannot run " + command[0]);
+  DDP_ASSIGN_OR_RETURN(const UniqueFd given, Input(input));
   DDP_ASSIGN_OR_RETURN(const auto child, Start(command, {{STDIN_FILENO, given.get()},
                                                          {STDOUT_FILENO, output.get()},
                                                          {STDERR_FILENO, errors.get()}}));

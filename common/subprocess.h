@@ -28,10 +28,17 @@ class Subprocess {
   using Environment = std::map<std::string, std::string>;
 
   // `descriptors` maps the child's numbers to ours. No shell is involved. Without `environment`,
-  // the child gets ours.
-  static absl::StatusOr<std::unique_ptr<Subprocess>> Start(
-      const std::vector<std::string>& command, const std::map<int, int>& descriptors,
-      const Environment* environment = nullptr);
+  // the child gets Inherited(). `ruleset` is a Landlock ruleset that binds it.
+  static absl::StatusOr<std::unique_ptr<Subprocess>> Start(const std::vector<std::string>& command,
+                                                           const std::map<int, int>& descriptors,
+                                                           const Environment* environment = nullptr,
+                                                           int ruleset = -1);
+
+  // Our environment, without credentials and without what systemd meant for this process alone.
+  static Environment Inherited();
+
+  // A file in memory, to serve as a child's standard input.
+  static absl::StatusOr<UniqueFd> Input(const std::string& content);
 
   // Runs a command to its end. Returns its standard output, or an error with its standard error.
   static absl::StatusOr<std::string> Output(const std::vector<std::string>& command,

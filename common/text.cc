@@ -10,6 +10,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
 #include <absl/strings/strip.h>
 
 namespace ddp {
@@ -64,6 +65,15 @@ bool IsUtf8(absl::string_view text) {
     text.remove_prefix(length);
   }
   return true;
+}
+
+std::string AsciiOf(absl::string_view bytes) {
+  const bool wide =
+      absl::ConsumePrefix(&bytes, "\xff\xfe") || absl::ConsumePrefix(&bytes, "\xfe\xff");
+  absl::ConsumePrefix(&bytes, "\xef\xbb\xbf");
+  std::string text(bytes);
+  if (wide) std::erase(text, '\0');
+  return absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
 }
 
 std::string Printable(absl::string_view text) {

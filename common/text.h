@@ -11,6 +11,10 @@ namespace ddp {
 
 bool IsUtf8(absl::string_view text);
 
+// A file that should be ASCII, without its byte order mark and UTF-16's zeros, and with \n as the
+// line ending.
+std::string AsciiOf(absl::string_view bytes);
+
 // `text` as valid UTF-8 that cannot steer a terminal: control characters, direction overrides
 // and stray bytes become \xNN. Applying it twice changes nothing more.
 std::string Printable(absl::string_view text);

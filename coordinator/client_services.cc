@@ -1,122 +1,223 @@
 #include "coordinator/client_services.h"
 
+#include <thread>
+
+#include <spdlog/spdlog.h>
+
 #include "common/job_check.h"
 #include "common/rpc.h"
-#include "coordinator/hub.h"
+#include "coordinator/transfers.h"
 #include "ddp/v1/job_service.grpc.pb.h"
 
 namespace ddp {
 namespace {
 
 using Context = grpc::ServerContext;
+using JobEvent = std::function<absl::StatusOr<v1::Job>(Cluster&, Turn&)>;
 
 // How soon a watch notices that its client has left.
-constexpr auto kWatchPatience = std::chrono::milliseconds(200);
+constexpr auto kWatchPatience = std::chrono::milliseconds(500);
+// Each further watcher slows them all, up to a point, so that a crowd costs little more than one.
+constexpr auto kPauseAWatcher = std::chrono::milliseconds(50);
+constexpr int64_t kLargestCountedCrowd = 20;
 
-template <typename Response, typename Event>
-grpc::Status Answer(Hub& hub, Response* response, const Event& event) {
-  absl::StatusOr<Response> answer;
-  hub.Apply([&](Cluster& cluster, Turn& turn) { answer = event(cluster, turn); });
-  if (answer.ok()) *response = *answer;
-  return ToGrpc(answer.status());
+template <typename Response>
+grpc::Status Answer(absl::StatusOr<Response> answer, Response* response) {
+  if (!answer.ok()) return ToGrpc(answer.status());
+  *response = *std::move(answer);
+  return grpc::Status::OK;
 }
 
 class JobService : public v1::JobService::Service {
  public:
-  explicit JobService(Hub& hub) : hub_(hub) {}
+  explicit JobService(Backend& backend) : backend_(backend) {}
 
-  grpc::Status SubmitJob(Context* /*context*/, const v1::SubmitJobRequest* request,
+  grpc::Status SubmitJob(Context* context, const v1::SubmitJobRequest* request,
                          v1::Job* job) override {
-    return Answer(hub_, job,
-                  [&](Cluster& cluster, Turn& turn) { return cluster.Submit(*request, turn); });
+    return Answer(Submit(*context, *request), job);
   }
 
-  grpc::Status CancelJob(Context* /*context*/, const v1::CancelJobRequest* request,
+  grpc::Status CancelJob(Context* context, const v1::CancelJobRequest* request,
                          v1::Job* job) override {
-    return Answer(hub_, job, [&](Cluster& cluster, Turn& turn) {
-      return cluster.Cancel(request->id(), turn);
-    });
+    return Answer(
+        Steer(*context, request->id(),
+              [&](Cluster& cluster, Turn& turn) { return cluster.Cancel(request->id(), turn); }),
+        job);
   }
 
-  grpc::Status ScaleJob(Context* /*context*/, const v1::ScaleJobRequest* request,
+  grpc::Status ScaleJob(Context* context, const v1::ScaleJobRequest* request,
                         v1::Job* job) override {
-    return Answer(hub_, job, [&](Cluster& cluster, Turn& turn) {
-      return cluster.Scale(request->id(), request->workers(), turn);
-    });
+    return Answer(Steer(*context, request->id(),
+                        [&](Cluster& cluster, Turn& turn) {
+                          return cluster.Scale(request->id(), request->workers(), turn);
+                        }),
+                  job);
   }
 
-  grpc::Status PauseJob(Context* /*context*/, const v1::PauseJobRequest* request,
+  grpc::Status PauseJob(Context* context, const v1::PauseJobRequest* request,
                         v1::Job* job) override {
-    return Answer(hub_, job, [&](Cluster& cluster, Turn& turn) {
-      return cluster.SetPaused(request->id(), true, turn);
-    });
+    return Answer(Steer(*context, request->id(),
+                        [&](Cluster& cluster, Turn& turn) {
+                          return cluster.SetPaused(request->id(), true, turn);
+                        }),
+                  job);
   }
 
-  grpc::Status ResumeJob(Context* /*context*/, const v1::ResumeJobRequest* request,
+  grpc::Status ResumeJob(Context* context, const v1::ResumeJobRequest* request,
                          v1::Job* job) override {
-    return Answer(hub_, job, [&](Cluster& cluster, Turn& turn) {
-      return cluster.SetPaused(request->id(), false, turn);
-    });
+    return Answer(Steer(*context, request->id(),
+                        [&](Cluster& cluster, Turn& turn) {
+                          return cluster.SetPaused(request->id(), false, turn);
+                        }),
+                  job);
   }
 
   grpc::Status GetJob(Context* /*context*/, const v1::GetJobRequest* request,
-                      v1::Job* job) override {
-    return Answer(hub_, job, [&](Cluster& cluster, Turn&) -> absl::StatusOr<v1::Job> {
-      DDP_ASSIGN_OR_RETURN(const JobRun* run, cluster.Find(request->id()));
-      return run->job();
-    });
+                      v1::Job* response) override {
+    return Answer(backend_.hub.GetJob(*request), response);
   }
 
-  grpc::Status ListJobs(Context* /*context*/, const v1::ListJobsRequest* /*request*/,
+  grpc::Status ListJobs(Context* /*context*/, const v1::ListJobsRequest* request,
                         v1::ListJobsResponse* response) override {
-    response->mutable_jobs()->Swap(hub_.Status().mutable_jobs());
-    return grpc::Status::OK;
+    return Answer(backend_.hub.ListJobs(*request), response);
+  }
+
+  grpc::Status ListMetrics(Context* /*context*/, const v1::JobPageRequest* request,
+                           v1::ListMetricsResponse* response) override {
+    return Answer(backend_.hub.ListMetrics(*request), response);
+  }
+
+  grpc::Status ListLog(Context* /*context*/, const v1::JobPageRequest* request,
+                       v1::ListLogResponse* response) override {
+    return Answer(backend_.hub.ListLog(*request), response);
+  }
+
+  grpc::Status UploadModel(Context* context, grpc::ServerReader<v1::FileChunk>* reader,
+                           v1::ParcelReceipt* receipt) override {
+    return ToGrpc(ReceiveModel(backend_, *context, *reader, *receipt));
+  }
+
+  grpc::Status DownloadResults(Context* context, const v1::GetJobRequest* request,
+                               ChunkWriter* writer) override {
+    return ToGrpc(SendResults(backend_, *context, request->id(), *writer));
   }
 
   grpc::Status WatchJob(Context* context, const v1::WatchJobRequest* request,
                         grpc::ServerWriter<v1::JobUpdate>* writer) override {
-    for (Hub::Cursor cursor; !context->IsCancelled();) {
-      const absl::StatusOr<v1::JobUpdate> update =
-          hub_.AwaitUpdate(request->id(), cursor, kWatchPatience);
-      if (!update.ok()) return ToGrpc(update.status());
-      if (update->has_job() && !writer->Write(*update)) break;
-      if (IsFinal(update->job().state())) return grpc::Status::OK;
-    }
-    return grpc::Status::CANCELLED;
+    return ToGrpc(backend_.watchers.Serve(*context, [&](const Caller&,
+                                                        const StreamPool::Alive& alive) {
+      for (Hub::Cursor cursor; !context->IsCancelled(); alive()) {
+        DDP_ASSIGN_OR_RETURN(const v1::JobUpdate update,
+                             backend_.hub.AwaitUpdate(request->id(), cursor, kWatchPatience));
+        if (update.has_job() && !writer->Write(update)) break;
+        if (IsFinal(update.job().state())) return absl::OkStatus();
+        std::this_thread::sleep_for(
+            kPauseAWatcher * std::min<int64_t>(static_cast<int64_t>(backend_.watchers.size()) - 1,
+                                               kLargestCountedCrowd));
+      }
+      return absl::CancelledError();
+    }));
   }
 
  private:
-  Hub& hub_;
+  absl::StatusOr<v1::Job> Apply(const JobEvent& event) {
+    absl::StatusOr<v1::Job> job;
+    backend_.hub.Apply([&](Cluster& cluster, Turn& turn) { job = event(cluster, turn); });
+    return job.ok() ? Shown(*std::move(job)) : job;
+  }
+
+  absl::StatusOr<v1::Job> Submit(const Context& context, const v1::SubmitJobRequest& request) {
+    DDP_ASSIGN_OR_RETURN(const Caller caller, CallerOf(backend_.keyring, context));
+    if (!request.upload_id().empty())
+      DDP_RETURN_IF_ERROR(CheckUpload(backend_, request.upload_id()));
+    return Apply(
+        [&](Cluster& cluster, Turn& turn) { return cluster.Submit(request, turn, caller.name); });
+  }
+
+  absl::StatusOr<v1::Job> Steer(const Context& context, const std::string& id,
+                                const JobEvent& event) {
+    DDP_ASSIGN_OR_RETURN(const Caller caller, CallerOf(backend_.keyring, context));
+    DDP_ASSIGN_OR_RETURN(const v1::StoredJob row, backend_.hub.FindJob(id));
+    DDP_RETURN_IF_ERROR(CheckOwns(caller, row.job()));
+    return Apply(event);
+  }
+
+  Backend& backend_;
 };
 
 class ClusterService : public v1::ClusterService::Service {
  public:
-  explicit ClusterService(Hub& hub) : hub_(hub) {}
+  explicit ClusterService(Backend& backend) : backend_(backend) {}
 
   grpc::Status DrainWorker(Context* /*context*/, const v1::DrainWorkerRequest* request,
                            v1::Worker* worker) override {
-    return Answer(hub_, worker, [&](Cluster& cluster, Turn& turn) {
-      return cluster.Drain(request->name(), request->undo(), turn);
+    absl::StatusOr<v1::Worker> drained;
+    backend_.hub.Apply([&](Cluster& cluster, Turn& turn) {
+      drained = cluster.Drain(request->name(), request->undo(), turn);
     });
+    return Answer(drained, worker);
   }
 
-  grpc::Status GetClusterStatus(Context* /*context*/,
-                                const v1::GetClusterStatusRequest* /*request*/,
-                                v1::ClusterStatus* status) override {
-    *status = hub_.Status();
-    return grpc::Status::OK;
+  grpc::Status GetClusterStatus(Context* /*context*/, const v1::GetClusterStatusRequest* request,
+                                v1::ClusterStatus* response) override {
+    return Answer(backend_.hub.GetClusterStatus(*request), response);
+  }
+
+  grpc::Status ListWorkers(Context* /*context*/, const v1::ListWorkersRequest* request,
+                           v1::ListWorkersResponse* response) override {
+    return Answer(backend_.hub.ListWorkers(*request), response);
+  }
+
+  grpc::Status ListEvents(Context* /*context*/, const v1::ListEventsRequest* request,
+                          v1::ListEventsResponse* response) override {
+    return Answer(backend_.hub.ListEvents(*request), response);
   }
 
  private:
-  Hub& hub_;
+  Backend& backend_;
+};
+
+class TokenService : public v1::TokenService::Service {
+ public:
+  explicit TokenService(Backend& backend) : backend_(backend) {}
+
+  grpc::Status CreateToken(Context* context, const v1::CreateTokenRequest* request,
+                           v1::Token* token) override {
+    return Answer(
+        Logged(*context, "created", backend_.keyring.Create(*request, backend_.hub.Now())), token);
+  }
+
+  grpc::Status RevokeToken(Context* context, const v1::RevokeTokenRequest* request,
+                           v1::Token* token) override {
+    return Answer(Logged(*context, "revoked", backend_.keyring.Revoke(request->name())), token);
+  }
+
+  grpc::Status ListTokens(Context* /*context*/, const v1::ListTokensRequest* /*request*/,
+                          v1::ListTokensResponse* list) override {
+    return Answer(backend_.keyring.List(), list);
+  }
+
+ private:
+  absl::StatusOr<v1::Token> Logged(const Context& context, const char* deed,
+                                   absl::StatusOr<v1::Token> token) {
+    if (token.ok()) {
+      spdlog::info("{} {} the {} token of {}",
+                   CallerOf(backend_.keyring, context).value_or(Caller{token->name()}).name, deed,
+                   v1::Token::Role_Name(token->role()), token->name());
+    }
+    return token;
+  }
+
+  Backend& backend_;
 };
 
 }  // namespace
 
-std::vector<std::unique_ptr<grpc::Service>> MakeClientServices(Hub& hub) {
+std::vector<std::unique_ptr<grpc::Service>> MakeClientServices(Backend& backend) {
   std::vector<std::unique_ptr<grpc::Service>> services;
-  services.push_back(std::make_unique<JobService>(hub));
-  services.push_back(std::make_unique<ClusterService>(hub));
+  services.push_back(std::make_unique<JobService>(backend));
+  services.push_back(std::make_unique<ClusterService>(backend));
+  services.push_back(std::make_unique<TokenService>(backend));
   return services;
 }
 

@@ -9,9 +9,9 @@ class Service;
 
 namespace ddp {
 
-class Hub;
+struct Backend;
 
-// JobService and ClusterService. `hub` must outlive them.
-std::vector<std::unique_ptr<grpc::Service>> MakeClientServices(Hub& hub);
+// JobService, ClusterService and TokenService. `backend` must outlive them.
+std::vector<std::unique_ptr<grpc::Service>> MakeClientServices(Backend& backend);
 
 }  // namespace ddp

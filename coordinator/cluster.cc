@@ -1,9 +1,9 @@
 #include "coordinator/cluster.h"
 
 #include <algorithm>
+#include <limits>
 
-#include <absl/strings/numbers.h>
-
+#include "common/endpoint.h"
 #include "common/job_check.h"
 #include "common/shipped_folder.h"
 #include "common/text.h"
@@ -13,7 +13,7 @@ namespace ddp {
 namespace {
 
 constexpr size_t kMostUnfinishedJobs = 1000;
-constexpr size_t kMostKeptJobs = 2000;
+constexpr Seconds kDay = 86'400;
 constexpr int64_t kMostFolderBytes = 512'000'000;
 constexpr size_t kMostLostWorkers = 100;
 constexpr size_t kLargestHello = 4096;
@@ -24,22 +24,49 @@ constexpr Seconds kLongestTick = 1;
 // Workers that join in a crowd are scheduled together, which keeps the cost of a crowd linear.
 constexpr Seconds kShortestScheduleGap = 0.05;
 
-std::optional<int64_t> NumberOf(const std::string& id) {
-  int64_t number = 0;
-  return absl::SimpleAtoi(id, &number) ? std::optional(number) : std::nullopt;
+void Tell(v1::Event::Kind kind, const std::string& worker, const std::string& what, Turn& turn) {
+  const std::string text = Printable(absl::StrCat("worker ", worker, " ", what));
+  turn.effects.notes.push_back(text);
+  turn.Announce(kind, "", worker, text);
+}
+
+absl::Status CheckHello(const v1::Hello& hello) {
+  if (hello.name().empty() || hello.host_id().empty() || hello.device().kind().empty() ||
+      hello.ByteSizeLong() > kLargestHello) {
+    return BadInput("a worker must first send a Hello with its name, host and device, in at most ",
+                    kLargestHello, " bytes");
+  }
+  if (hello.protocol() == kWorkerProtocol) return absl::OkStatus();
+  return BadInput("the worker speaks protocol ", hello.protocol(),
+                  ", and the coordinator (" DDP_VERSION ") speaks ", kWorkerProtocol,
+                  ". Upgrade the ",
+                  hello.protocol() < kWorkerProtocol ? "worker." : "coordinator.");
+}
+
+// A key that only a later release knows must not be dropped silently.
+absl::Status CheckAllKnown(v1::JobSpec& spec) {
+  const size_t bytes = spec.ByteSizeLong();
+  spec.DiscardUnknownFields();
+  if (spec.ByteSizeLong() == bytes) return absl::OkStatus();
+  return absl::FailedPreconditionError("the job has a key that this coordinator (" DDP_VERSION
+                                       ") does not know. Upgrade the coordinator.");
 }
 
 }  // namespace
 
-Cluster::Cluster(Seconds heartbeat_timeout, StoredCluster stored, Seconds now)
-    : heartbeat_timeout_(heartbeat_timeout), benched_(std::move(stored.benched)), newcomers_(true) {
+Cluster::Cluster(Seconds heartbeat_timeout, StoredCluster stored, Seconds now, Retention retention)
+    : heartbeat_timeout_(heartbeat_timeout),
+      retention_(retention),
+      benched_(std::move(stored.benched)),
+      newcomers_(true) {
   for (v1::StoredJob& row : stored.jobs) {
-    const int64_t number = NumberOf(row.job().id()).value_or(0);
+    const int64_t number = std::atoll(row.job().id().c_str());
     std::string folder = std::move(stored.folders[row.job().id()]);
     JobRun& run =
         jobs_.try_emplace(number, std::move(row), std::move(folder), now + heartbeat_timeout)
             .first->second;
     if (!IsFinal(run.job().state())) unfinished_.push_back(&run);
+    run.ArchiveIfOld(std::numeric_limits<Seconds>::max());
   }
 }
 
@@ -62,11 +89,7 @@ void Cluster::OnMessage(ConnectionId connection, const v1::WorkerMessage& messag
 }
 
 absl::Status Cluster::Admit(ConnectionId connection, const v1::Hello& hello, Turn& turn) {
-  if (hello.name().empty() || hello.host_id().empty() || hello.device().kind().empty() ||
-      hello.ByteSizeLong() > kLargestHello) {
-    return BadInput("a worker must first send a Hello with its name, host and device, in at most ",
-                    kLargestHello, " bytes");
-  }
+  DDP_RETURN_IF_ERROR(CheckHello(hello));
   const bool replaces = by_name_.contains(hello.name());
   if (replaces) {
     const ConnectionId old = by_name_.at(hello.name());
@@ -100,9 +123,8 @@ absl::Status Cluster::Admit(ConnectionId connection, const v1::Hello& hello, Tur
     if (run->Adopt(worker.seat, IsUsable(worker), turn)) worker.job = run;
   }
   turn.effects.sends[welcome_at].message.mutable_welcome()->set_keep_trainer(worker.job != nullptr);
-  turn.effects.notes.push_back(absl::StrCat("worker ", hello.name(), " joined from ",
-                                            hello.address(), " with ",
-                                            hello.device().description()));
+  Tell(v1::Event::joined, hello.name(),
+       absl::StrCat("joined from ", hello.address(), " with ", hello.device().description()), turn);
   newcomers_ = true;
   if (turn.now - last_schedule_ >= kShortestScheduleGap) {
     Reschedule(turn);
@@ -130,6 +152,7 @@ void Cluster::OnReport(Worker& worker, const v1::Report& report, Turn& turn) {
 void Cluster::Bench(Worker& worker, v1::Worker::State state, Turn& turn) {
   benched_[worker.seat.hello.name()] = state;
   turn.effects.benches.emplace_back(worker.seat.hello.name(), state);
+  Tell(v1::Event::changed, worker.seat.hello.name(), "is " + v1::Worker::State_Name(state), turn);
   if (worker.job != nullptr) worker.job->Dismiss(worker.seat.connection, turn);
 }
 
@@ -157,17 +180,21 @@ void Cluster::OnTick(Turn& turn) {
     run->OnTick(turn);
   }
   !silent.empty() || newcomers_ ? Reschedule(turn) : Settle(turn);
+  if (turn.now - last_sweep_ >= 1) ForgetOldJobs(turn);
 }
 
 void Cluster::Drop(ConnectionId connection, const std::string& how, Turn& turn) {
   const Worker& worker = workers_.at(connection);
   by_name_.erase(worker.seat.hello.name());
-  if (lost_.size() == kMostLostWorkers) lost_.pop_front();
-  lost_.push_back(Describe(worker));
-  lost_.back().set_state(v1::Worker::lost);
-  lost_.back().clear_job_id();
-  turn.effects.notes.push_back(
-      absl::StrCat("worker ", worker.seat.hello.name(), " is lost: ", how));
+  if (!worker.leaving) {
+    if (lost_.size() == kMostLostWorkers) lost_.pop_front();
+    lost_.push_back(Describe(worker));
+    lost_.back().set_state(v1::Worker::lost);
+    lost_.back().clear_job_id();
+  }
+
+  Tell(worker.leaving ? v1::Event::left : v1::Event::lost, worker.seat.hello.name(),
+       worker.leaving ? "has left" : "is lost: " + how, turn);
   if (worker.job != nullptr) worker.job->OnLost(connection, how, turn);
   workers_.erase(connection);
 }
@@ -205,20 +232,24 @@ absl::Status Cluster::CheckRoomFor(const v1::JobSpec& spec, int64_t folder_bytes
       "the queue is full at ", WithCommas(kMostUnfinishedJobs), " jobs. Cancel some, or wait."));
 }
 
-absl::StatusOr<v1::Job> Cluster::Submit(const v1::SubmitJobRequest& request, Turn& turn) {
+absl::StatusOr<v1::Job> Cluster::Submit(const v1::SubmitJobRequest& request, Turn& turn,
+                                        const std::string& owner) {
   if (request.request_id().size() > kLargestHello)
     return BadInput("request_id is longer than ", kLargestHello, " bytes.");
   for (const auto& [number, run] : jobs_) {
-    if (!request.request_id().empty() && run.stored().request_id() == request.request_id())
+    if (!request.request_id().empty() && run.stored().request_id() == request.request_id() &&
+        run.job().owner() == owner)
       return run.job();
   }
   v1::StoredJob row;
   v1::Job& job = *row.mutable_job();
   v1::JobSpec& spec = *job.mutable_spec() = request.spec();
-  spec.DiscardUnknownFields();
+  DDP_RETURN_IF_ERROR(CheckAllKnown(spec));
   if (const std::optional<JobProblem> problem = CheckJob(spec)) return BadInput(problem->message);
-  if (spec.ship() != request.has_folder())
-    return BadInput("a request has a folder if, and only if, its job has ship.");
+  if ((spec.ship() && !spec.command().empty()) != request.has_folder())
+    return BadInput("a request has a folder if, and only if, its job has ship and a command.");
+  if (!request.upload_id().empty() && (!spec.ship() || !spec.command().empty()))
+    return BadInput("upload_id is for a job with ship and a model.");
   DDP_RETURN_IF_ERROR(CheckShippedFolder(request.folder()));
   std::string folder = request.folder().SerializeAsString();
   DDP_RETURN_IF_ERROR(CheckRoomFor(spec, std::ssize(folder)));
@@ -228,6 +259,8 @@ absl::StatusOr<v1::Job> Cluster::Submit(const v1::SubmitJobRequest& request, Tur
   job.set_state(v1::Job::queued);
   job.set_submit_time(turn.now);
   job.set_exact(spec.reduction() == "exact");
+  job.set_owner(owner);
+  row.set_upload_id(request.upload_id());
   row.set_request_id(request.request_id());
   row.set_run_id(absl::StrCat(number, ".", static_cast<int64_t>(turn.now * 1e6)));
   if (!folder.empty()) turn.effects.folders.emplace_back(job.id(), folder);
@@ -235,7 +268,6 @@ absl::StatusOr<v1::Job> Cluster::Submit(const v1::SubmitJobRequest& request, Tur
       jobs_.try_emplace(number, std::move(row), std::move(folder), turn.now).first->second;
   run.Log(std::nullopt, "submitted as " + run.job().spec().name(), turn);
   unfinished_.push_back(&run);
-  ForgetOldJobs(turn);
   Reschedule(turn);
   return run.job();
 }
@@ -316,46 +348,16 @@ void Cluster::Settle(Turn& turn) {
 
 // The newest job always stays, so that no id is used twice.
 void Cluster::ForgetOldJobs(Turn& turn) {
-  for (auto& [number, run] : jobs_) run.ShortenOldLog(turn.now);
-  for (auto entry = jobs_.begin(); entry != jobs_.end() && jobs_.size() > kMostKeptJobs;) {
-    const bool over = IsFinal(entry->second.job().state());
-    if (over) turn.effects.forgotten_jobs.push_back(entry->first);
-    entry = over ? jobs_.erase(entry) : std::next(entry);
+  last_sweep_ = turn.now;
+  int64_t excess = std::ssize(jobs_) - std::ssize(unfinished_) - retention_.jobs;
+  for (auto entry = jobs_.begin(); entry != jobs_.end();) {
+    entry->second.ArchiveIfOld(turn.now);
+    const v1::Job& job = entry->second.job();
+    const bool goes = IsFinal(job.state()) && entry->first != jobs_.rbegin()->first &&
+                      (excess-- > 0 || turn.now - job.end_time() > retention_.days * kDay);
+    if (goes) turn.effects.forgotten_jobs.push_back(entry->first);
+    entry = goes ? jobs_.erase(entry) : std::next(entry);
   }
-}
-
-absl::StatusOr<const JobRun*> Cluster::Find(const std::string& id) const {
-  const auto found = jobs_.find(NumberOf(id).value_or(-1));
-  if (found != jobs_.end()) return &found->second;
-  return absl::NotFoundError(
-      absl::StrCat("there is no job ", Quoted(id), ". `ddpctl jobs` lists the ids."));
-}
-
-v1::Worker Cluster::Describe(const Worker& worker) const {
-  const v1::Hello& hello = worker.seat.hello;
-  v1::Worker described;
-  described.set_name(hello.name());
-  described.set_state(worker.job == nullptr ? v1::Worker::idle : v1::Worker::busy);
-  if (benched_.contains(hello.name())) described.set_state(benched_.at(hello.name()));
-  described.set_host(hello.host());
-  described.set_address(hello.address());
-  described.set_pid(hello.pid());
-  described.set_allows_commands(hello.allows_commands());
-  *described.mutable_device() = hello.device();
-  if (worker.job != nullptr) described.set_job_id(worker.job->job().id());
-  described.set_last_seen_time(worker.last_seen);
-  if (worker.gpu_health) *described.mutable_gpu_health() = *worker.gpu_health;
-  return described;
-}
-
-v1::ClusterStatus Cluster::Status() const {
-  v1::ClusterStatus status;
-  status.set_version(DDP_VERSION);
-  for (const auto& [name, connection] : by_name_)
-    *status.add_workers() = Describe(workers_.at(connection));
-  for (const v1::Worker& worker : lost_) *status.add_workers() = worker;
-  for (const auto& [number, run] : jobs_) *status.add_jobs() = run.job();
-  return status;
 }
 
 }  // namespace ddp

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <limits>
 #include <map>
 
 #include "common/status.h"
@@ -15,27 +16,41 @@ struct StoredCluster {
   std::map<std::string, v1::Worker::State> benched;  // Drained or quarantined, by name.
 };
 
+// A job as clients may see it: the values of `env` are often secrets.
+v1::Job Shown(v1::Job job);
+
+// How many finished jobs are remembered, and for how long.
+struct Retention {
+  int64_t jobs = std::numeric_limits<int64_t>::max();
+  double days = std::numeric_limits<double>::infinity();
+};
+
 // The coordinator's core: membership, health and the queue. It is a pure state machine, without
 // threads, sockets or clocks. Each event comes with a Turn, which has the time and takes the
 // effects. What is to be stored must be stored before anything is sent.
 class Cluster {
  public:
-  Cluster(Seconds heartbeat_timeout, StoredCluster stored, Seconds now);
+  Cluster(Seconds heartbeat_timeout, StoredCluster stored, Seconds now, Retention retention = {});
 
   void OnMessage(ConnectionId connection, const v1::WorkerMessage& message, Turn& turn);
   void OnDisconnect(ConnectionId connection, Turn& turn);
   // Call it several times a second.
   void OnTick(Turn& turn);
 
-  absl::StatusOr<v1::Job> Submit(const v1::SubmitJobRequest& request, Turn& turn);
+  absl::StatusOr<v1::Job> Submit(const v1::SubmitJobRequest& request, Turn& turn,
+                                 const std::string& owner = "");
   absl::StatusOr<v1::Job> Cancel(const std::string& id, Turn& turn);
   absl::StatusOr<v1::Job> Scale(const std::string& id, const v1::WorkerRange& workers, Turn& turn);
   absl::StatusOr<v1::Job> SetPaused(const std::string& id, bool paused, Turn& turn);
   absl::StatusOr<v1::Worker> Drain(const std::string& name, bool undo, Turn& turn);
 
-  // Valid until the next event.
+  // These are in cluster_queries.cc. Pointers are valid until the next event.
   absl::StatusOr<const JobRun*> Find(const std::string& id) const;
   v1::ClusterStatus Status() const;
+  absl::StatusOr<v1::ListJobsResponse> ListJobs(const v1::ListJobsRequest& request) const;
+  absl::StatusOr<v1::ListWorkersResponse> ListWorkers(const v1::ListWorkersRequest& request) const;
+  bool NeedsUpload(const std::string& id) const;
+  Seconds last_tick() const { return last_tick_; }
 
  private:
   struct Worker {
@@ -63,7 +78,9 @@ class Cluster {
   void ForgetOldJobs(Turn& turn);
 
   const Seconds heartbeat_timeout_;
+  const Retention retention_;
   Seconds last_tick_ = 0;
+  Seconds last_sweep_ = 0;
   std::map<ConnectionId, Worker> workers_;
   std::map<std::string, ConnectionId> by_name_;
   std::map<std::string, v1::Worker::State> benched_;

@@ -39,6 +39,7 @@ struct Effects {
   std::vector<std::pair<std::string, v1::Worker::State>> benches;  // `idle` lifts one.
   std::vector<Send> sends;
   std::vector<Close> closes;
+  std::vector<v1::Event> events;
   std::vector<std::string> notes;  // For the coordinator's log.
   bool jobs_changed = false;
 };
@@ -47,6 +48,17 @@ struct Effects {
 struct Turn {
   Seconds now = 0;
   Effects effects;
+
+  const v1::Event& Announce(v1::Event::Kind kind, const std::string& job_id,
+                            const std::string& worker, const std::string& text) {
+    v1::Event& event = effects.events.emplace_back();
+    event.set_time(now);
+    event.set_kind(kind);
+    event.set_job_id(job_id);
+    event.set_worker(worker);
+    event.set_text(text);
+    return event;
+  }
 };
 
 }  // namespace ddp

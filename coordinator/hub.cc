@@ -6,12 +6,19 @@
 
 namespace ddp {
 
+namespace {
+
 using Duration = std::chrono::duration<Seconds>;
 
-Hub::Hub(Seconds heartbeat_timeout, Store store, StoredCluster stored)
+constexpr size_t kMostEvents = 10'000;
+constexpr Seconds kLongestSilence = 10;
+
+}  // namespace
+
+Hub::Hub(Seconds heartbeat_timeout, Retention retention, Store store, StoredCluster stored)
     : start_time_(Duration(std::chrono::system_clock::now().time_since_epoch()).count()),
       store_(std::move(store)),
-      cluster_(heartbeat_timeout, std::move(stored), Now()) {}
+      cluster_(heartbeat_timeout, std::move(stored), Now(), retention) {}
 
 // Setting the system's clock must not look like a silence.
 Seconds Hub::Now() const {
@@ -29,12 +36,98 @@ void Hub::Apply(const std::function<void(Cluster&, Turn&)>& event) {
   }
   deliver_(turn.effects);
   for (const std::string& note : turn.effects.notes) spdlog::info("{}", Printable(note));
+  for (v1::Event& news : turn.effects.events) {
+    // A job's timeline repeats what happened to its workers.
+    if (news.job_id().empty() || news.kind() > v1::Event::lost) ++event_counts_[news.kind()];
+    events_.Add(std::move(news), kMostEvents);
+  }
   if (turn.effects.jobs_changed) jobs_changed_.notify_all();
 }
 
-v1::ClusterStatus Hub::Status() {
+absl::StatusOr<v1::StoredJob> Hub::FindJob(const std::string& id) {
   const std::lock_guard lock(mutex_);
-  return cluster_.Status();
+  DDP_ASSIGN_OR_RETURN(const JobRun* run, cluster_.Find(id));
+  return run->stored();
+}
+
+absl::StatusOr<v1::ClusterStatus> Hub::GetClusterStatus(
+    const v1::GetClusterStatusRequest& /*request*/) {
+  return Status();
+}
+
+absl::StatusOr<v1::Job> Hub::GetJob(const v1::GetJobRequest& request) {
+  DDP_ASSIGN_OR_RETURN(const v1::StoredJob row, FindJob(request.id()));
+  return Shown(row.job());
+}
+
+absl::StatusOr<v1::ListJobsResponse> Hub::ListJobs(const v1::ListJobsRequest& request) {
+  const std::lock_guard lock(mutex_);
+  return cluster_.ListJobs(request);
+}
+
+absl::StatusOr<v1::ListWorkersResponse> Hub::ListWorkers(const v1::ListWorkersRequest& request) {
+  const std::lock_guard lock(mutex_);
+  return cluster_.ListWorkers(request);
+}
+
+absl::Status Hub::ReadHistory(const std::string& id,
+                              const std::function<absl::Status(const JobHistory&)>& read) {
+  DDP_ASSIGN_OR_RETURN(const JobRun* run, cluster_.Find(id));
+  if (!run->archived()) return read(run->history());
+  DDP_ASSIGN_OR_RETURN(const JobHistory history, store_.LoadHistory(run->job().id()));
+  return read(history);
+}
+
+template <typename Response, typename Request, typename Item>
+absl::StatusOr<Response> Hub::PageOf(
+    const std::string& id, const Request& request, Tail<Item> JobHistory::*part,
+    google::protobuf::RepeatedPtrField<Item>* (Response::*items)()) {
+  Response page;
+  const auto read = [&](const JobHistory& history) {
+    DDP_ASSIGN_OR_RETURN(*page.mutable_next_page_token(),
+                         (history.*part).Page(request, *(page.*items)()));
+    return absl::OkStatus();
+  };
+  const std::lock_guard lock(mutex_);
+  DDP_RETURN_IF_ERROR(ReadHistory(id, read));
+  return page;
+}
+
+absl::StatusOr<v1::ListMetricsResponse> Hub::ListMetrics(const v1::JobPageRequest& request) {
+  return PageOf<v1::ListMetricsResponse>(request.id(), request, &JobHistory::points,
+                                         &v1::ListMetricsResponse::mutable_points);
+}
+
+absl::StatusOr<v1::ListLogResponse> Hub::ListLog(const v1::JobPageRequest& request) {
+  return PageOf<v1::ListLogResponse>(request.id(), request, &JobHistory::log,
+                                     &v1::ListLogResponse::mutable_lines);
+}
+
+absl::StatusOr<v1::ListEventsResponse> Hub::ListEvents(const v1::ListEventsRequest& request) {
+  using Response = v1::ListEventsResponse;
+  if (!request.job_id().empty())
+    return PageOf<Response>(request.job_id(), request, &JobHistory::events,
+                            &Response::mutable_events);
+  Response page;
+  const std::lock_guard lock(mutex_);
+  DDP_ASSIGN_OR_RETURN(*page.mutable_next_page_token(),
+                       events_.Page(request, *page.mutable_events()));
+  return page;
+}
+
+std::map<v1::Event::Kind, int64_t> Hub::EventCounts() {
+  const std::lock_guard lock(mutex_);
+  return event_counts_;
+}
+
+bool Hub::IsTicking() {
+  const std::lock_guard lock(mutex_);
+  return Now() - cluster_.last_tick() < kLongestSilence;
+}
+
+absl::Status Hub::SaveToken(const v1::StoredToken& token) {
+  const std::lock_guard lock(mutex_);
+  return store_.SaveToken(token);
 }
 
 absl::StatusOr<v1::JobUpdate> Hub::AwaitUpdate(const std::string& id, Cursor& cursor,
@@ -47,8 +140,13 @@ absl::StatusOr<v1::JobUpdate> Hub::AwaitUpdate(const std::string& id, Cursor& cu
   });
   DDP_RETURN_IF_ERROR(run.status());
   v1::JobUpdate update;
-  if (news) (*run)->Describe(cursor.next_line, update);
+  if (!news) return update;
+  *update.mutable_job() = Shown((*run)->job());
   cursor.revision = (*run)->revision();
+  DDP_RETURN_IF_ERROR(ReadHistory(id, [&](const JobHistory& history) {
+    history.ReadLog(cursor.next_line, update);
+    return absl::OkStatus();
+  }));
   return update;
 }
 

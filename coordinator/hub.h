@@ -14,7 +14,7 @@ class Hub {
  public:
   using Deliver = std::function<void(Effects&)>;
 
-  Hub(Seconds heartbeat_timeout, Store store, StoredCluster stored);
+  Hub(Seconds heartbeat_timeout, Retention retention, Store store, StoredCluster stored);
 
   // `deliver` is called under the lock, so workers get their messages in the order of events.
   void SetDelivery(Deliver deliver) { deliver_ = std::move(deliver); }
@@ -22,7 +22,24 @@ class Hub {
   // Calls event(cluster, turn), and carries out its effects.
   void Apply(const std::function<void(Cluster&, Turn&)>& event);
 
-  v1::ClusterStatus Status();
+  template <typename Query>
+  auto Ask(const Query& query) {
+    const std::lock_guard lock(mutex_);
+    return query(std::as_const(cluster_));
+  }
+  v1::ClusterStatus Status() { return Ask(std::mem_fn(&Cluster::Status)); }
+
+  // Without its history.
+  absl::StatusOr<v1::StoredJob> FindJob(const std::string& id);
+
+  // The RPCs of these names, for HTTP too.
+  absl::StatusOr<v1::ClusterStatus> GetClusterStatus(const v1::GetClusterStatusRequest& request);
+  absl::StatusOr<v1::Job> GetJob(const v1::GetJobRequest& request);
+  absl::StatusOr<v1::ListJobsResponse> ListJobs(const v1::ListJobsRequest& request);
+  absl::StatusOr<v1::ListWorkersResponse> ListWorkers(const v1::ListWorkersRequest& request);
+  absl::StatusOr<v1::ListMetricsResponse> ListMetrics(const v1::JobPageRequest& request);
+  absl::StatusOr<v1::ListLogResponse> ListLog(const v1::JobPageRequest& request);
+  absl::StatusOr<v1::ListEventsResponse> ListEvents(const v1::ListEventsRequest& request);
 
   struct Cursor {
     int64_t revision = -1;
@@ -34,8 +51,21 @@ class Hub {
   absl::StatusOr<v1::JobUpdate> AwaitUpdate(const std::string& id, Cursor& cursor,
                                             std::chrono::milliseconds patience);
 
- private:
+  // Since the coordinator started.
+  std::map<v1::Event::Kind, int64_t> EventCounts();
+  // Whether the thread that serves the workers still runs.
+  bool IsTicking();
+  absl::Status SaveToken(const v1::StoredToken& token);
   Seconds Now() const;
+
+ private:
+  // Needs the lock.
+  absl::Status ReadHistory(const std::string& id,
+                           const std::function<absl::Status(const JobHistory&)>& read);
+  template <typename Response, typename Request, typename Item>
+  absl::StatusOr<Response> PageOf(const std::string& id, const Request& request,
+                                  Tail<Item> JobHistory::*part,
+                                  google::protobuf::RepeatedPtrField<Item>* (Response::*items)());
 
   const Seconds start_time_;
   const std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
@@ -44,6 +74,8 @@ class Hub {
   std::condition_variable jobs_changed_;
   Store store_;
   Cluster cluster_;
+  Tail<v1::Event> events_;
+  std::map<v1::Event::Kind, int64_t> event_counts_;
 };
 
 }  // namespace ddp

@@ -42,7 +42,8 @@ void JobRun::OnRigidFailure(const std::string& cause, Turn& turn) {
   broken_ = true;
   if (first_cause_.empty()) first_cause_ = cause;
   if (++restarts_ > MostRestarts()) return Fail(first_cause_, turn);
-  Log(std::nullopt, absl::StrCat(cause, "; restart ", restarts_, " of ", MostRestarts()), turn);
+  Announce(v1::Event::fault, nullptr,
+           absl::StrCat(cause, "; restart ", restarts_, " of ", MostRestarts()), turn);
 }
 
 // After the coordinator's restart, a generation whose ranks have all come back just goes on.

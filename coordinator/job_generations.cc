@@ -10,6 +10,8 @@ namespace ddp {
 namespace {
 
 constexpr int64_t kStoredLogLines = 200;
+constexpr int64_t kFinalLogLines = 2000;
+constexpr Seconds kHistoryInterval = 60;
 // A lost connection is usually the symptom of a death that is about to be reported.
 constexpr Seconds kTimeForTheCause = 1;
 constexpr Seconds kTimeForPythonToExit = 10;
@@ -32,7 +34,7 @@ void JobRun::OnTick(Turn& turn) {
 
 void JobRun::OnSetback(const std::string& what, Turn& turn) {
   broken_ = true;
-  Log(std::nullopt, what, turn);
+  Announce(v1::Event::fault, nullptr, what, turn);
   if (++setbacks_ > std::max(kFewestSetbacks, MostRestarts()))
     Fail(first_cause_.empty() ? what : first_cause_, turn);
 }
@@ -66,11 +68,13 @@ void JobRun::Settle(Turn& turn) {
   } else if (expected_.empty()) {
     Regroup(turn);
   }
+  unstored_ |= job().state() == v1::Job::running && turn.now - stored_at_ > kHistoryInterval;
   if (!std::exchange(unstored_, false)) return;
+  stored_at_ = turn.now;
   stored_.mutable_workers()->Assign(expected_.begin(), expected_.end());
   for (const auto& [connection, member] : members_) stored_.add_workers(member.seat->hello.name());
   v1::StoredJob& row = turn.effects.stores.emplace_back(stored_);
-  row.mutable_log()->Add(log_.end() - std::min(std::ssize(log_), kStoredLogLines), log_.end());
+  history_.WriteTo(row, IsFinal(job().state()) ? kFinalLogLines : kStoredLogLines);
 }
 
 void JobRun::Regroup(Turn& turn) {
@@ -160,8 +164,9 @@ void JobRun::Issue(const std::vector<const Seat*>& seats, Turn& turn) {
     if (!job().spec().command().empty()) *assignment.mutable_place() = place;
   }
   if (IsRigid()) SetState(v1::Job::running, turn);
-  Log(std::nullopt,
-      absl::StrCat("generation ", job().generation(), " on ", Count(world_size, "worker")), turn);
+  Announce(v1::Event::regrouped, nullptr,
+           absl::StrCat("generation  ", job().generation(), " on ", Count(world_size, "worker")),
+           turn);
   Changed(turn, true);
 }
 

@@ -12,7 +12,7 @@ namespace ddp {
 namespace {
 
 constexpr size_t kMostLogLines = 20'000;
-constexpr size_t kMostOldLogLines = 2000;
+constexpr size_t kMostEvents = 500;
 constexpr Seconds kTimeToReadLog = 60;
 constexpr size_t kLongestLogLine = 2000;
 
@@ -22,29 +22,14 @@ JobRun::JobRun(v1::StoredJob stored, std::string folder, Seconds deadline)
     : stored_(std::move(stored)),
       folder_(std::move(folder)),
       unstored_(!IsFinal(job().state())),
-      log_(stored_.log().begin(), stored_.log().end()),
+      history_(JobHistory::TakeFrom(stored_)),
       expected_(stored_.workers().begin(), stored_.workers().end()),
-      expected_until_(deadline) {
-  stored_.clear_log();
-}
+      expected_until_(deadline) {}
 
-void JobRun::Describe(int64_t& next_line, v1::JobUpdate& update) const {
-  *update.mutable_job() = job();
-  if (next_line < dropped_lines_) {
-    v1::LogLine& notice = *update.add_log();
-    notice.set_time(log_.front().time());
-    notice.set_text(absl::StrCat("warning: ", Count(dropped_lines_ - next_line, "line"),
-                                 " of the log are no longer kept"));
-  }
-  for (next_line = std::max(next_line, dropped_lines_);
-       next_line < dropped_lines_ + std::ssize(log_); ++next_line) {
-    *update.add_log() = log_[next_line - dropped_lines_];
-  }
-}
-
-void JobRun::ShortenOldLog(Seconds now) {
-  if (!job().has_end_time() || now - job().end_time() < kTimeToReadLog) return;
-  for (; log_.size() > kMostOldLogLines; ++dropped_lines_) log_.pop_front();
+void JobRun::ArchiveIfOld(Seconds now) {
+  if (archived_ || !job().has_end_time() || now - job().end_time() < kTimeToReadLog) return;
+  history_ = {};
+  archived_ = true;
 }
 
 bool JobRun::Accepts(const Seat& seat) const {
@@ -79,7 +64,9 @@ void JobRun::Remove(ConnectionId connection) {
 
 void JobRun::Add(Seat& seat, Turn& turn) {
   if (!has_begun()) mutable_job().set_start_time(turn.now);
-  Enrol(seat);
+  const Member& member = Enrol(seat);
+  if (job().generation() > 0)
+    Announce(v1::Event::joined, &member, Who(member) + " is joining", turn);
   v1::Prepare& prepare = *turn.effects.CommandFor(seat.connection).mutable_prepare();
   prepare.set_job_id(job().id());
   prepare.set_run_id(stored_.run_id());
@@ -87,6 +74,7 @@ void JobRun::Add(Seat& seat, Turn& turn) {
   prepare.set_ticket(++seat.ticket);
   prepare.set_attached(job().attached());
   prepare.set_folder_bytes(folder_bytes());
+  prepare.set_upload_id(stored_.upload_id());
 }
 
 bool JobRun::Adopt(const Seat& seat, bool usable, Turn& turn) {
@@ -117,6 +105,8 @@ void JobRun::Dismiss(ConnectionId connection, Turn& turn) {
   ++leaving_;
   loading_ -= member.ready ? 0 : 1;
   broken_ |= member.rank.has_value();
+  if (active() && member.rank)
+    Announce(v1::Event::left, &member, Who(member) + " is leaving", turn);
   v1::Stop& stop = *turn.effects.CommandFor(connection).mutable_stop();
   stop.set_outcome(stored_.outcome());
   stop.set_reason(stored_.outcome() == v1::Job::cancelled ? "the job was cancelled"
@@ -204,6 +194,7 @@ void JobRun::OnProgress(const v1::Progress& progress, Turn& turn) {
     Log(std::nullopt, absl::StrCat("training again, at step ", progress.step()), turn);
   }
   *mutable_job().mutable_progress() = progress;
+  history_.AddPoint(job(), turn.now);
   if (progress.step() > furthest_step_) {
     furthest_step_ = progress.step();
     crashes_.clear();
@@ -217,7 +208,7 @@ void JobRun::OnLost(ConnectionId connection, const std::string& how, Turn& turn)
   const Member& member = members_.at(connection);
   const std::string cause = absl::StrCat(Who(member), " is lost: ", how);
   const bool breaks = IsRigid() && member.rank && !broken_;
-  if (!member.leaving) Log(std::nullopt, cause, turn);
+  if (!member.leaving) Announce(v1::Event::lost, &member, cause, turn);
   Remove(connection);
   if (breaks) OnRigidFailure(cause, turn);
 }
@@ -250,7 +241,7 @@ void JobRun::OnExit(ConnectionId connection, const v1::TrainerExit& exit, Turn& 
   } else if (exit.cause() == v1::TrainerExit::crashed && comes_first) {
     const std::string cause = absl::StrCat(Who(member), " failed: ", exit.error());
     if (IsRigid()) return OnRigidFailure(cause, turn);
-    Log(std::nullopt, cause, turn);
+    Announce(v1::Event::fault, &member, cause, turn);
     if (first_cause_.empty()) first_cause_ = cause;
     if (++crashes_[member.seat->hello.name()] > MostRestarts()) Bar(member, first_cause_, turn);
   }
@@ -259,8 +250,8 @@ void JobRun::OnExit(ConnectionId connection, const v1::TrainerExit& exit, Turn& 
 void JobRun::Bar(const Member& member, const std::string& cause, Turn& turn) {
   barred_.insert(member.seat->hello.name());
   if (barred_for_.empty()) barred_for_ = cause;
-  Log(std::nullopt, absl::StrCat("giving up on worker ", member.seat->hello.name(), ": ", cause),
-      turn);
+  Announce(v1::Event::fault, &member,
+           absl::StrCat("giving up on worker ", member.seat->hello.name(), ": ", cause), turn);
 }
 
 void JobRun::OnShortage(const std::string& waiting_for, bool for_good, Turn& turn) {
@@ -272,7 +263,8 @@ void JobRun::OnShortage(const std::string& waiting_for, bool for_good, Turn& tur
 
 void JobRun::Scale(const v1::WorkerRange& workers, Turn& turn) {
   *mutable_job().mutable_spec()->mutable_workers() = workers;
-  Log(std::nullopt,
+  Announce(
+      v1::Event::changed, nullptr,
       absl::StrCat("scaled to between ", workers.min(), " and ", Count(workers.max(), "worker")),
       turn);
   ShrinkTo(most_workers(), turn);
@@ -303,7 +295,8 @@ void JobRun::SetState(v1::Job::State state, Turn& turn) {
   if (IsFinal(state) && !std::exchange(folder_, {}).empty())
     turn.effects.folders.emplace_back(job().id(), "");
   if (IsFinal(state) || state == v1::Job::paused || state == v1::Job::waiting) {
-    Log(std::nullopt,
+    Announce(
+        v1::Event::changed, nullptr,
         absl::StrCat(v1::Job::State_Name(state), job().error().empty() ? "" : ": ", job().error()),
         turn);
   }
@@ -319,11 +312,7 @@ std::string JobRun::Who(const Member& member) {
 
 void JobRun::Log(std::optional<int> rank, const std::string& text, Turn& turn,
                  bool standard_error) {
-  if (log_.size() >= kMostLogLines) {
-    log_.pop_front();
-    ++dropped_lines_;
-  }
-  v1::LogLine& line = log_.emplace_back();
+  v1::LogLine line;
   line.set_time(turn.now);
   line.set_standard_error(standard_error);
   line.set_text(Printable(text.substr(0, kLongestLogLine)));
@@ -332,7 +321,16 @@ void JobRun::Log(std::optional<int> rank, const std::string& text, Turn& turn,
   } else {
     turn.effects.notes.push_back(absl::StrCat("job ", job().id(), ": ", line.text()));
   }
+  history_.log.Add(std::move(line), kMostLogLines);
   Changed(turn, false);
+}
+
+void JobRun::Announce(v1::Event::Kind kind, const Member* member, const std::string& text,
+                      Turn& turn) {
+  Log(std::nullopt, text, turn);
+  const std::string worker = member != nullptr ? member->seat->hello.name() : "";
+  history_.events.Add(turn.Announce(kind, job().id(), worker, history_.log.items.back().text()),
+                      kMostEvents);
 }
 
 void JobRun::Changed(Turn& turn, bool store) {

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <deque>
 #include <map>
 #include <optional>
 #include <set>
 #include <vector>
 
+#include "coordinator/history.h"
 #include "coordinator/placement.h"
 #include "ddp/v1/job_service.pb.h"
 #include "ddp/v1/stored.pb.h"
@@ -23,11 +23,11 @@ class JobRun {
   const v1::StoredJob& stored() const { return stored_; }
   // Rises with every change that a watcher should see.
   int64_t revision() const { return revision_; }
-  // Adds the job, and the log lines from number `next_line` on. Moves `next_line` past them.
-  void Describe(int64_t& next_line, v1::JobUpdate& update) const;
+  const JobHistory& history() const { return history_; }
 
-  // A finished job needs less of its log once its watchers have had time to read it.
-  void ShortenOldLog(Seconds now);
+  // Once its watchers have had time to read it, a finished job leaves its history to the database.
+  void ArchiveIfOld(Seconds now);
+  bool archived() const { return archived_; }
   int64_t folder_bytes() const { return std::ssize(folder_); }
 
   // Whether it is neither over nor paused.
@@ -102,6 +102,8 @@ class JobRun {
   void Decide(v1::Job::State outcome, const std::string& error, Turn& turn);
   void SetState(v1::Job::State state, Turn& turn);
   static std::string Who(const Member& member);
+  // Logs it, and puts it on the job's timeline.
+  void Announce(v1::Event::Kind kind, const Member* member, const std::string& text, Turn& turn);
   void Changed(Turn& turn, bool store);
 
   v1::Job& mutable_job() { return *stored_.mutable_job(); }
@@ -110,8 +112,9 @@ class JobRun {
   std::string folder_;  // A serialised ShippedFolder.
   int64_t revision_ = 0;
   bool unstored_ = true;
-  std::deque<v1::LogLine> log_;
-  int64_t dropped_lines_ = 0;
+  Seconds stored_at_ = 0;
+  JobHistory history_;
+  bool archived_ = false;
 
   std::map<ConnectionId, Member> members_;
   int leaving_ = 0;

@@ -7,6 +7,7 @@
 #include <absl/synchronization/notification.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/server_builder.h>
 #include <spdlog/spdlog.h>
 
@@ -15,30 +16,21 @@
 #include "common/rpc.h"
 #include "common/shipped_folder.h"
 #include "common/signals.h"
+#include "common/systemd.h"
+#include "common/text.h"
 #include "coordinator/client_services.h"
-#include "coordinator/http_server.h"
+#include "coordinator/listeners.h"
+#include "coordinator/routes.h"
 #include "coordinator/worker_gateway.h"
 
 namespace ddp {
 namespace {
 
-absl::StatusOr<Endpoint> FreeEndpoint(const std::string& flag, const std::string& text,
-                                      int default_port) {
-  DDP_ASSIGN_OR_RETURN(Endpoint endpoint, Within(flag, ParseEndpoint(text, default_port)));
-  if (!endpoint.socket_path.empty()) return endpoint;
-  if (const absl::Status free = CheckCanListen(endpoint); !free.ok()) {
-    return BadInput(free.message(), ". Choose another address with ", flag,
-                    ", or stop what holds this one.");
-  }
-  if (!IsLoopback(endpoint.host) && endpoint.host != "localhost") {
-    spdlog::warn("{} {} is open to the network, without authentication or encryption", flag, text);
-  }
-  return endpoint;
-}
+constexpr char kNoState[] = ":memory:";
 
 // Nobody could find a coordinator on a free port again, so it has nothing to remember.
 std::string DefaultState(int port) {
-  return port == 0 ? ":memory:" : absl::StrCat(StateFolder(), "/coordinator-", port, ".db");
+  return port == 0 ? kNoState : absl::StrCat(StateFolder(), "/coordinator-", port, ".db");
 }
 
 // Each worker is a connection, and the usual soft limit is 1,024.
@@ -56,6 +48,41 @@ void Configure(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 6 * kKeepaliveMilliseconds);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kKeepaliveMilliseconds / 2);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 10'000);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 256);
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(512).Resize(size_t{2} << 30));
+}
+
+std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const Listeners& listeners,
+                                                        const Keyring& keyring) {
+  if (!listeners.tls) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options;
+  options.pem_key_cert_pairs.push_back({listeners.tls->key, listeners.tls->certificate});
+  auto credentials = grpc::SslServerCredentials(options);
+  credentials->SetAuthMetadataProcessor(MakeDoorkeeper(keyring));
+  return credentials;
+}
+
+ParcelStore::Judge JudgeOfParcels(Hub& hub) {
+  return [&hub](const std::string& id, const std::string& job) {
+    return hub.Ask([&](const Cluster& cluster) {
+      using Need = ParcelStore::Need;
+      if (job.empty()) return cluster.NeedsUpload(id) ? Need::kMust : Need::kNone;
+      return cluster.Find(job).ok() ? Need::kNice : Need::kNone;
+    });
+  };
+}
+
+void Announce(const Listeners& listeners) {
+  v1::CoordinatorAddresses addresses;
+  addresses.set_grpc(listeners.rpc.ToString());
+  if (listeners.web) addresses.set_http(listeners.web->ToString());
+  std::cout << ToJson(addresses, JsonStyle::kOneLine) << std::endl;
+  spdlog::info("gRPC on {}", addresses.grpc());
+  if (listeners.web)
+    spdlog::info("dashboard on {}://{}/", listeners.tls ? "https" : "http", addresses.http());
+  TellSystemd("READY=1");
 }
 
 void AwaitStopSignal() {
@@ -66,53 +93,75 @@ void AwaitStopSignal() {
   stop.WaitForNotification();
 }
 
-}  // namespace
-
-absl::Status RunCoordinator(const CoordinatorOptions& options) {
-  DDP_ASSIGN_OR_RETURN(Endpoint rpc, FreeEndpoint("--listen", options.listen, kDefaultRpcPort));
-  std::optional<Endpoint> web;
-  if (options.http != "off") {
-    DDP_ASSIGN_OR_RETURN(web, FreeEndpoint("--http", options.http, kDefaultHttpPort));
-    if (!web->socket_path.empty()) return BadInput("--http takes HOST:PORT or off.");
-  }
-  DDP_ASSIGN_OR_RETURN(Store store,
-                       Store::Open(options.state.empty() ? DefaultState(rpc.port) : options.state));
-  DDP_ASSIGN_OR_RETURN(StoredCluster stored, store.Load());
-  Hub hub(options.heartbeat_timeout, std::move(store), std::move(stored));
-  std::unique_ptr<HttpServer> http;
-  if (web) {
-    DDP_ASSIGN_OR_RETURN(http, HttpServer::Start(hub, *web));
-  }
-
+absl::Status Serve(Listeners& listeners, Backend& backend) {
   AllowManyConnections();
+  std::shared_ptr<HttpServer> http;
+  if (listeners.web) {
+    const bool only_local = !listeners.tokens && IsLoopback(listeners.web->host);
+    DDP_ASSIGN_OR_RETURN(
+        http, HttpServer::Start(*listeners.web, listeners.tls,
+                                MakeHttpHandler(backend.hub, backend.keyring, only_local)));
+  }
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Configure(builder);
-  int port = 0;
-  builder.AddListeningPort(rpc.ToString(), grpc::InsecureServerCredentials(), &port);
-  const auto services = MakeClientServices(hub);
+  const std::string address = listeners.rpc.ToString();
+  builder.AddListeningPort(address, CredentialsFor(listeners, backend.keyring),
+                           &listeners.rpc.port);
+  const auto services = MakeClientServices(backend);
   for (const auto& service : services) builder.RegisterService(service.get());
-  WorkerGateway gateway(hub, builder);
+  WorkerGateway gateway(backend, builder);
   const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server == nullptr)
-    return BadInput("cannot listen on ", rpc.ToString(), ". Choose another address with --listen.");
+    return BadInput("cannot listen on ", address, ". Choose another address with --listen.");
+  backend.hub.Apply(
+      [](Cluster& cluster, Turn& turn) { cluster.OnTick(turn); });  // It is ready now.
   gateway.Start();
-  for (const char* name : {"ddp.v1.JobService", "ddp.v1.ClusterService", "ddp.v1.WorkerService"}) {
-    server->GetHealthCheckService()->SetServingStatus(name, true);
-  }
+  for (const char* name : {"JobService", "ClusterService", "TokenService", "WorkerService"})
+    server->GetHealthCheckService()->SetServingStatus(absl::StrCat("ddp.v1.", name), true);
 
-  rpc.port = port;
-  v1::CoordinatorAddresses addresses;
-  addresses.set_grpc(rpc.ToString());
-  if (web) addresses.set_http(web->ToString());
-  std::cout << ToJson(addresses, JsonStyle::kOneLine) << std::endl;
-  spdlog::info("gRPC on {}", addresses.grpc());
-  if (web) spdlog::info("status on http://{}/v1/status", addresses.http());
-
+  const Periodic patrol(absl::Seconds(1), [&] {
+    for (StreamPool* pool : {&backend.watchers, &backend.user_transfers, &backend.worker_transfers})
+      pool->Patrol();
+  });
+  const Periodic sweep(absl::Minutes(1), [&] {
+    if (const absl::Status swept = backend.parcels.Sweep(); !swept.ok())
+      spdlog::warn("{}", Printable(swept.message()));
+  });
+  Announce(listeners);
+  const auto watchdog = FeedWatchdog([&] { return backend.hub.IsTicking(); });
   AwaitStopSignal();
+  TellSystemd("STOPPING=1");
   server->Shutdown(std::chrono::system_clock::now());
   return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status RunCoordinator(const CoordinatorOptions& options) {
+  const std::optional<int64_t> room = ParseBytes(options.keep_bytes);
+  if (!room)
+    return BadInput("--keep-bytes is ", Quoted(options.keep_bytes),
+                    ". Write a size, such as 20GB.");
+  DDP_ASSIGN_OR_RETURN(Listeners listeners, Listeners::From(options));
+  const std::string state =
+      options.state.empty() ? DefaultState(listeners.rpc.port) : options.state;
+  DDP_ASSIGN_OR_RETURN(Store store, Store::Open(state));
+  DDP_ASSIGN_OR_RETURN(StoredCluster stored, store.Load());
+  DDP_ASSIGN_OR_RETURN(const std::vector<v1::StoredToken> later_tokens, store.LoadTokens());
+  Hub hub(options.heartbeat_timeout, {options.keep_jobs, options.keep_days}, std::move(store),
+          std::move(stored));
+  if (listeners.tokens)
+    listeners.tokens->insert(listeners.tokens->end(), later_tokens.begin(), later_tokens.end());
+  Keyring keyring = listeners.tokens
+                        ? Keyring(*listeners.tokens, std::bind_front(&Hub::SaveToken, &hub))
+                        : Keyring();
+  DDP_ASSIGN_OR_RETURN(
+      const auto parcels,
+      ParcelStore::Open(state == kNoState ? "" : state + ".files", *room, JudgeOfParcels(hub)));
+  Backend backend = {hub, keyring, *parcels};
+  return Serve(listeners, backend);
 }
 
 }  // namespace ddp

@@ -12,6 +12,13 @@ struct CoordinatorOptions {
   std::string http;
   std::string state;
   double heartbeat_timeout = 10;
+  std::string tls_certificate;
+  std::string tls_key;
+  std::string tokens;
+  bool insecure = false;
+  int64_t keep_jobs = 10'000;
+  double keep_days = 365;
+  std::string keep_bytes = "20GB";
 };
 
 // Serves until a stop signal. Once it listens, it prints its addresses to standard output as one

@@ -1,34 +1,31 @@
 #pragma once
 
-#include <memory>
 #include <string>
 
 #include "coordinator/cluster.h"
-
-struct sqlite3;
+#include "coordinator/database.h"
 
 namespace ddp {
 
-// The coordinator's SQLite database, held by one process at a time.
+// What the coordinator must remember. Each change is on disk when its call returns.
 class Store {
  public:
-  // ":memory:" keeps nothing.
   static absl::StatusOr<Store> Open(const std::string& path);
 
+  // Without the histories of finished jobs.
   absl::StatusOr<StoredCluster> Load();
+  absl::StatusOr<JobHistory> LoadHistory(const std::string& id);
 
-  // In one transaction, which is on disk when this returns.
+  // In one transaction.
   absl::Status Apply(const Effects& effects);
 
+  absl::StatusOr<std::vector<v1::StoredToken>> LoadTokens();
+  absl::Status SaveToken(const v1::StoredToken& token);
+
  private:
-  class Statement;
+  absl::Status Damaged(const std::string& what) const;
 
-  absl::Status Prepare();
-  absl::Status Execute(const char* sql);
-  absl::Status Error() const;
-
-  std::string path_;
-  std::shared_ptr<sqlite3> database_;
+  Database database_;
 };
 
 }  // namespace ddp

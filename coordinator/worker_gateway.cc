@@ -5,6 +5,7 @@
 #include <grpcpp/server_builder.h>
 
 #include "common/rpc.h"
+#include "coordinator/transfers.h"
 
 namespace ddp {
 namespace {
@@ -12,6 +13,27 @@ namespace {
 constexpr auto kTick = std::chrono::milliseconds(100);
 
 }  // namespace
+
+// Transfers block, so they run on gRPC's own threads.
+class WorkerGateway::Service
+    : public v1::WorkerService::WithAsyncMethod_Attach<v1::WorkerService::Service> {
+ public:
+  explicit Service(Backend& backend) : backend_(backend) {}
+
+  grpc::Status FetchModel(grpc::ServerContext* context, const v1::FetchModelRequest* request,
+                          ChunkWriter* writer) override {
+    return ToGrpc(SendModel(backend_, *context, request->upload_id(), *writer));
+  }
+
+  grpc::Status StoreResults(grpc::ServerContext* context,
+                            grpc::ServerReader<v1::ResultChunk>* reader,
+                            v1::ParcelReceipt* receipt) override {
+    return ToGrpc(ReceiveResults(backend_, *context, *reader, *receipt));
+  }
+
+ private:
+  Backend& backend_;
+};
 
 // A completion queue's tag.
 struct WorkerGateway::Operation {
@@ -24,6 +46,7 @@ struct WorkerGateway::Operation {
 struct WorkerGateway::Stream {
   ConnectionId id = 0;
   grpc::ServerContext context;
+  Caller caller;
   grpc::ServerAsyncReaderWriter<v1::CoordinatorMessage, v1::WorkerMessage> wire{&context};
   Operation accept = {this, Operation::kAccept};
   Operation read = {this, Operation::kRead};
@@ -36,10 +59,13 @@ struct WorkerGateway::Stream {
   bool finished = false;
 };
 
-WorkerGateway::WorkerGateway(Hub& hub, grpc::ServerBuilder& builder)
-    : hub_(hub), queue_(builder.AddCompletionQueue()) {
-  builder.RegisterService(&service_);
-  hub.SetDelivery([this](Effects& effects) { Deliver(effects); });
+WorkerGateway::WorkerGateway(Backend& backend, grpc::ServerBuilder& builder)
+    : hub_(backend.hub),
+      keyring_(backend.keyring),
+      service_(std::make_unique<Service>(backend)),
+      queue_(builder.AddCompletionQueue()) {
+  builder.RegisterService(service_.get());
+  hub_.SetDelivery([this](Effects& effects) { Deliver(effects); });
 }
 
 WorkerGateway::~WorkerGateway() {
@@ -74,9 +100,13 @@ void WorkerGateway::Loop() {
 
 void WorkerGateway::Complete(const Operation& operation, bool ok) {
   Stream& stream = *operation.stream;
+  if (operation.kind == Operation::kAccept && ok)
+    stream.caller = CallerOf(keyring_, stream.context).value_or(Caller());
   if (operation.kind == Operation::kRead) {
+    const absl::Status welcome = keyring_.Confirm(stream.caller);
     hub_.Apply([&](Cluster& cluster, Turn& turn) {
-      if (!ok) return cluster.OnDisconnect(stream.id, turn);
+      if (!welcome.ok()) turn.effects.closes.push_back({stream.id, welcome});
+      if (!ok || !welcome.ok()) return cluster.OnDisconnect(stream.id, turn);
       if (!stream.ending) cluster.OnMessage(stream.id, stream.incoming, turn);
     });
   }
@@ -118,7 +148,8 @@ void WorkerGateway::Deliver(Effects& effects) {
 void WorkerGateway::Accept() {
   Stream& stream = *(streams_[++last_connection_] = std::make_unique<Stream>());
   stream.id = last_connection_;
-  service_.RequestAttach(&stream.context, &stream.wire, queue_.get(), queue_.get(), &stream.accept);
+  service_->RequestAttach(&stream.context, &stream.wire, queue_.get(), queue_.get(),
+                          &stream.accept);
 }
 
 void WorkerGateway::Pump(Stream& stream) {

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <thread>
 
-#include "coordinator/hub.h"
+#include "coordinator/backend.h"
 #include "ddp/v1/worker_service.grpc.pb.h"
 
 namespace ddp {
@@ -14,7 +14,7 @@ namespace ddp {
 class WorkerGateway {
  public:
   // Adds its service to `builder`.
-  WorkerGateway(Hub& hub, grpc::ServerBuilder& builder);
+  WorkerGateway(Backend& backend, grpc::ServerBuilder& builder);
   // The server must have been shut down.
   ~WorkerGateway();
 
@@ -24,6 +24,7 @@ class WorkerGateway {
  private:
   struct Stream;
   struct Operation;
+  class Service;
 
   void Loop();
   void Complete(const Operation& operation, bool ok);
@@ -33,7 +34,8 @@ class WorkerGateway {
   void Pump(Stream& stream);
 
   Hub& hub_;
-  v1::WorkerService::AsyncService service_;
+  const Keyring& keyring_;
+  std::unique_ptr<Service> service_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::mutex mutex_;  // Taken after the hub's, never before.
   bool closing_ = false;

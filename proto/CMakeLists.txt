@@ -19,7 +19,8 @@ function(generate name)
     DEPENDS ${all_protos})
 endfunction()
 
-foreach(name job_spec job cluster trainer worker stored model_tools advice job_service worker_service)
+foreach(name job_spec job cluster trainer worker stored model_tools advice parcel token tensorboard
+             job_service worker_service)
   generate(${name})
 endforeach()
 

@@ -19,10 +19,10 @@ need_packages() {
 
 need_build_packages() {
   need_packages g++ cmake ninja-build ccache pkg-config dataset-fashion-mnist \
-    libabsl-dev libboost-context-dev libcli11-dev libcpp-httplib-dev libdlpack-dev libgloo-dev \
-    libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev libjpeg-dev libminizip-dev libonnx-dev \
-    libpng-dev libprotobuf-dev libspdlog-dev libsqlite3-dev libxxhash-dev libyaml-cpp-dev \
-    nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
+    libabsl-dev libboost-context-dev libcli11-dev libdlpack-dev libgmock-dev libgrpc++-dev \
+    libgtest-dev libhwy-dev libjpeg-dev libminizip-dev libonnx-dev libpng-dev libprotobuf-dev \
+    libspdlog-dev libsqlite3-dev libssl-dev libsystemd-dev libxxhash-dev libyaml-cpp-dev \
+    nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
 }
 
 need_python() {
@@ -31,4 +31,11 @@ need_python() {
   /usr/bin/python3 -m venv "$VENV"
   "$VENV/bin/pip" install --quiet --no-cache-dir -r requirements-dev.txt
   cp requirements-dev.txt "$VENV/"
+}
+
+# Debian lacks these. Without micromamba, the tests that need them look on PATH, or skip.
+need_conda_programs() {
+  export PATH=$PATH:$CACHE/kubernetes/bin
+  command -v micromamba >/dev/null || return 0
+  hash "$@" 2>/dev/null || micromamba create --quiet --yes --prefix "$CACHE/kubernetes" -c conda-forge "$@"
 }

@@ -14,7 +14,7 @@ file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin ${package}/bin SYMBOLIC)
 pybind11_add_module(_core NO_EXTRAS native/module.cc native/script_link.cc)
 target_include_directories(_core SYSTEM PRIVATE ${DLPACK_INCLUDE})
 target_link_libraries(_core PRIVATE ddp_host_collective ddp_member)
-# PyTorch has a Gloo and a Protobuf of its own, which ours must not meet.
+# PyTorch has a Protobuf of its own, which ours must not meet.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 

@@ -79,6 +79,21 @@ TEST_F(ClusterTest, StartsAJobOnlyWhenAllItsWorkersAreFree) {
   EXPECT_EQ(Job(second).members_size(), 2);
 }
 
+TEST_F(ClusterTest, SaysWhichSideToUpgrade) {
+  for (const auto& [protocol, side] :
+       {std::pair(kWorkerProtocol - 1, "worker"), {kWorkerProtocol + 1, "coordinator"}}) {
+    v1::WorkerMessage hello = HelloOf("a", "h");
+    hello.mutable_hello()->set_protocol(protocol);
+    Attach(hello);
+    EXPECT_THAT(turn_.effects.closes.back().reason.ToString(),
+                testing::HasSubstr(absl::StrCat("Upgrade the ", side)));
+  }
+  v1::SubmitJobRequest request = RequestOf(1, 1);
+  ASSERT_TRUE(request.mutable_spec()->MergeFromString("\xf8\x7f\x01"));  // Field 2047.
+  EXPECT_THAT(cluster_.Submit(request, turn_).status().ToString(),
+              testing::HasSubstr("Upgrade the coordinator"));
+}
+
 TEST_F(ClusterTest, AJobTooLargeForTheClusterHoldsUpNobody) {
   Attach("a");
   const std::string large = Submit(5);

@@ -10,6 +10,7 @@ import torch
 
 from harness import BIN, LENET, LIBRARY, STAND_IN, Cluster, Job, write_idx
 from network import Network
+from secured import SecuredCluster
 
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 
@@ -21,7 +22,8 @@ def no_gpus(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def own_state_folder(monkeypatch, tmp_path):
+def own_home_folders(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
 
@@ -112,6 +114,14 @@ def empty_cluster():
 def cluster(empty_cluster):
     empty_cluster.start_coordinator()
     return empty_cluster
+
+
+@pytest.fixture
+def secured(tmp_path):
+    cluster = SecuredCluster(tmp_path / "secrets")
+    cluster.start_coordinator()
+    yield cluster
+    cluster.close()
 
 
 @pytest.fixture

@@ -3,14 +3,18 @@
 import gzip
 import json
 import os
+import shutil
+import socket
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import yaml
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -31,6 +35,15 @@ def wait_for(condition, what, timeout=30):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.01)
     return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
 
 
 def is_gone(process):
@@ -142,9 +155,9 @@ class Cluster:
         self.processes.append(process)
         return process
 
-    def start_coordinator(self, *flags, listen="127.0.0.1:0", prefix=()):
+    def start_coordinator(self, *flags, listen="127.0.0.1:0", prefix=(), **options):
         command = [*prefix, BIN / "ddp-coordinator", "--listen", listen, "--http", "127.0.0.1:0"]
-        self.coordinator = self.spawn([*command, *flags], stdout=subprocess.PIPE)
+        self.coordinator = self.spawn([*command, *flags], stdout=subprocess.PIPE, **options)
         addresses = json.loads(self.coordinator.stdout.readline())
         self.address, self.http, self.prefix = addresses["grpc"], addresses["http"], prefix
 
@@ -191,6 +204,21 @@ class Cluster:
 
     def await_end(self, job_id, timeout=30):
         return self.await_job(job_id, lambda job: "end_time" in job, "to end", timeout)
+
+    def connect(self):
+        return HTTPConnection(self.http, timeout=20)
+
+    def fetch(self, path, headers=None, method="GET"):
+        """The response, with its body still to be read."""
+        connection = self.connect()
+        connection.request(method, path, headers={"Connection": "close", **(headers or {})})
+        return connection.getresponse()
+
+    def get(self, path):
+        with self.fetch(path) as response:
+            body = json.load(response)
+        assert response.status == 200, body
+        return body
 
     def trainer_of(self, name):
         (trainer,) = psutil.Process(self.workers[name].pid).children()

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "common/endpoint.h"
 #include "ddp/v1/job_service.pb.h"
 #include "ddp/v1/worker.pb.h"
 
@@ -14,6 +15,7 @@ inline v1::WorkerMessage HelloOf(const std::string& name, const std::string& hos
   v1::Hello& hello = *message.mutable_hello();
   hello.set_name(name);
   hello.set_host(host);
+  hello.set_protocol(kWorkerProtocol);
   hello.set_host_id(host);
   hello.set_address("192.0.2.1");
   hello.mutable_device()->set_kind("cpu");

@@ -1,9 +1,14 @@
 #include "worker/collective/host_group.h"
 
+#include <netinet/in.h>
+#include <poll.h>
+
+#include <cstring>
 #include <numeric>
 
 #include "tests/support/helpers.h"
 #include "tests/support/post_office.h"
+#include "worker/collective/tcp_links.h"
 
 namespace ddp {
 namespace {
@@ -44,6 +49,49 @@ TEST(HostGroup, DeliversInOrderOverEveryTransport) {
       EXPECT_EQ(membership.Barrier(), absl::OkStatus());
     });
   }
+}
+
+// Calls the address in an invitation before its addressee can.
+class Eavesdropped : public Mailbox {
+ public:
+  explicit Eavesdropped(Mailbox& real) : real_(real) {}
+
+  void Send(int peer, const std::string& content) override { real_.Send(peer, content); }
+
+  absl::StatusOr<std::string> Receive(int peer) override {
+    const std::string letter = real_.Receive(peer).value();
+    sockaddr_in address = {};
+    std::memcpy(&address, letter.data(), sizeof address);
+    for (const std::string& guess : {std::string(), std::string("short"), std::string(16, '\0')}) {
+      const UniqueFd& link = strangers.emplace_back(socket(AF_INET, SOCK_STREAM, 0));
+      EXPECT_EQ(connect(link.get(), reinterpret_cast<sockaddr*>(&address), sizeof address), 0);
+      send(link.get(), guess.data(), guess.size(), 0);
+    }
+    return letter;
+  }
+
+  std::vector<UniqueFd> strangers;
+
+ private:
+  Mailbox& real_;
+};
+
+TEST(TcpLinks, AStrangerWhoCallsFirstGetsNothing) {
+  PostOffice::RunRanks({1, 1}, [](Membership membership) {
+    Eavesdropped mailbox(*membership.mailbox);
+    membership.mailbox = &mailbox;
+    const std::vector<UniqueFd> links = ConnectToOtherHosts(membership).value();
+    char byte = 0;
+    if (membership.rank == 0) {
+      EXPECT_EQ(send(links[1].get(), "x", 1, 0), 1);
+      return;
+    }
+    ASSERT_EQ(mailbox.strangers.size(), 3);
+    for (const UniqueFd& link : mailbox.strangers) EXPECT_LE(recv(link.get(), &byte, 1, 0), 0);
+    pollfd arrival = {links[0].get(), POLLIN};
+    poll(&arrival, 1, -1);
+    EXPECT_EQ(recv(links[0].get(), &byte, 1, 0), 1);
+  });
 }
 
 TEST(HostGroup, ReportsAPeerThatLeft) {

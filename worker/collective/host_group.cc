@@ -1,7 +1,10 @@
 #include "worker/collective/host_group.h"
 
-#include "worker/collective/gloo_transport.h"
+#include <algorithm>
+#include <future>
+
 #include "worker/collective/shm_transport.h"
+#include "worker/collective/tcp_transport.h"
 
 namespace ddp {
 
@@ -9,21 +12,33 @@ HostGroup::~HostGroup() = default;
 
 absl::StatusOr<std::unique_ptr<HostGroup>> HostGroup::Join(const Membership& membership) {
   auto group = std::make_unique<HostGroup>();
+  group->host_ranks_ = membership.host_ranks;
   if (membership.host_ranks.size() > 1) {
     DDP_ASSIGN_OR_RETURN(group->neighbours_, ShmTransport::Join(membership));
   }
   if (membership.host_ranks.size() < membership.size) {
-    DDP_ASSIGN_OR_RETURN(group->remote_, GlooTransport::Join(membership));
+    DDP_ASSIGN_OR_RETURN(group->remote_, TcpTransport::Join(membership));
   }
   return group;
 }
 
 absl::Status HostGroup::Exchange(std::span<const HostTransfer> sends,
                                  std::span<const HostTransfer> receives) {
-  // Gloo's own thread moves its data while this one serves shared memory.
-  if (remote_) DDP_RETURN_IF_ERROR(remote_->Start(sends, receives));
-  if (neighbours_) DDP_RETURN_IF_ERROR(neighbours_->Exchange(sends, receives));
-  return remote_ ? remote_->Finish() : absl::OkStatus();
+  const auto any = [&](bool near) {
+    const auto fits = [&](const HostTransfer& one) {
+      return host_ranks_.contains(one.peer) == near;
+    };
+    return std::any_of(sends.begin(), sends.end(), fits) ||
+           std::any_of(receives.begin(), receives.end(), fits);
+  };
+  if (!remote_ || !any(false))
+    return neighbours_ ? neighbours_->Exchange(sends, receives) : absl::OkStatus();
+  if (!any(true)) return remote_->Exchange(sends, receives);
+  // A neighbour may wait for a remote rank that waits for us, so both kinds must move at once.
+  auto far = std::async(std::launch::async, [&] { return remote_->Exchange(sends, receives); });
+  absl::Status status = neighbours_->Exchange(sends, receives);
+  status.Update(far.get());
+  return status;
 }
 
 std::string HostGroup::Describe() const {

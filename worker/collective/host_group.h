@@ -13,11 +13,11 @@ struct HostTransfer {
   std::span<float> data;
 };
 
-class GlooTransport;
 class ShmTransport;
+class TcpTransport;
 
 // Moves floats in host memory between the ranks of a generation: through shared memory within a
-// host, and through Gloo between hosts. It does no arithmetic. One thread at a time may use it.
+// host, and over TCP between hosts. It does no arithmetic. One thread at a time may use it.
 class HostGroup {
  public:
   // Every rank must call it.
@@ -33,7 +33,8 @@ class HostGroup {
 
  private:
   std::unique_ptr<ShmTransport> neighbours_;
-  std::unique_ptr<GlooTransport> remote_;
+  std::unique_ptr<TcpTransport> remote_;
+  Range host_ranks_;
 };
 
 }  // namespace ddp

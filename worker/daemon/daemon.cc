@@ -4,42 +4,63 @@
 
 #include <spdlog/spdlog.h>
 
+#include "common/http_server.h"
 #include "common/process_tree.h"
 #include "common/rpc.h"
 #include "common/signals.h"
+#include "common/systemd.h"
 #include "common/text.h"
 #include "worker/daemon/session.h"
 
 namespace ddp {
 namespace {
 
+constexpr int kUsualHealthPort = 7472;
 constexpr auto kFirstPause = std::chrono::milliseconds(20);
 constexpr auto kLongestPause = std::chrono::milliseconds(1000);
 
 class Daemon {
  public:
-  Daemon(Identity identity, Endpoint coordinator)
-      : identity_(std::move(identity)), coordinator_(std::move(coordinator)) {}
+  Daemon(Identity identity, Route route, Roots roots, double keep_days)
+      : identity_(std::move(identity)),
+        route_(std::move(route)),
+        runner_(identity_.trainer_command, identity_.launcher_command, route_, std::move(roots),
+                keep_days) {}
+
+  HttpResponse AnswerProbe(const HttpRequest& request) {
+    const bool is_member = runner_.IsMember();
+    if (request.path != "/healthz" && request.path != "/readyz")
+      return HttpResponse::Error(404, "a worker answers /healthz and /readyz.");
+    if (request.path == "/readyz" && !is_member)
+      return HttpResponse::Error(503, "the worker is not in the cluster.");
+    return {"ok\n", "text/plain"};
+  }
 
   absl::Status Run() {
     const StopSignals signals([this](int) { Stop(); });
+    TellSystemd("READY=1");  // Its coordinator may start later.
+    const auto watchdog = FeedWatchdog([this] { return runner_.IsMember(), true; });
     auto pause = kFirstPause;
     std::string complaint;
     std::unique_lock lock(mutex_);
     while (!stopping_) {
       Session& session = session_.emplace(identity_, runner_);
       lock.unlock();
-      const absl::Status ending = session.Run(DialCoordinator(coordinator_));
+      const absl::Status ending = session.Run(DialCoordinator(route_));
       lock.lock();
       if (stopping_) break;
-      if (absl::IsInvalidArgument(ending)) return ending;
+      if (absl::IsInvalidArgument(ending) || absl::IsUnauthenticated(ending) ||
+          absl::IsPermissionDenied(ending))
+        return Within("coordinator at " + route_.endpoint.ToString(), ending);
 
       if (session.was_welcomed()) pause = kFirstPause;
-      const std::string why =
-          absl::IsUnavailable(ending) ? "no answer" : Printable(ending.message());
+      std::string why = absl::IsUnavailable(ending) ? route_.Diagnose(ending.message())
+                                                    : Printable(ending.message());
+      if (why.empty()) why = "no answer";
       if (std::exchange(complaint, why) != why || session.was_welcomed()) {
         spdlog::warn("coordinator at {}: {}; trying again until it accepts",
-                     coordinator_.ToString(), why);
+                     route_.endpoint.ToString(), why);
+        TellSystemd("STATUS=waiting for the coordinator: " + why);
       }
       stopped_.wait_for(lock, pause, [this] { return stopping_; });
       pause = std::min(2 * pause, kLongestPause);
@@ -49,6 +70,7 @@ class Daemon {
 
  private:
   void Stop() {
+    TellSystemd("STOPPING=1");
     runner_.Leave();
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -57,8 +79,8 @@ class Daemon {
   }
 
   const Identity identity_;
-  const Endpoint coordinator_;
-  Runner runner_{identity_.trainer_command, identity_.launcher_command};
+  const Route route_;
+  Runner runner_;
   std::mutex mutex_;
   std::condition_variable stopped_;
   bool stopping_ = false;
@@ -68,9 +90,8 @@ class Daemon {
 }  // namespace
 
 absl::Status RunDaemon(const WorkerOptions& options) {
-  DDP_ASSIGN_OR_RETURN(
-      const Endpoint coordinator,
-      Within("--coordinator", ParseEndpoint(options.coordinator, kDefaultRpcPort)));
+  DDP_ASSIGN_OR_RETURN(const Route route, Route::To(options.coordinator));
+  DDP_ASSIGN_OR_RETURN(Roots roots, Roots::From(options, !route.token.empty()));
   DDP_ASSIGN_OR_RETURN(Identity identity, Identity::Establish(options));
   spdlog::info("worker {} owns {}", identity.hello.name(), identity.hello.device().description());
   if (options.device == "auto" && identity.hello.device().kind() == "cpu") {
@@ -83,7 +104,16 @@ absl::Status RunDaemon(const WorkerOptions& options) {
     }
   }
   AdoptOrphans();
-  return Daemon(std::move(identity), coordinator).Run();
+  Daemon daemon(std::move(identity), route, std::move(roots), options.keep_days);
+  std::shared_ptr<HttpServer> probes;
+  if (!options.health.empty()) {
+    DDP_ASSIGN_OR_RETURN(Endpoint where,
+                         Within("--health", ParseEndpoint(options.health, kUsualHealthPort)));
+    DDP_ASSIGN_OR_RETURN(
+        probes, Within("--health", HttpServer::Start(
+                                       where, {}, std::bind_front(&Daemon::AnswerProbe, &daemon))));
+  }
+  return daemon.Run();
 }
 
 }  // namespace ddp

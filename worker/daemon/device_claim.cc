@@ -44,7 +44,8 @@ absl::StatusOr<DeviceClaim> FirstFree(const std::vector<v1::Gpu>& gpus, const st
 }  // namespace
 
 absl::StatusOr<DeviceClaim> ClaimDevice(const WorkerOptions& options) {
-  const std::string choice = absl::AsciiStrToLower(options.device);
+  std::string choice = absl::AsciiStrToLower(options.device);
+  if (!choice.empty() && absl::ascii_isdigit(choice[0])) choice.insert(0, "cuda:");
   if (choice.starts_with("cpu:")) {
     DDP_ASSIGN_OR_RETURN(const std::vector<int> cores, ParseCoreList(choice.substr(4)));
     DDP_RETURN_IF_ERROR(PinToCores(cores));

@@ -48,6 +48,7 @@ absl::StatusOr<Identity> Identity::Establish(const WorkerOptions& options) {
   hello.set_incarnation(RandomBits());
   hello.set_address(Printable(options.advertise));
   hello.set_pid(getpid());
+  hello.set_protocol(kWorkerProtocol);
   hello.set_allows_commands(options.allow_commands);
   if (options.allow_commands)
     identity.launcher_command = {BesideProgram("ddp-launcher"), claim.trainer_device, claim.uuid};

@@ -1,18 +1,15 @@
 #include <CLI/CLI.hpp>
 
 #include "common/daemon_main.h"
-#include "common/endpoint.h"
+#include "common/settings.h"
 #include "worker/daemon/daemon.h"
 
 int main(int argc, char** argv) {
-  ddp::WorkerOptions options = {.coordinator = ddp::DefaultCoordinator()};
+  ddp::WorkerOptions options;
   CLI::App app("Lends one device to a ddpctl cluster, and runs its jobs.", "ddp-worker");
-  app.set_version_flag("--version", DDP_VERSION);
-  app.add_option("--coordinator", options.coordinator, "The coordinator's HOST:PORT")
-      ->envname("DDP_COORDINATOR")
-      ->capture_default_str();
+  ddp::AddAccessFlags(app, options.coordinator);
   app.add_option("--device", options.device,
-                 "auto (a free GPU, else the CPU), cuda:N, a GPU's UUID, cpu, or cpu:0-3")
+                 "auto (a free GPU, else the CPU), N or cuda:N, a GPU's UUID, cpu, or cpu:0-3")
       ->capture_default_str();
   app.add_option("--threads", options.threads,
                  "CPU threads (default: its cores, within the cgroup's quota)")
@@ -25,8 +22,16 @@ int main(int argc, char** argv) {
       "The address for other hosts' trainers (default: the one that reaches the coordinator)");
   app.add_flag("--allow-commands", options.allow_commands,
                "Run jobs' own programs, with this user's rights");
-  bool quiet = false;
-  app.add_flag("--quiet", quiet, "Log only errors");
-  CLI11_PARSE(app, argc, argv);
-  return ddp::DaemonMain(quiet, [&] { return ddp::RunDaemon(options); });
+  app.add_option("--read-root", options.read_roots, "A folder that jobs may read; may be repeated")
+      ->type_name("PATH");
+  app.add_option("--write-root", options.write_roots,
+                 "A folder that jobs may read and write; may be repeated")
+      ->type_name("PATH");
+  app.add_option("--keep-days", options.keep_days,
+                 "How long outputs stay in the worker's own folder")
+      ->check(CLI::Range(1e-6, 1e6))
+      ->capture_default_str();
+  app.add_option("--health", options.health, "Where to answer /healthz and /readyz")
+      ->type_name("HOST:PORT");
+  return ddp::DaemonMain(app, argc, argv, [&] { return ddp::RunDaemon(options); });
 }

@@ -1,18 +1,25 @@
 #pragma once
 
 #include <string>
+#include <vector>
+
+#include "common/access.h"
 
 namespace ddp {
 
 // ddp-worker's flags. Empty and zero mean "work it out".
 struct WorkerOptions {
-  std::string coordinator;
+  CoordinatorAccess coordinator;
   std::string name;
   std::string host;
   std::string advertise;
   std::string device = "auto";
   int threads = 0;
   bool allow_commands = false;
+  std::vector<std::string> read_roots;
+  std::vector<std::string> write_roots;
+  double keep_days = 30;
+  std::string health;
 };
 
 }  // namespace ddp

@@ -24,11 +24,19 @@ void Runner::Connect(v1::Hello hello, Send send) {
 void Runner::Disconnect() {
   const std::lock_guard lock(mutex_);
   send_ = nullptr;
+  welcomed_ = false;
+}
+
+bool Runner::IsMember() {
+  const std::lock_guard lock(mutex_);
+  return welcomed_ && !leaving_;
 }
 
 void Runner::OnWelcome(const v1::Welcome& welcome) {
   patience_ = absl::ToChronoNanoseconds(absl::Seconds(welcome.heartbeat_timeout_seconds()));
   if (!welcome.keep_trainer()) Discard();
+  const std::lock_guard lock(mutex_);
+  welcomed_ = true;
 }
 
 void Runner::OnCommand(const v1::TrainerCommand& command) {
@@ -52,29 +60,58 @@ void Runner::Start(const v1::TrainerCommand& command) {
   running_ = true;
   told_to_stop_ = false;
   const auto& program = command.prepare().spec().command().empty() ? engine_ : launcher_;
+  const auto site = JobSite::Create(command.prepare(), roots_, keep_days_);
+  site_ = site.value_or(nullptr);
   auto started = program.empty() ? BadInput("it was started without --allow-commands")
+                 : !site.ok()    ? site.status()
                                  : TrainerProcess::Start(
-                                       program, patience_,
+                                       program, site_->environment(), site_->ruleset(), patience_,
                                        [this](const v1::TrainerEvent& event) { OnEvent(event); });
   if (started.ok()) trainer_ = std::move(*started);
   lock.unlock();
-  if (trainer_ != nullptr) return trainer_->Tell(command);
+  if (trainer_ != nullptr) {
+    furnishing_ = std::jthread(std::bind_front(&Runner::Furnish, this));
+    return;
+  }
   v1::TrainerEvent failure;
   failure.mutable_exit()->set_cause(v1::TrainerExit::crashed);
   failure.mutable_exit()->set_error(Printable(started.status().message()));
   OnEvent(failure);
 }
 
+// On its own thread, since a download or a network disk must not keep a Stop waiting.
+void Runner::Furnish(const std::stop_token& stop) {
+  const absl::StatusOr<v1::Prepare> job = site_->Furnish(courier_, stop);
+  if (job.ok()) {
+    v1::TrainerCommand command;
+    *command.mutable_prepare() = *job;
+    return trainer_->Tell(command);
+  }
+  const std::lock_guard lock(mutex_);
+  if (!stop.stop_requested()) refusal_ = Printable(job.status().message());
+  trainer_->Kill();
+}
+
 void Runner::Discard() {
+  furnishing_ = {};
   if (trainer_ != nullptr) trainer_->Kill();
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return !running_; });
   trainer_ = nullptr;
   incumbent_.Clear();
+  site_ = nullptr;
+  refusal_.clear();
 }
 
-void Runner::OnEvent(const v1::TrainerEvent& event) {
+void Runner::OnEvent(v1::TrainerEvent event) {
   const std::lock_guard lock(mutex_);
+  if (event.has_exit() && !refusal_.empty()) {
+    event.mutable_exit()->set_cause(v1::TrainerExit::job_error);
+    event.mutable_exit()->set_error(refusal_);
+  }
+  if (site_ != nullptr) site_->Translate(event);
+  if (event.exit().has_result()) site_->HandIn(courier_);
+  if (event.has_exit() && site_ != nullptr) site_->RemoveScratch();
   if (event.has_ready()) incumbent_.set_ready(event.ready());
   if (event.attached()) incumbent_.set_attached(true);
   if (event.has_exit()) {

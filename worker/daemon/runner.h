@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "ddp/v1/worker.pb.h"
+#include "worker/daemon/job_site.h"
 #include "worker/daemon/trainer_process.h"
 
 namespace ddp {
@@ -18,8 +19,13 @@ class Runner {
   using Send = std::function<void(const v1::WorkerMessage&)>;
 
   // Without a `launcher`, it refuses jobs that have a command.
-  Runner(std::vector<std::string> engine, std::vector<std::string> launcher)
-      : engine_(std::move(engine)), launcher_(std::move(launcher)) {}
+  Runner(std::vector<std::string> engine, std::vector<std::string> launcher, const Route& route,
+         Roots roots, double keep_days)
+      : engine_(std::move(engine)),
+        launcher_(std::move(launcher)),
+        roots_(std::move(roots)),
+        keep_days_(keep_days),
+        courier_(route) {}
   ~Runner() { Discard(); }
 
   // Sends `hello` with the news of the trainer, and then every event until Disconnect.
@@ -32,13 +38,20 @@ class Runner {
   // Lets the coordinator move the work elsewhere, and returns once the trainer is gone.
   void Leave();
 
+  // From any thread. It hangs if the runner does.
+  bool IsMember();
+
  private:
   void Start(const v1::TrainerCommand& command);
+  void Furnish(const std::stop_token& stop);
   void Discard();
-  void OnEvent(const v1::TrainerEvent& event);
+  void OnEvent(v1::TrainerEvent event);
 
   const std::vector<std::string> engine_;
   const std::vector<std::string> launcher_;
+  const Roots roots_;
+  const double keep_days_;
+  Courier courier_;
   TrainerProcess::Clock::duration patience_{};
 
   std::mutex mutex_;
@@ -48,7 +61,11 @@ class Runner {
   bool running_ = false;
   bool told_to_stop_ = false;
   bool leaving_ = false;
+  bool welcomed_ = false;
+  std::string refusal_;  // Why the trainer never got its job.
+  std::shared_ptr<JobSite> site_;
   std::shared_ptr<TrainerProcess> trainer_;
+  std::jthread furnishing_;
 };
 
 }  // namespace ddp

@@ -1,12 +1,10 @@
 #include "worker/daemon/session.h"
 
-#include <thread>
-
 #include <absl/strings/str_replace.h>
-#include <absl/synchronization/notification.h>
 #include <spdlog/spdlog.h>
 
 #include "common/rpc.h"
+#include "common/systemd.h"
 
 namespace ddp {
 namespace {
@@ -32,11 +30,12 @@ absl::Status Session::Run(const std::shared_ptr<grpc::Channel>& channel) {
   if (v1::CoordinatorMessage first; stream_->Read(&first)) {
     welcomed_ = true;
     spdlog::info("joined the cluster as {}", identity_.hello.name());
+    TellSystemd("STATUS=in the cluster as " + identity_.hello.name());
     Serve(first.welcome());
   }
   runner_.Disconnect();
   const absl::Status ending = FromGrpc(stream_->Finish());
-  return greeting.ok() || absl::IsUnavailable(ending) ? ending : greeting;
+  return greeting.ok() || !absl::IsCancelled(ending) ? ending : greeting;
 }
 
 absl::Status Session::SayHello() {
@@ -53,21 +52,16 @@ absl::Status Session::SayHello() {
 }
 
 void Session::Serve(const v1::Welcome& welcome) {
-  absl::Notification ended;
-  std::thread heartbeats([&] {
-    const absl::Duration interval =
-        absl::Seconds(welcome.heartbeat_timeout_seconds()) / kHeartbeatsPerTimeout;
-    do {
-      v1::WorkerMessage heartbeat;
-      if (identity_.gpu_monitor) *heartbeat.mutable_gpu_health() = identity_.gpu_monitor->Latest();
-      Send(heartbeat);
-    } while (!ended.WaitForNotificationWithTimeout(interval));
-  });
+  const Periodic heartbeats(
+      absl::Seconds(welcome.heartbeat_timeout_seconds()) / kHeartbeatsPerTimeout, [&] {
+        v1::WorkerMessage heartbeat;
+        if (identity_.gpu_monitor)
+          *heartbeat.mutable_gpu_health() = identity_.gpu_monitor->Latest();
+        Send(heartbeat);
+      });
   runner_.OnWelcome(welcome);
   for (v1::CoordinatorMessage message; stream_->Read(&message);)
     runner_.OnCommand(message.command());
-  ended.Notify();
-  heartbeats.join();
 }
 
 void Session::Send(const v1::WorkerMessage& message) {

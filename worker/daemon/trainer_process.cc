@@ -21,7 +21,8 @@ constexpr size_t kLongestLine = 4000;
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<TrainerProcess>> TrainerProcess::Start(
-    const std::vector<std::string>& command, Clock::duration patience, OnEvent on_event) {
+    const std::vector<std::string>& command, const Subprocess::Environment& environment,
+    int ruleset, Clock::duration patience, OnEvent on_event) {
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
     return SystemError("cannot start a trainer");
@@ -30,9 +31,11 @@ absl::StatusOr<std::unique_ptr<TrainerProcess>> TrainerProcess::Start(
   const UniqueFd theirs(ends[1]);
   DDP_ASSIGN_OR_RETURN(Pipe output, Pipe::Create());
   fcntl(output.read.get(), F_SETFL, O_NONBLOCK);
-  DDP_ASSIGN_OR_RETURN(auto child, Subprocess::Start(command, {{STDOUT_FILENO, output.write.get()},
-                                                               {STDERR_FILENO, output.write.get()},
-                                                               {kTrainerControlFd, theirs.get()}}));
+  DDP_ASSIGN_OR_RETURN(auto child, Subprocess::Start(command,
+                                                     {{STDOUT_FILENO, output.write.get()},
+                                                      {STDERR_FILENO, output.write.get()},
+                                                      {kTrainerControlFd, theirs.get()}},
+                                                     &environment, ruleset));
   return std::make_unique<TrainerProcess>(std::move(child), std::move(ours), std::move(output.read),
                                           patience, std::move(on_event));
 }

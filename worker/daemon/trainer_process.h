@@ -21,7 +21,8 @@ class TrainerProcess {
 
   // A trainer that is silent for `patience` is killed.
   static absl::StatusOr<std::unique_ptr<TrainerProcess>> Start(
-      const std::vector<std::string>& command, Clock::duration patience, OnEvent on_event);
+      const std::vector<std::string>& command, const Subprocess::Environment& environment,
+      int ruleset, Clock::duration patience, OnEvent on_event);
 
   TrainerProcess(std::unique_ptr<Subprocess> child, UniqueFd control, UniqueFd output,
                  Clock::duration patience, OnEvent on_event);

@@ -129,6 +129,12 @@ absl::StatusOr<Model> Model::Load(const std::string& path, const std::vector<std
   return model;
 }
 
+std::vector<std::string> Model::DataFilesOf(const std::string& path) {
+  onnx::ModelProto model;
+  model.ParseFromString(ReadFile(path, kLargestModel).value_or(""));
+  return ExternalFiles(model.graph(), std::filesystem::path(path).parent_path());
+}
+
 absl::Status Model::Read(const std::vector<std::string>& freeze) {
   onnx::GraphProto& graph = *training_->mutable_graph();
   if (graph.node_size() > kMostNodes) {

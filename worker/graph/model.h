@@ -27,6 +27,9 @@ class Model {
   static absl::StatusOr<Model> Load(const std::string& path,
                                     const std::vector<std::string>& freeze);
 
+  // The files beside it that hold its weights. None if it cannot be read.
+  static std::vector<std::string> DataFilesOf(const std::string& path);
+
   const std::string& path() const { return path_; }
   int64_t opset() const;
   const std::vector<ModelInput>& inputs() const { return inputs_; }

@@ -67,10 +67,7 @@ void AddTorchruns(const v1::Prepare& job, const v1::Assignment& seat, int port,
 
 Subprocess::Environment EnvironmentFor(const v1::Prepare& job, const WorkerDevice& device,
                                        const v1::Assignment& seat, int port) {
-  Subprocess::Environment variables;
-  for (char** entry = environ; *entry != nullptr; ++entry)
-    variables.insert(
-        std::pair<std::string, std::string>(absl::StrSplit(*entry, absl::MaxSplits('=', 1))));
+  Subprocess::Environment variables = Subprocess::Inherited();
   for (const auto& [name, value] : job.spec().env()) variables[name] = value;
   variables["PWD"] = std::filesystem::current_path();
   variables.emplace("PYTHONUNBUFFERED", "1");

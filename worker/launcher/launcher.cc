@@ -57,7 +57,8 @@ absl::Status Launcher::Prepare() {
   if (!child_signals_.valid() || !listener_.valid()) return SystemError("cannot start a command");
 
   v1::TrainerCommand first;
-  if (!daemon_.Receive(first) || !first.has_prepare()) return BadInput("no daemon sent a job");
+  if (!daemon_.Receive(first)) return BadInput("no daemon sent a job");
+  if ((stopping_ = !first.has_prepare())) return absl::OkStatus();
   job_ = first.prepare();
   if (job_.spec().ship()) {
     DDP_ASSIGN_OR_RETURN(const std::string bytes, Download());

@@ -9,8 +9,10 @@
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/strip.h>
+#include <absl/time/clock.h>
 
 #include "worker/collective/membership.h"
+#include "worker/member/tensorboard.h"
 
 namespace ddp {
 namespace {
@@ -27,6 +29,8 @@ absl::Status Unwritable(const std::string& path, std::error_code error) {
 }
 
 constexpr char kDraftsPrefix[] = ".writer-";
+constexpr char kBoardPrefix[] = "events.out.tfevents.";
+constexpr char kBoardSuffix[] = ".ddpctl";
 
 std::string DraftsPrefix(const std::string& run_id) {
   return absl::StrCat(kDraftsPrefix, run_id, "-");
@@ -109,24 +113,52 @@ void OutputFolder::Remove(absl::string_view file) const {
     std::filesystem::remove_all(DraftOf(file), ignored);
 }
 
-absl::Status OutputFolder::AppendMetrics(absl::string_view lines) {
-  const std::string path = PathOf(kMetricsFile);
-  if (!metrics_.valid()) {
-    UniqueFd file(open(DraftOf(kMetricsFile).c_str(),
-                       O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0666));
+absl::Status OutputFolder::Append(absl::string_view name, GrowingFile& file,
+                                  absl::string_view content) {
+  const std::string path = PathOf(name);
+  if (!file.fd.valid()) {
+    UniqueFd fd(
+        open(DraftOf(name).c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0666));
     absl::Status status =
-        file.valid() ? WriteAll(file.get(), path, lines) : SystemError("cannot write " + path);
-    if (status.ok() && rename(DraftOf(kMetricsFile).c_str(), path.c_str()) != 0)
+        fd.valid() ? WriteAll(fd.get(), path, content) : SystemError("cannot write " + path);
+    if (status.ok() && rename(DraftOf(name).c_str(), path.c_str()) != 0)
       status = SystemError("cannot write " + path);
-    unlink(DraftOf(kMetricsFile).c_str());
+    unlink(DraftOf(name).c_str());
     DDP_RETURN_IF_ERROR(UnlessFenced(status));
-    metrics_ = std::move(file);
-  } else if (absl::Status status = WriteAll(metrics_.get(), path, lines); !status.ok()) {
-    return ftruncate(metrics_.get(), metrics_bytes_) == 0 ? status
-                                                          : SystemError("cannot repair " + path);
+    file.fd = std::move(fd);
+  } else if (absl::Status status = WriteAll(file.fd.get(), path, content); !status.ok()) {
+    return ftruncate(file.fd.get(), file.bytes) == 0 ? status
+                                                     : SystemError("cannot repair " + path);
   }
-  metrics_bytes_ += std::ssize(lines);
+  file.bytes += std::ssize(content);
   return absl::OkStatus();
+}
+
+absl::Status OutputFolder::AppendMetrics(absl::string_view lines) {
+  DDP_RETURN_IF_ERROR(Append(kMetricsFile, metrics_, lines));
+  Plot("train", lines);
+  return absl::OkStatus();
+}
+
+absl::Status OutputFolder::WriteValidations(absl::string_view all_lines) {
+  DDP_RETURN_IF_ERROR(Write(kValidationFile, all_lines));
+  Plot("validation",
+       absl::ClippedSubstr(all_lines, std::exchange(validation_bytes_, all_lines.size())));
+  return absl::OkStatus();
+}
+
+// Each writer repeats the whole history, under a later name, so that a TensorBoard that is running
+// moves on to it. The plots are not worth failing a job for.
+void OutputFolder::Plot(absl::string_view group, absl::string_view lines) {
+  const bool is_new = !board_.fd.valid();
+  if (is_new) {
+    for (const std::string& name : ListFolder(path_)) {
+      if (name.starts_with(kBoardPrefix) && name.ends_with(kBoardSuffix)) Remove(name);
+    }
+    board_name_ = absl::StrCat(kBoardPrefix, absl::ToUnixMillis(absl::Now()), kBoardSuffix);
+  }
+  Append(board_name_, board_, (is_new ? BoardHeader() : "") + BoardRecords(group, lines))
+      .IgnoreError();
 }
 
 }  // namespace ddp

@@ -36,19 +36,31 @@ class OutputFolder {
   }
   void Remove(absl::string_view file) const;
 
-  // The first call replaces the file, so an earlier writer's descriptor leads nowhere. A failure
-  // leaves no part of `lines` behind.
+  // Both also go to TensorBoard's event file.
   absl::Status AppendMetrics(absl::string_view lines);
+  absl::Status WriteValidations(absl::string_view all_lines);
 
  private:
+  struct GrowingFile {
+    UniqueFd fd;
+    int64_t bytes = 0;
+  };
+
+  // The first call replaces the file, so an earlier writer's descriptor leads nowhere. A failure
+  // leaves no part of `content` behind.
+  absl::Status Append(absl::string_view name, GrowingFile& file, absl::string_view content);
+  void Plot(absl::string_view group, absl::string_view lines);
+
   std::string PathOf(absl::string_view file) const { return absl::StrCat(path_, "/", file); }
   std::string DraftOf(absl::string_view file) const;
   absl::Status UnlessFenced(const absl::Status& status) const;
 
   std::string path_;
   std::string drafts_;
-  UniqueFd metrics_;
-  int64_t metrics_bytes_ = 0;
+  GrowingFile metrics_;
+  GrowingFile board_;
+  std::string board_name_;
+  size_t validation_bytes_ = 0;
 };
 
 }  // namespace ddp

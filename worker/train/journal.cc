@@ -154,7 +154,7 @@ absl::Status Journal::WriteValidations(const std::vector<Score>& validations) {
     lines += ToJson(Describe(score, workload_->spec, result_.plan().validation_samples()),
                     JsonStyle::kOneLine) +
              "\n";
-  return folder_->Write(kValidationFile, lines);
+  return folder_->WriteValidations(lines);
 }
 
 void Journal::Validated(const std::vector<Score>& validations) {

@@ -29,6 +29,7 @@ constexpr char kUsage[] = R"(To train, use ddpctl submit. DEVICE is cpu:THREADS 
   ddp-trainer inspect FORM MODEL SIZE...   FORM is text or json
   ddp-trainer evaluate DEVICE FORM         these two read a ddp.v1.JobSpec from standard input
   ddp-trainer predict DEVICE FORM [raw]
+  ddp-trainer files MODEL                  list its data files, each followed by a zero byte
   ddp-trainer plan DEVICE                  read a ddp.v1.Forecast, and write it filled in
 )";
 
@@ -60,6 +61,10 @@ absl::Status RunAlone(Device& device, const std::string& job_file,
 absl::Status Main(const std::vector<std::string>& words) {
   if (words.size() == 1 && words[0] == "gpus") return Answer(TakeGpuInventory());
   if (words.size() == 2 && words[0] == "train") return TrainForDaemon(words[1]);
+  if (words.size() == 2 && words[0] == "files") {
+    for (const std::string& path : Model::DataFilesOf(words[1])) std::cout << path << '\0';
+    return absl::OkStatus();
+  }
   if (words.size() == 2 && words[0] == "plan") {
     DDP_ASSIGN_OR_RETURN(const std::string bytes, ReadAll(STDIN_FILENO, "the job", 1 << 24));
     v1::Forecast forecast;

@@ -17,10 +17,12 @@ constexpr auto kReportInterval = std::chrono::milliseconds(200);
 class SupervisedRun {
  public:
   absl::Status Serve(const std::string& device_name) {
-    DDP_ASSIGN_OR_RETURN(const v1::Prepare job, link_.AwaitJob());
-    std::thread([this] { Obey(link_.Listen()); }).detach();
-    // Apart, because a slow disk must not hold up the heartbeat.
+    // Apart from the journal, because a slow disk must not hold up the heartbeat.
     Repeat([this] { link_.Report({}); });
+    const absl::StatusOr<v1::Prepare> given = link_.AwaitJob();
+    if (!given.ok()) Obey({});  // It was stopped while its daemon fetched the model.
+    const v1::Prepare& job = *given;
+    std::thread([this] { Obey(link_.Listen()); }).detach();
     Repeat([this] { journal_.Flush(); });
 
     const absl::StatusOr<std::unique_ptr<Device>> device = OpenDevice(device_name);

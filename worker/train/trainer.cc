@@ -61,6 +61,8 @@ absl::Status Trainer::Participate() {
   DDP_ASSIGN_OR_RETURN(const std::string transport, device_.Join(*membership_));
   DDP_RETURN_IF_ERROR(HasWholeReplicas(spec_) ? CatchUp() : CatchUpInPieces());
   if (leads()) DDP_RETURN_IF_ERROR(TakeOutput(transport));
+  if (steps() == 0 && membership_->host_ranks.size() < membership_->size)
+    DDP_RETURN_IF_ERROR(CheckOutputIsShared());
 
   Balance balance({std::min(spec_.global_batch(), workload_.train().size()), workload_.micro_batch},
                   membership_->size, replica_.layout().strategy().stages);
@@ -141,6 +143,19 @@ absl::Status Trainer::TakeOutput(const std::string& transport) {
   for (const std::string& name : replica_.layout().StageStarts()) plan.add_stages(Printable(name));
   journal_.Begin(generation_, folder_, workload_, state_, result);
   journal_.Validated(state_.validations);
+  return absl::OkStatus();
+}
+
+absl::Status Trainer::CheckOutputIsShared() {
+  DDP_RETURN_IF_ERROR(membership_->Broadcast("").status());  // Rank 0 has claimed it by now.
+  const bool sees = OutputFolder::BelongsTo(spec_.output(), run_id_);
+  DDP_ASSIGN_OR_RETURN(const std::vector<std::string> answers,
+                       GatherLetters(*membership_, sees ? "yes" : "no"));
+  if (const int64_t blind = std::count(answers.begin(), answers.end(), "no"); blind > 0) {
+    journal_.Warn(absl::StrCat(
+        "output is not on shared storage: ", Count(blind, "rank"), " cannot see it. If the job ",
+        "pauses or loses all of its workers, it can continue only on rank 0's host."));
+  }
   return absl::OkStatus();
 }
 

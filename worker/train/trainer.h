@@ -51,6 +51,7 @@ class Trainer {
   absl::Status Rebalance(Balance& balance);
   absl::StatusOr<Standing> Restore();
   absl::Status TakeOutput(const std::string& transport);
+  absl::Status CheckOutputIsShared();
 
   absl::Status TrainUntil(int64_t end);
 

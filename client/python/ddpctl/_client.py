@@ -12,7 +12,7 @@ from ddpctl._core import Error
 
 
 class Client:
-    """A coordinator: by default `DDP_COORDINATOR`, then 127.0.0.1:7470.
+    """A coordinator: by default the one of `ddpctl`'s settings, which also give the token.
 
     Jobs and the cluster come back as `ddpctl status --json` prints them. A refusal raises `Error`.
     """
@@ -56,6 +56,10 @@ class Client:
     def cancel(self, job_id: str) -> dict[str, Any]:
         """Returns the job once it has stopped."""
         return self._ask("cancel", "--", job_id)
+
+    def download(self, job_id: str, folder: str | os.PathLike[str]) -> dict[str, Any]:
+        """Fetches an ended job's results. Returns the files' names, sizes and checksums."""
+        return self._ask("download", "--", job_id, os.fspath(folder))
 
     def _ask(self, *words: str) -> dict[str, Any]:
         done = subprocess.run([PROGRAMS / "ddpctl", *self._flags, *words], capture_output=True)

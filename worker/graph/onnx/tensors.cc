@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <set>
 
 #include <absl/strings/numbers.h>
 
@@ -122,6 +123,17 @@ std::vector<float> ReadWeights(const onnx::TensorProto& tensor) {
 Tensor ReadConstant(const onnx::TensorProto& tensor) {
   const Element type = ElementOf(tensor.data_type(), "the tensor " + Quoted(tensor.name()));
   return Tensor::Known(ShapeOf(tensor), NumbersOf(tensor), type);
+}
+
+std::vector<std::string> ExternalFiles(const onnx::GraphProto& graph, const fs::path& folder) {
+  std::set<std::string> paths;
+  for (const onnx::TensorProto& tensor : graph.initializer()) {
+    for (const auto& entry : tensor.external_data()) {
+      if (entry.key() == "location") paths.insert((folder / entry.value()).lexically_normal());
+    }
+  }
+  std::erase_if(paths, [&](const std::string& path) { return !IsInside(path, folder); });
+  return {paths.begin(), paths.end()};
 }
 
 absl::Status InlineExternalData(onnx::GraphProto& graph, const fs::path& folder,

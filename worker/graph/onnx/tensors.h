@@ -23,4 +23,8 @@ Tensor ReadConstant(const onnx::TensorProto& tensor);
 absl::Status InlineExternalData(onnx::GraphProto& graph, const std::filesystem::path& folder,
                                 int64_t byte_limit);
 
+// Only those inside `folder`, so that a model from elsewhere cannot have other files uploaded.
+std::vector<std::string> ExternalFiles(const onnx::GraphProto& graph,
+                                       const std::filesystem::path& folder);
+
 }  // namespace ddp

@@ -1,0 +1,2 @@
+#compdef ddpctl
+compadd -- ${(f)"$(ddpctl --complete "${(@)words[2,CURRENT]}")"} || _files

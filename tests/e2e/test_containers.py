@@ -1,0 +1,149 @@
+"""The Kubernetes manifests, the Compose file and the Slurm script, on the real programs."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from harness import BIN, ROOT, ddpctl, program, wait_for
+
+DEPLOY = ROOT / "deploy"
+FIELDS = {"metadata.name": "ddp-worker-x1", "spec.nodeName": "node", "status.podIP": "127.0.0.1"}
+PROBE = """import http.client as c, ssl, sys
+scheme, port, path = sys.argv[1:]
+options = {"context": ssl._create_unverified_context()} if scheme == "HTTPS" else {}
+link = getattr(c, scheme + "Connection")("127.0.0.1", port, **options)
+link.request("GET", path)
+sys.exit(link.getresponse().status != 200)"""
+
+
+def manifests(overlay):
+    text = subprocess.check_output(
+        [program("kustomize"), "build", DEPLOY / "kubernetes/overlays" / overlay]
+    )
+    return list(yaml.safe_load_all(text))
+
+
+def pod_of(documents, kind):
+    (owner,) = (document for document in documents if document["kind"] == kind)
+    return owner["spec"]["template"]["spec"]
+
+
+class Sandbox:
+    """Runs containers' command lines in a network namespace, with folders for their mounts."""
+
+    def __init__(self, network, cluster, folder):
+        self.prefix, self.cluster, self.folder = network.enter(network.hub), cluster, folder
+        self.secrets = folder / "secrets"
+        assert ddpctl("init", self.secrets).returncode == 0
+
+    def start(self, name, command, env, mounts):
+        """`mounts` gives each path the names of the secrets in it."""
+        for path, files in mounts.items():
+            (folder := self.folder / f"{name}{path}").mkdir(parents=True)
+            for file in files:
+                shutil.copy(self.secrets / file, folder)
+
+        def localise(text):
+            text = re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], text)
+            text = re.sub(r"=(ddp-)?coordinator:", "=localhost:", text)
+            path = text.rpartition("=")[2]
+            assert not path.startswith("/") or path.startswith(tuple(mounts)), "not on a volume"
+            return re.sub("(^|=)/", rf"\1{self.folder}/{name}/", text)
+
+        arguments = [BIN / command[0], *map(localise, command[1:])]
+        self.cluster.spawn([*self.prefix, *arguments], env={k: localise(v) for k, v in env.items()})
+
+    def passes(self, container, probe):
+        get = container[probe]["httpGet"]
+        (port,) = (p["containerPort"] for p in container["ports"] if p["name"] == get["port"])
+        command = ["python3", "-c", PROBE, get.get("scheme", "HTTP"), str(port), get["path"]]
+        return subprocess.run([*self.prefix, *command], capture_output=True).returncode == 0
+
+    def await_worker(self):
+        def find():
+            access = (
+                "--ca",
+                self.secrets / "ca.pem",
+                "--token-file",
+                self.secrets / "viewer.token",
+            )
+            return json.loads(ddpctl(*access, "--json", "workers", prefix=self.prefix).stdout).get(
+                "workers"
+            )
+
+        return wait_for(find, "a worker")[0]
+
+
+@pytest.fixture
+def sandbox(network, empty_cluster, tmp_path):
+    return Sandbox(network, empty_cluster, tmp_path)
+
+
+@pytest.mark.parametrize("overlay", ["cpu", "gpu"])
+def test_manifests_fit_the_schemas(overlay):
+    documents = manifests(overlay)
+    for document in documents:
+        kubernetes_validate.validate(document, kubernetes_validate.latest_version(), strict=True)
+    limits = pod_of(documents, "Deployment")["containers"][0]["resources"]["limits"]
+    assert limits.get("nvidia.com/gpu") == {"cpu": None, "gpu": 1}[overlay]
+
+
+def start_pod(sandbox, pod):
+    pattern = r"create secret generic (\S+) --from-file=secrets/{(.*)}"
+    secrets = dict(re.findall(pattern, (ROOT / "docs/deploy.md").read_text()))
+    files = {
+        v["name"]: secrets[v["secret"]["secretName"]].split(",")
+        for v in pod["volumes"]
+        if "secret" in v
+    }
+    (container,) = pod["containers"]
+    env = {
+        entry["name"]: entry.get("value") or FIELDS[entry["valueFrom"]["fieldRef"]["fieldPath"]]
+        for entry in container.get("env", [])
+    }
+    mounts = {m["mountPath"]: files.get(m["name"], []) for m in container["volumeMounts"]}
+    sandbox.start(container["name"], container["command"] + container["args"], env, mounts)
+    wait_for(lambda: sandbox.passes(container, "startupProbe"), "the startup probe")
+    return container
+
+
+@pytest.mark.parametrize("overlay", ["cpu", "gpu"])
+def test_pods_start_and_answer_their_probes(sandbox, overlay, request):
+    if overlay == "gpu":
+        request.getfixturevalue("stand_in")
+    documents = manifests(overlay)
+    worker = start_pod(sandbox, pod_of(documents, "Deployment"))
+    assert not sandbox.passes(worker, "readinessProbe")
+    coordinator = start_pod(sandbox, pod_of(documents, "StatefulSet"))
+    wait_for(lambda: sandbox.passes(worker, "readinessProbe"), "the worker to be ready")
+    assert sandbox.passes(coordinator, "readinessProbe")
+    assert sandbox.passes(coordinator, "livenessProbe")
+    assert sandbox.passes(worker, "livenessProbe")
+    joined = sandbox.await_worker()
+    assert (joined["name"], joined["host"]) == ("ddp-worker-x1", "node")
+    assert joined["device"]["kind"] == {"cpu": "cpu", "gpu": "cuda"}[overlay]
+
+
+def test_compose_services_start(sandbox, monkeypatch):
+    monkeypatch.setenv("DDP_USER", "1000:1000")
+    command = [program("docker-compose"), "-f", DEPLOY / "compose.yaml", "config", "--format=json"]
+    for name, service in json.loads(subprocess.check_output(command))["services"].items():
+        mounts = {volume["target"]: [] for volume in service["volumes"]}
+        mounts |= {"/tmp": [], "/run/secrets": [secret["source"] for secret in service["secrets"]]}
+        sandbox.start(name, service["command"], service.get("environment", {}), mounts)
+    assert sandbox.await_worker()["state"] == "idle"
+
+
+def test_the_slurm_script_starts_a_worker_that_drains(cluster, tmp_path):
+    (tmp_path / "srun").write_text('#!/bin/sh\nSLURM_JOB_ID=7 SLURM_PROCID=3 exec "$@"\n')
+    (tmp_path / "srun").chmod(0o755)
+    (config := tmp_path / "my worker.yaml").write_text(f"coordinator: {cluster.address}")
+    task = cluster.spawn([DEPLOY / "slurm.sh", config], env={"PATH": f"{tmp_path}:{BIN}:/usr/bin"})
+    cluster.await_worker("slurm-7-3")
+    task.terminate()
+    assert task.wait(30) == 0

@@ -1,0 +1,92 @@
+"""The dashboard, in headless Chromium."""
+
+import json
+import os
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+
+from harness import ROOT, program, wait_for
+
+MARKUP = "<img src=x onerror=\"document.title='run'\">"
+
+
+@pytest.fixture
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = program("chromium")
+    options.accept_insecure_certs = True
+    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
+    for flag in ("headless", "no-sandbox", "disable-dev-shm-usage", "no-proxy-server"):
+        options.add_argument(f"--{flag}")
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    options.add_argument("--window-size=1200,1000")
+    with webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver"))) as driver:
+        yield driver
+
+
+def await_text(browser, element_id, *words):
+    def shown():
+        text = browser.execute_script(
+            "return document.getElementById(arguments[0])?.innerText", element_id
+        )
+        return text and all(word in text for word in words)
+
+    wait_for(shown, f"{words} in #{element_id}")
+
+
+def await_points(browser, count):
+    script = "return document.querySelector('#loss polyline')?.points.length ?? 0"
+    wait_for(lambda: browser.execute_script(script) >= count, f"{count} points", 100)
+    return browser.execute_script(script)
+
+
+def sign_in(browser, token):
+    field = browser.find_element(By.ID, "token")
+    wait_for(field.is_displayed, "the form")
+    field.send_keys(token + "\n")
+
+
+def test_the_dashboard_follows_a_live_job(secured, lenet, browser, tmp_path):
+    def start(name, host):
+        secured.start_worker(
+            name, "--threads", 1, "--host", host, "--read-root", "/usr/share/datasets"
+        )
+
+    start("a", "rack-1")
+    start("b", "rack-2")
+    secured.submit(lenet, {"epochs": 200, "workers": "{min: 1, max: 2}"})
+    secured.submit(lenet, {"name": json.dumps(MARKUP), "workers": 8})
+
+    browser.get(f"https://{secured.http}/")
+    sign_in(browser, "wrong é")
+    await_text(browser, "refusal", "token")
+    sign_in(browser, secured.token("viewer"))
+    await_text(browser, "workers", "rack-1", "rack-2", "busy")
+    await_text(browser, "queue", MARKUP, "queued")
+    await_text(browser, "active", "lenet", "running")
+    assert not browser.find_elements(By.CSS_SELECTOR, "main img")
+    browser.save_screenshot(tmp_path / "cluster.png")
+
+    browser.find_element(By.CSS_SELECTOR, "#active a").click()
+    stretch = 10 if os.environ.get("DDP_UPDATE_DOCS") else 2
+    points = await_points(browser, stretch)
+    await_text(browser, "ranks", "rack-1", "rack-2", "%")
+    secured.workers["b"].kill()
+    await_text(browser, "events", "lost")
+    points = await_points(browser, points + stretch)
+    start("c", "rack-3")
+    await_text(browser, "ranks", "rack-3")
+    await_points(browser, points + 2 * stretch)
+    assert browser.find_elements(By.CSS_SELECTOR, "#speed .mark.lost")
+    await_text(browser, "log", "lost")
+    browser.save_screenshot(ROOT / "docs/dashboard.png" if stretch > 2 else tmp_path / "job.png")
+
+    secured.run("cancel", 1)
+    await_text(browser, "job", "cancelled")
+    browser.get(f"https://{secured.http}/#job/2")
+    await_text(browser, "job", MARKUP)
+    assert [entry for entry in browser.get_log("browser") if " 401 " not in entry["message"]] == []
+    secured.run("token", "revoke", "viewer")
+    await_text(browser, "refusal", "token")

@@ -1,0 +1,58 @@
+"""Models and results on their way through the coordinator."""
+
+import hashlib
+import shutil
+
+import onnx
+
+from harness import summary
+
+
+def test_a_job_needs_no_shared_model_or_output(secured, job, tmp_path):
+    expected = job.train()
+    (data := tmp_path / "data").mkdir()
+    for path in [*tmp_path.glob("*-x.gz"), *tmp_path.glob("*-y")]:
+        shutil.move(path, data)
+    model = onnx.load(tmp_path / "lenet.onnx")
+    onnx.save(model, tmp_path / "lenet.onnx", save_as_external_data=True, location="weights.bin")
+    settings = {
+        f"data.{s}": f"{{inputs: data/{s}-x.gz, labels: data/{s}-y}}" for s in ("train", "test")
+    }
+    for name in "ab":
+        secured.start_worker(name, "--threads", 1, "--read-root", data)
+
+    done = secured.run(*job.arguments({**settings, "workers": 2}), by="user")
+    assert done.returncode == 0, done.stderr
+    assert summary(job.result()) == summary(expected)
+
+    for file in secured.ask("download", 1, tmp_path / "again")["files"]:
+        content = (tmp_path / "again" / file["name"]).read_bytes()
+        assert hashlib.sha256(content).hexdigest() == file["sha256"]
+        assert content == (job.output / file["name"]).read_bytes()
+
+    (tmp_path / "again/model.onnx").write_text("mine")
+    assert "another run's" in secured.run("download", 1, tmp_path / "again").stderr
+    assert (tmp_path / "again/model.onnx").read_text() == "mine"
+
+
+def test_missing_data_is_found_before_training(cluster, job):
+    cluster.start_workers("a")
+    done = cluster.run(*job.arguments({"data.test.labels": "/nowhere/labels"}))
+    assert "data.test.labels: /nowhere/labels" in done.stderr
+    assert "shared storage" in done.stderr
+    assert not job.output.exists()
+
+
+def test_download_says_why_there_is_nothing(cluster, job, tmp_path):
+    job_id = cluster.submit(job, {"ship": "false"})
+    assert "has not ended" in cluster.run("download", job_id, tmp_path / "to").stderr
+    cluster.start_workers("a")
+    cluster.await_end(job_id)
+    assert "ship: false" in cluster.run("download", job_id, tmp_path / "to").stderr
+    assert not (tmp_path / "to").exists()
+
+
+def test_an_upload_must_fit_the_coordinator(empty_cluster, job):
+    empty_cluster.start_coordinator("--keep-bytes", "50KB")
+    assert "--keep-bytes" in empty_cluster.run(*job.arguments()).stderr
+    assert empty_cluster.ask("jobs")["jobs"] == []
