@@ -1,15 +1,13 @@
-"""What the benchmarks share: running the PyTorch peer, and printing medians and ratios."""
+"""What the benchmarks share: running ddpctl, and medians and ratios."""
 
 import json
-import os
 import statistics
 import subprocess
-import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-STEPS_AN_EPOCH = 235
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 TORCHRUN += ["--nproc-per-node=2"]
 
@@ -27,16 +25,6 @@ def megabytes_of(pid: int, field: str) -> float:
     """A field of the process's status, such as VmHWM."""
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
-
-
-def run_peer(arguments: list[str], steps: int) -> Figures:
-    command = [sys.executable, *arguments, "--steps", str(steps)]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-    if done.returncode != 0:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
-    figures: Figures = json.loads(done.stdout.splitlines()[-1])
-    return figures
 
 
 def spread(values: list[float], form: str) -> str:
@@ -58,5 +46,28 @@ def print_rates(runs: Runs, form: str = ",.0f") -> dict[str, float]:
 
 def print_ratio(runs: Runs, ours: str, other: str, form: str = ".2f") -> None:
     """Ratios are taken within a round, since a shared machine's speed drifts."""
-    pairs = zip(rates_of(runs, ours), rates_of(runs, other), strict=True)
-    print(f"{ours} against {other}: {spread([a / b for a, b in pairs], form)} times")
+    each = ratios(rates_of(runs, ours), rates_of(runs, other))
+    print(f"{ours} against {other}: {spread(each, form)} times")
+
+
+def ratios(ours: list[float], theirs: list[float]) -> list[float]:
+    return [a / b for a, b in zip(ours, theirs, strict=True)]
+
+
+@dataclass
+class Row:
+    """A comparison with the best peer. Each ratio is one round's, and higher is better."""
+
+    title: str
+    ours: str
+    peer: str
+    ratios: list[float]
+    target: float | None
+    share_of_limit: str = ""
+
+
+@dataclass
+class Findings:
+    rows: list[Row] = field(default_factory=list)
+    # Markdown tables by their name in docs/performance.md, as the heading and then the rows.
+    tables: dict[str, list[list[str]]] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""What faults cost: recovery beside torchrun, a freeze, a straggler, checkpoints, a crowd."""
+"""What faults cost: a freeze, a straggler, checkpoints, a crowd."""
 
 import argparse
 import json
@@ -41,9 +41,8 @@ def torchrun_recovery() -> float:
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--max-restarts=3"]
     command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", str(ROOT / "bench/torch_lenet.py")]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    flags = ["--steps=1000000", "--announce"]
     with running(
-        *command, *flags, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
+        *command, "--announce", stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
     ) as agent:
         assert agent.stdout is not None
         victim = int(agent.stdout.readline())
@@ -58,11 +57,7 @@ def torchrun_recovery() -> float:
     return seconds
 
 
-def recovery(rounds: int) -> None:
-    pairs = [(our_recovery(signal.SIGKILL), torchrun_recovery()) for _ in range(rounds)]
-    print("kill -9 to the next step, ddpctl:", spread([a for a, _ in pairs], ".3f"), "s")
-    print("kill -9 to the next step, torchrun:", spread([b for _, b in pairs], ".2f"), "s")
-    print("ddpctl is sooner by", spread([b / a for a, b in pairs], ".0f"), "times")
+def freeze(_rounds: int) -> None:
     print(f"freeze to the next step: {our_recovery(signal.SIGSTOP):.2f} s")
 
 
@@ -109,7 +104,7 @@ def crowd(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (recovery, straggler, checkpoints, crowd)}
+    parts = {part.__name__: part for part in (freeze, straggler, checkpoints, crowd)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))

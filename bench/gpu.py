@@ -1,6 +1,7 @@
-"""Checks the CUDA back end on cuda:0, then times LeNet beside PyTorch.
+"""Checks the CUDA back end on cuda:0, then times the benchmark's models beside PyTorch.
 
-It is the GPU bundle's entry point, and needs only NVIDIA's libraries and PyTorch.
+It is the GPU bundle's entry point, and needs NVIDIA's libraries and PyTorch; to time, also
+torchvision, onnx and onnxscript.
 """
 
 import argparse
@@ -11,18 +12,21 @@ import sys
 import sysconfig
 import tempfile
 from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from compare import ROOT, STEPS_AN_EPOCH, Runs, print_rates, print_ratio, run_peer
+from compare import ROOT, Runs, print_rates, print_ratio
+from peer import Peer
 
-PEER = [str(ROOT / "bench" / "torch_lenet.py"), "--cuda"]
+PEER = [str(ROOT / "bench/torch_peer.py"), "--cuda", "--channels-last"]
 PEERS = {
     "PyTorch eager": PEER,
     "PyTorch, torch.compile with CUDA graphs": [*PEER, "--compile"],
     "PyTorch, the step as one CUDA graph": [*PEER, "--cuda-graph"],
 }
-OURS = {"ddpctl, micro_batch 32": 32, "ddpctl, micro_batch 256": 256}
+LENET = ROOT / "examples/lenet/job.yaml"
+LONGER = 30  # Than on a CPU.
 
 
 class Engine:
@@ -49,19 +53,20 @@ class Engine:
         if done.returncode != 0:
             sys.exit(f"FAILED: ddp-trainer {' '.join(arguments[:2])}")
 
-    def train(self, device: str, *settings: str) -> dict[str, Any]:
+    def train(self, device: str, job: Path, *settings: str) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as output:
-            job = str(ROOT / "examples/lenet/job.yaml")
-            self.run("run", device, job, f"output={output}", *self.settings, *settings)
+            self.run("run", device, str(job), f"output={output}", *settings)
             result: dict[str, Any] = json.loads((Path(output) / "result.json").read_text())
         return result
 
 
 def check(engine: Engine, precisions: list[str], settings: list[str]) -> None:
     engine.run("self-test", "cuda:0")
-    expected = engine.train("cpu:2", *settings)["test_loss"]
+    expected = engine.train("cpu:2", LENET, *settings)["test_loss"]
     for precision in precisions:
-        first, second = (engine.train("cuda:0", f"precision={precision}", *settings) for _ in "12")
+        first, second = (
+            engine.train("cuda:0", LENET, f"precision={precision}", *settings) for _ in "12"
+        )
         digests = first["weights_digest"], second["weights_digest"]
         print(
             f"LeNet {precision}: test loss {first['test_loss']:.5f} (CPU {expected:.5f})", *digests
@@ -74,17 +79,32 @@ def check(engine: Engine, precisions: list[str], settings: list[str]) -> None:
 
 
 def benchmark(engine: Engine, rounds: int) -> None:
-    runs: Runs = defaultdict(list)
-    for _ in range(rounds):
-        for name, micro_batch in OURS.items():
-            result = engine.train("cuda:0", f"micro_batch={micro_batch}")
-            runs[name].append({"samples_per_second": result["samples_per_second"]})
-        for name, arguments in PEERS.items():
-            runs[name].append(run_peer(arguments, 10 * STEPS_AN_EPOCH))
-    print_rates(runs)
-    for ours in OURS:
-        for peer in PEERS:
-            print_ratio(runs, ours, peer)
+    folders = [
+        str(ROOT / name) for name in ("examples/gpt", "examples/lenet", "python", "build/python")
+    ]
+    sys.path += folders
+    os.environ["PYTHONPATH"] = ":".join(folders)
+    from works import WORKS
+
+    for name, work in WORKS.items():
+        ours = {"ddpctl": [], "ddpctl, one micro-batch": [f"micro_batch={work.batch}"]}
+        runs: Runs = defaultdict(list)
+        with ExitStack() as stack:
+            job = work.write_job(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            peers = {
+                setup: Peer(stack, [*words, name], work.batch) for setup, words in PEERS.items()
+            }
+            for _ in range(rounds):
+                for setup, settings in ours.items():
+                    runs[setup].append(
+                        engine.train("cuda:0", job, f"steps={LONGER * work.steps}", *settings)
+                    )
+                for setup, peer in peers.items():
+                    runs[setup].append(peer.run())
+        print(f"\n## {work.title}, in fp32")
+        medians = print_rates(runs)
+        for setup in ours:
+            print_ratio(runs, setup, max(PEERS, key=medians.__getitem__))
 
 
 def main() -> None:
@@ -94,7 +114,7 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], help="KEY=VALUE for the checked job")
     options = parser.parse_args()
     engine = Engine()
-    check(engine, options.precisions, ["steps=20", *options.set])
+    check(engine, options.precisions, ["steps=20", *engine.settings, *options.set])
     if options.rounds > 0:
         benchmark(engine, options.rounds)
 

@@ -7,7 +7,6 @@ import re
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 
@@ -59,20 +58,8 @@ def recovery(rounds: int) -> None:
     print("ddpctl is sooner by", spread([b / a for a, b in pairs], ".0f"), "times")
 
 
-def launch(rounds: int) -> None:
-    def seconds(command: list[str]) -> float:
-        start = time.perf_counter()
-        subprocess.run([*command, empty.name], check=True, capture_output=True)
-        return time.perf_counter() - start
-
-    with tempfile.NamedTemporaryFile(suffix=".py") as empty:
-        for name, launcher in (("ddpctl run", OURS), ("torchrun", THEIRS)):
-            added = [seconds(launcher) - seconds([sys.executable]) for _ in range(2 * rounds)]
-            print(f"{name} adds", spread(added, ".2f"), "s to an empty script, from start to end")
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, recovery, launch)}
+    parts = {part.__name__: part for part in (speed, recovery)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))

@@ -48,7 +48,7 @@ def watch(stack: ExitStack, cluster: Cluster, path: str) -> None:
 
 
 def speed(cluster: Cluster, job: str, watchers: int) -> float:
-    """Samples a second over a few seconds. Half watch the job, and half the cluster."""
+    """Samples a second over a few seconds."""
 
     def position() -> tuple[float, int]:
         connection = HTTPConnection(cluster.http)

@@ -10,8 +10,7 @@ from pathlib import Path
 from torch import nn
 
 from compare import Figures, Runs, ask, print_rates, print_ratio, spread
-from models import write_job
-from torch_models import WORKS, Work
+from works import WORKS, Work
 
 STRATEGIES = {
     "ddp": "strategy=ddp",
@@ -30,7 +29,7 @@ def mlp() -> nn.Module:
 MODELS = {
     "gpt": WORKS["gpt"],
     "resnet18-32": WORKS["resnet18-32"],
-    "mlp": Work(mlp, (32, 32), 512, 10),
+    "mlp": Work("MLP", mlp, (1, 32, 32), 512, 10),
 }
 
 
@@ -84,7 +83,7 @@ def main() -> None:
         runs: Runs = defaultdict(list)
         predictions: Runs = defaultdict(list)
         with tempfile.TemporaryDirectory() as folder:
-            job = write_job(work, Path(folder))
+            job = work.write_job(Path(folder))
             for _ in range(options.rounds):
                 for each in ask("plan", job, "--local=2", *settings)["setups"][0]["predictions"]:
                     predictions[each["strategy"]].append(each)

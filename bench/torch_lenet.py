@@ -1,101 +1,19 @@
-"""The peer: examples/lenet's job in PyTorch. Prints its speed as JSON.
-
-The data is loaded and normalised beforehand, and the first steps are not timed.
-"""
+"""examples/lenet as a PyTorch script, alone or under torchrun, for timings that include start-up."""
 
 import argparse
-import gzip
-import json
 import os
-import sys
-import time
-from collections.abc import Callable
-from pathlib import Path
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.nn import functional
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples" / "lenet"))
 from export import LeNet
+from fashion import load_split
 
-DATA = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 GLOBAL_BATCH = 256
-TRAINING_SAMPLES = 60_000
-WARM_UP_STEPS = 20
-
-Step = Callable[[torch.Tensor], torch.Tensor]
-
-
-def load_split(split: str) -> tuple[torch.Tensor, torch.Tensor]:
-    def read(kind: str, header: int) -> torch.Tensor:
-        content = gzip.decompress((DATA / f"{split}-{kind}-ubyte.gz").read_bytes())
-        return torch.tensor(np.frombuffer(content, np.uint8, offset=header))
-
-    images = read("images-idx3", 16).view(-1, 1, 28, 28)
-    return (images / 255 - 0.5) / 0.5, read("labels-idx1", 8).long()
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, required=True)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--channels-last", action="store_true")
-    parser.add_argument("--compile", action="store_true")
-    parser.add_argument(
-        "--announce", action="store_true", help="rank 1 prints its pid after a step"
-    )
-    parser.add_argument("--cuda", action="store_true")
-    parser.add_argument("--cuda-graph", action="store_true", help="capture the whole step")
-    return parser.parse_args()
-
-
-def as_cuda_graph(step: Step, example: torch.Tensor) -> Step:
-    batch = example.clone()
-    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            step(batch)
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        loss = step(batch)
-
-    def replay(samples: torch.Tensor) -> torch.Tensor:
-        batch.copy_(samples)
-        graph.replay()
-        return loss
-
-    return replay
-
-
-def make_step(options: argparse.Namespace, device: str, ranks: int) -> Step:
-    model: nn.Module = LeNet().to(device)
-    images, labels = (tensor.to(device) for tensor in load_split("train"))
-    if options.channels_last:
-        model = model.to(memory_format=torch.channels_last)
-    if ranks > 1:
-        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9, fused=True)
-
-    def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        return functional.cross_entropy(model(x), y)
-
-    mode = "reduce-overhead" if options.cuda else None  # With CUDA graphs.
-    compute = torch.compile(loss_of, mode=mode) if options.compile else loss_of
-
-    def step(samples: torch.Tensor) -> torch.Tensor:
-        optimizer.zero_grad()
-        loss = compute(images.index_select(0, samples), labels.index_select(0, samples))
-        torch.autograd.backward(loss)
-        optimizer.step()
-        return loss.detach()
-
-    return step
+EPOCHS = 1000
 
 
 def join_on_own_core(rank: int, ranks: int) -> None:
@@ -107,37 +25,38 @@ def join_on_own_core(rank: int, ranks: int) -> None:
 
 
 def main() -> None:
-    options = parse_arguments()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="of the samples' order")
+    parser.add_argument(
+        "--announce", action="store_true", help="rank 1 prints its pid after a step"
+    )
+    options = parser.parse_args()
     rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    device = "cuda" if options.cuda else "cpu"
-    torch.set_num_threads(options.threads)
+    torch.set_num_threads(2 // ranks)
     torch.manual_seed(0)
-    if options.cuda:
-        torch.backends.cudnn.benchmark = True
+    model: nn.Module = LeNet().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if ranks > 1:
         join_on_own_core(rank, ranks)
-    order = torch.randperm(TRAINING_SAMPLES)[: TRAINING_SAMPLES // GLOBAL_BATCH * GLOBAL_BATCH]
-    batches = order.view(-1, ranks, GLOBAL_BATCH // ranks)[:, rank].to(device).unbind()
-    step = make_step(options, device, ranks)
-    if options.cuda_graph:
-        step = as_cuda_graph(step, batches[0])
-
-    def train(steps: int) -> float:
-        for number in range(steps):
-            loss = step(batches[number % len(batches)])
-        return loss.item()  # Waits for a GPU.
-
-    train(1)
-    if options.announce and rank == 1:
-        print(os.getpid(), flush=True)
-    train(WARM_UP_STEPS)
-    start = time.perf_counter()
-    loss = train(options.steps)
-    rate = options.steps * GLOBAL_BATCH / (time.perf_counter() - start)
-    if rank == 0:
-        print(json.dumps({"samples_per_second": rate, "loss": loss}))
-    if ranks > 1:
-        dist.destroy_process_group()
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9, fused=True)
+    (images, labels), (test_images, test_labels) = load_split("train"), load_split("t10k")
+    torch.manual_seed(options.seed)
+    for epoch in range(EPOCHS):
+        for step, batch in enumerate(torch.randperm(len(images)).split(GLOBAL_BATCH)):
+            own = batch[rank::ranks]
+            optimizer.zero_grad()
+            torch.autograd.backward(
+                functional.cross_entropy(model(images.index_select(0, own)), labels[own])
+            )
+            optimizer.step()
+            if options.announce and (rank, epoch, step) == (1, 0, 0):
+                print(os.getpid(), flush=True)
+        if not options.announce:
+            with torch.inference_mode():
+                guesses = torch.cat(
+                    [model(part).argmax(1) for part in test_images.split(GLOBAL_BATCH)]
+                )
+            print(f"validation accuracy {(guesses == test_labels).float().mean():.2%}", flush=True)
 
 
 if __name__ == "__main__":

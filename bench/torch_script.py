@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,11 +18,11 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import ddpctl
-from torch_lenet import LeNet, join_on_own_core  # type: ignore[attr-defined]
-from torch_models import WORKS, Work
+from torch_lenet import join_on_own_core
+from works import WORKS
 
 SCRIPT_WORKS = {
-    "lenet": Work(LeNet, (1, 28, 28), 256, 300),
+    "lenet": replace(WORKS["lenet"], steps=300),
     "resnet18-32": WORKS["resnet18-32"],
     "gpt": WORKS["gpt"],
 }
@@ -60,7 +61,7 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     model, optimizer = work.for_pytorch()
-    data = TensorDataset(*work.data(8 * work.batch))
+    data = TensorDataset(*work.data())
     if "DDP_LINK" in os.environ:
         gradients = with_job(model, optimizer, data, work.batch)
     else:

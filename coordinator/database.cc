@@ -35,7 +35,7 @@ absl::Status Database::Prepare(int application_id, std::span<const char* const> 
   if (!query.NextRow()) return Error();
   const bool ours = query.IntAt(0) == application_id;
   const bool empty = query.IntAt(2) == 0;
-  const int64_t version = empty ? 0 : query.IntAt(1);
+  const int64_t version = ours ? query.IntAt(1) : 0;
   DDP_RETURN_IF_ERROR(query.Finish());
   if ((!ours && !empty) || version < 0)
     return BadInput(path_, " is another program's database. Choose another --state.");

@@ -165,7 +165,7 @@ void JobRun::Issue(const std::vector<const Seat*>& seats, Turn& turn) {
   }
   if (IsRigid()) SetState(v1::Job::running, turn);
   Announce(v1::Event::regrouped, nullptr,
-           absl::StrCat("generation  ", job().generation(), " on ", Count(world_size, "worker")),
+           absl::StrCat("generation ", job().generation(), " on ", Count(world_size, "worker")),
            turn);
   Changed(turn, true);
 }

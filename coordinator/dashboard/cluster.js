@@ -61,6 +61,6 @@ export async function clusterPage(page, api) {
     show(workers, workerTable(status.workers));
     show(finished, table([...JOB_TITLES, 'Ended'],
         status.jobs.filter(isFinal).reverse().map((job) => [...jobCells(job), clock(job.end_time)]), 'None yet.'));
-    show(events, timeline((await api.get('v1/events?newest_first=true')).events));
+    show(events, timeline((await api.get('v1/events?newest_first=true')).events, true));
   }
 }

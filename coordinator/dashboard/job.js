@@ -6,7 +6,7 @@ const LOG_LINES = 2000;
 
 function summary(job) {
   const {progress, plan, result} = job;
-  const notes = [job.waiting_for, job.bottleneck, ...(plan?.warnings ?? []),
+  const notes = [job.waiting_for, job.bottleneck && `Bottleneck: ${job.bottleneck}`, ...(plan?.warnings ?? []),
                  result?.weights_digest && `Weights ${result.weights_digest}`];
   return [
     element('h1', '', `Job ${job.id}: ${job.spec.name} `, badge(job.state)),

@@ -46,9 +46,9 @@ export function table(titles, rows, ifEmpty) {
   return element('table', '', row('th', titles), ...rows.map((cells) => row('td', cells)));
 }
 
-export function timeline(events) {
-  const rows = events.map((event) => [clock(event.time), badge(event.kind), event.text]);
-  return table(['Time', 'Event', ''], rows, 'Nothing has happened yet.');
+export function timeline(events, withJobs = false) {
+  const rows = events.map((event) => [clock(event.time), badge(event.kind), withJobs ? jobLink(event.job_id) : '', event.text]);
+  return table(['Time', 'Event', withJobs ? 'Job' : '', ''], rows, 'Nothing has happened yet.');
 }
 
 // Adds a card to the page, and returns the element to fill.

@@ -15,7 +15,7 @@ namespace {
 
 TEST(BackEnds, HaveKernelsForTheSameOperators) {
   std::vector<Op> on_cpu;
-  for (const auto& [op, lowering] : cpu::KernelTable()) on_cpu.push_back(op);
+  for (const auto& [op, kernel] : cpu::KernelTable()) on_cpu.push_back(op);
   EXPECT_EQ(KernelTable(), on_cpu);
   EXPECT_EQ(std::ssize(on_cpu), static_cast<int>(Op::kCount));
 }

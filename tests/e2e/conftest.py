@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from harness import BIN, LENET, LIBRARY, STAND_IN, Cluster, Job, write_idx
+from harness import LENET, LIBRARY, ROOT, STAND_IN, Cluster, Job, write_idx
 from network import Network
 from secured import SecuredCluster
 
@@ -30,7 +30,7 @@ def own_home_folders(monkeypatch, tmp_path):
 @pytest.fixture(autouse=True)
 def scripts_get_this_python(monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv("PYTHONPATH", str(BIN.parent / "python"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "build/python"))
 
 
 @pytest.fixture

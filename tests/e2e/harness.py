@@ -157,6 +157,8 @@ class Cluster:
 
     def start_coordinator(self, *flags, listen="127.0.0.1:0", prefix=(), **options):
         command = [*prefix, BIN / "ddp-coordinator", "--listen", listen, "--http", "127.0.0.1:0"]
+        if prefix:  # Off loopback, but in a network of the test's own.
+            command.append("--insecure")
         self.coordinator = self.spawn([*command, *flags], stdout=subprocess.PIPE, **options)
         addresses = json.loads(self.coordinator.stdout.readline())
         self.address, self.http, self.prefix = addresses["grpc"], addresses["http"], prefix

@@ -184,7 +184,8 @@ def test_no_room_for_the_model(job):
     assert done.returncode == 1
     assert "cannot write" in done.stderr
     assert job.result()["state"] == "failed"
-    assert {path.name for path in contents(job.output)} == {"metrics.jsonl", "result.json"}
+    left = {path.name for path in contents(job.output) if "tfevents" not in path.name}
+    assert left == {"metrics.jsonl", "result.json"}
 
 
 @pytest.mark.parametrize("flag", ["--listen", "--http"])

@@ -307,7 +307,7 @@ def test_the_python_client(cluster, tmp_path):
     assert client.cancel(second)["state"] == "cancelled"
     (tmp_path / "go").touch()
     assert client.wait(first)["state"] == "succeeded"
-    assert client.status(first)["spec"]["env"] == {"A": "é: 1"}
+    assert client.status(first)["spec"]["env"] == {"A": "(hidden)"}
     assert [job["spec"]["name"] for job in client.status()["jobs"]] == ["script.py", "other"]
     with pytest.raises(package.Error, match="unknown key"):
         client.submit({"comand": "x"})

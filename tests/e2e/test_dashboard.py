@@ -1,6 +1,5 @@
 """The dashboard, in headless Chromium."""
 
-import json
 import os
 
 import pytest
@@ -28,12 +27,18 @@ def browser():
 
 def await_text(browser, element_id, *words):
     def shown():
+        nonlocal text
         text = browser.execute_script(
             "return document.getElementById(arguments[0])?.innerText", element_id
         )
         return text and all(word in text for word in words)
 
-    wait_for(shown, f"{words} in #{element_id}")
+    text = None
+    try:
+        wait_for(shown, f"{words} in #{element_id}")
+    except AssertionError as error:
+        error.add_note(f"It shows: {text}")
+        raise
 
 
 def await_points(browser, count):
@@ -50,14 +55,16 @@ def sign_in(browser, token):
 
 def test_the_dashboard_follows_a_live_job(secured, lenet, browser, tmp_path):
     def start(name, host):
-        secured.start_worker(
-            name, "--threads", 1, "--host", host, "--read-root", "/usr/share/datasets"
-        )
+        roots = ("--read-root", "/usr/share/datasets", "--write-root", lenet.scratch)
+        secured.start_worker(name, "--threads", 1, "--host", host, *roots)
+
+    lenet.scratch = tmp_path / "runs"
+    lenet.scratch.mkdir()
 
     start("a", "rack-1")
     start("b", "rack-2")
     secured.submit(lenet, {"epochs": 200, "workers": "{min: 1, max: 2}"})
-    secured.submit(lenet, {"name": json.dumps(MARKUP), "workers": 8})
+    secured.submit(lenet, {"name": MARKUP, "workers": 8})
 
     browser.get(f"https://{secured.http}/")
     sign_in(browser, "wrong é")

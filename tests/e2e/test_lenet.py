@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 import oracle
 from export import LeNet
+from fashion import load_split
 from harness import LENET, summary
-from torch_lenet import load_split
 
 
 def test_trains_to_88_percent_and_pytorch_agrees_on_the_score(lenet):

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness import FOREVER, ROOT, Cluster, free_port, program, wait_for
+from harness import FOREVER, ROOT, STAND_IN, Cluster, free_port, program, wait_for
 
 MONITORING = ROOT / "deploy/monitoring"
 AWKWARD_NAME = 'a"} 1\\n<b>é'
@@ -42,12 +42,19 @@ def start_prometheus(secured):
 
 
 @pytest.mark.parametrize("kind", ["cpu", "gpu"])
-def test_prometheus_scrapes_and_alerts(secured, job, kind, request):
+def test_prometheus_scrapes_and_alerts(secured, lenet, kind, request):
     if kind == "gpu":
         request.getfixturevalue("stand_in")
     query = start_prometheus(secured)
-    secured.start_worker("a", "--threads", 1, "--read-root", job.path.parent)
-    secured.await_progress(secured.submit(job, {**FOREVER, "name": json.dumps(AWKWARD_NAME)}))
+    secured.start_worker(
+        "a",
+        "--threads",
+        1,
+        "--read-root",
+        "/usr/share/datasets",
+        env={"LD_LIBRARY_PATH": str(STAND_IN)},
+    )
+    secured.await_progress(secured.submit(lenet, {**FOREVER, "workers": 1, "name": AWKWARD_NAME}))
     assert (
         wait_for(lambda: query("ddp_job_step > 0"), "a scrape")[0]["metric"]["name"] == AWKWARD_NAME
     )
@@ -67,8 +74,10 @@ def test_prometheus_scrapes_and_alerts(secured, job, kind, request):
     wait_for(lambda: query('ALERTS{alertname="DdpCoordinatorDown"}'), "the last alert")
 
 
-def test_tensorboard_reads_the_output(job):
-    job.train(2, {"data.validation": "{inputs: test-x.gz, labels: test-y}"})
+def test_tensorboard_reads_the_output(job, tmp_path):
+    job.train(
+        2, {"data.validation": f"{{inputs: {tmp_path}/test-x.gz, labels: {tmp_path}/test-y}}"}
+    )
     events = EventAccumulator(str(job.output)).Reload()
     for tag, name in (("train/loss", "metrics.jsonl"), ("validation/loss", "validation.jsonl")):
         lines = job.metrics(name)
@@ -80,7 +89,7 @@ def test_tensorboard_reads_the_output(job):
 def test_logs_can_be_json(empty_cluster, job):
     empty_cluster.start_coordinator("--log-format=json", stderr=subprocess.PIPE)
     empty_cluster.start_workers("a")
-    empty_cluster.await_end(empty_cluster.submit(job, {"name": json.dumps(AWKWARD_NAME)}))
+    empty_cluster.await_end(empty_cluster.submit(job, {"name": AWKWARD_NAME}))
     empty_cluster.coordinator.terminate()
     lines = [json.loads(line) for line in empty_cluster.coordinator.stderr]
     assert all(datetime.fromisoformat(line["time"]) and line["level"] for line in lines)

@@ -1,6 +1,7 @@
 """Tokens, roots and strangers. access_table.py has the roles of each RPC and route."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -114,7 +115,8 @@ def test_a_damaged_upload_is_refused(secured, chunk):
     assert code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.DATA_LOSS)
 
 
-def test_jobs_keep_to_the_roots(secured, job, tmp_path):
+def test_jobs_keep_to_the_roots(secured, job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     data, runs, outside = tmp_path / "data", tmp_path / "runs", tmp_path / "outside"
     for folder in (data, runs, outside):
         folder.mkdir()
@@ -159,7 +161,10 @@ def test_a_command_gets_no_token_and_no_other_files(secured, tmp_path):
     token, log = secured.token("worker"), tmp_path / "worker.log"
     with log.open("w") as output:
         flags = ("--allow-commands", "--read-root", work, "--read-root", sys.prefix)
-        secured.start_worker("a", *flags, env={"DDP_TOKEN": token}, stderr=output)
+        unprivileged = ("setpriv", "--bounding-set=-all") if os.geteuid() == 0 else ()
+        secured.start_worker(
+            "a", *flags, prefix=unprivileged, env={"DDP_TOKEN": token}, stderr=output
+        )
     if "no Landlock" in log.read_text():
         pytest.skip("this kernel has no Landlock")
     tries = {secured.secrets / "worker.token": "r", tmp_path / "new": "w", work / "pry.py": "a"}

@@ -8,7 +8,8 @@ import onnx
 from harness import summary
 
 
-def test_a_job_needs_no_shared_model_or_output(secured, job, tmp_path):
+def test_a_job_needs_no_shared_model_or_output(secured, job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     expected = job.train()
     (data := tmp_path / "data").mkdir()
     for path in [*tmp_path.glob("*-x.gz"), *tmp_path.glob("*-y")]:

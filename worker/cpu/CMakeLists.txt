@@ -1,7 +1,8 @@
 ddp_library(ddp_cpu_kernels
-  SOURCES kernels/conv.cc kernels/depthwise.cc kernels/layout.cc kernels/linear.cc kernels/loss.cc
-          kernels/map.cc kernels/moves.cc kernels/norm.cc kernels/patches.cc kernels/pool.cc
-          kernels/product.cc kernels/update.cc kernels/vector_unit.cc kernels/wide_pool.cc
+  SOURCES kernels/batch_norm.cc kernels/conv.cc kernels/depthwise.cc kernels/layer_norm.cc
+          kernels/layout.cc kernels/linear.cc kernels/loss.cc kernels/map.cc kernels/moves.cc
+          kernels/patches.cc kernels/pool.cc kernels/product.cc kernels/update.cc
+          kernels/vector_unit.cc kernels/wide_pool.cc
   PUBLIC ddp_graph
   PRIVATE PkgConfig::hwy)
 # Register tiles are arrays of vectors, which SVE's sizeless types do not allow.
@@ -9,7 +10,7 @@ target_compile_definitions(ddp_cpu_kernels PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 
 ddp_library(ddp_cpu
-  SOURCES cpu_device.cc lower.cc lower_conv.cc lower_linear.cc program.cc program_builder.cc
-          thread_team.cc
+  SOURCES cpu_device.cc lower.cc lower_batch_norm.cc lower_conv.cc lower_linear.cc program.cc
+          program_builder.cc thread_team.cc
   PUBLIC ddp_device
   PRIVATE ddp_cpu_kernels ddp_host_collective)

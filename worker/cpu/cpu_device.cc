@@ -15,6 +15,7 @@
 #include "worker/cpu/kernels/vector_unit.h"
 #include "worker/cpu/lower.h"
 #include "worker/cpu/thread_team.h"
+#include "worker/cpu/timed.h"
 
 namespace ddp {
 namespace cpu {
@@ -34,6 +35,7 @@ struct Machine {
   absl::Status Transfer(const Exchange& exchange) {
     Locate(exchange.sends, sends);
     Locate(exchange.receives, receives);
+    for (const HostTransfer& send : sends) times.sent_bytes += std::ssize(std::as_bytes(send.data));
     return group->Exchange(sends, receives);
   }
 
@@ -49,6 +51,7 @@ struct Machine {
   std::unique_ptr<HostGroup> group;
   Totals totals;
   Timeline timeline;
+  Profile* profile = nullptr;
   DeviceTimes times;
   std::vector<HostTransfer> sends;
   std::vector<HostTransfer> receives;
@@ -90,6 +93,10 @@ class CpuRoutine : public Routine {
     for (Stream& stream : streams_) {
       for (const Activity& activity : stream.activities) machine_.timeline(activity);
       stream.activities.clear();
+      for (const auto& [name, cost] : std::exchange(stream.costs, {})) {
+        KernelCost& all = (*machine_.profile)[name];
+        all = {all.calls + cost.calls, all.seconds + cost.seconds, all.flops + cost.flops};
+      }
     }
     // The first thread has the most micro-batches, and makes the transfers.
     const DeviceTimes times = std::exchange(streams_[0].times, {});
@@ -107,7 +114,12 @@ class CpuRoutine : public Routine {
     absl::Status status;
     DeviceTimes times;
     std::vector<Activity> activities;
+    Profile costs;
   };
+
+  Profile* ProfileOf(Stream& stream) const {
+    return machine_.profile != nullptr ? &stream.costs : nullptr;
+  }
 
   double Now() const { return machine_.timeline ? WallClock() : 0; }
 
@@ -141,7 +153,9 @@ class CpuRoutine : public Routine {
     const auto for_each_chunk = [&](const auto& visit) {
       machine_.team.Run([this, &visit](int member) {
         const Range share = EvenShare({0, std::ssize(squares_)}, std::ssize(streams_), member);
-        for (int64_t i = share.first; i < share.end; ++i) visit(i);
+        Timed(ProfileOf(streams_[member]), "update", 0, [&] {
+          for (int64_t i = share.first; i < share.end; ++i) visit(i);
+        });
       });
     };
     const float divisor = DivisorFor(machine_.totals.weight);
@@ -166,12 +180,14 @@ class CpuRoutine : public Routine {
   absl::Status Do(const RunProgram& run, Stream& stream) {
     static_cast<const CpuProgram*>(run.program)
         ->Run(run, machine_.At(0), static_cast<const CpuFeed*>(script_.feed)->table, rows_,
-              values_.key, stream.times.load);
+              values_.key, stream.times.load, ProfileOf(stream));
     return absl::OkStatus();
   }
 
-  absl::Status Do(const AddVectors& add, Stream& /*stream*/) {
-    Add(machine_.At(add.left), machine_.At(add.right), add.count, machine_.At(add.out));
+  absl::Status Do(const AddVectors& add, Stream& stream) {
+    Timed(ProfileOf(stream), "add to the tree", 0, [&] {
+      Add(machine_.At(add.left), machine_.At(add.right), add.count, machine_.At(add.out));
+    });
     return absl::OkStatus();
   }
 
@@ -186,7 +202,9 @@ class CpuRoutine : public Routine {
 
   absl::Status Do(const Exchange& exchange, Stream& stream) {
     const Stopwatch watch;
-    absl::Status status = machine_.Transfer(exchange);
+    absl::Status status;
+    Timed(ProfileOf(stream), "exchange, with waiting", 0,
+          [&] { status = machine_.Transfer(exchange); });
     stream.times.wait += watch.Seconds();
     return status;
   }
@@ -263,6 +281,8 @@ class CpuDevice : public Device {
   DeviceTimes TakeTimes() override { return std::exchange(machine_.times, {}); }
 
   void Trace(const Timeline& timeline) override { machine_.timeline = timeline; }
+
+  void ProfileInto(Profile* profile) override { machine_.profile = profile; }
 
  private:
   Machine machine_;

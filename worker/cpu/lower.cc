@@ -3,11 +3,11 @@
 #include <cstring>
 
 #include "common/stopwatch.h"
+#include "worker/cpu/kernels/layer_norm.h"
 #include "worker/cpu/kernels/layout.h"
 #include "worker/cpu/kernels/loss.h"
 #include "worker/cpu/kernels/map.h"
 #include "worker/cpu/kernels/moves.h"
-#include "worker/cpu/kernels/norm.h"
 #include "worker/cpu/kernels/pool.h"
 #include "worker/cpu/kernels/wide_pool.h"
 
@@ -104,16 +104,6 @@ void LowerMaxPoolGradient(ProgramBuilder& builder, const Node& node) {
       {}, Layout::kLanes);
 }
 
-void LowerBatchNorm(ProgramBuilder& builder, const Node& node) {
-  builder.OnNode(node,
-                 [node](const Context& context, Buffers b) {
-                   node.op == Op::kBatchNorm
-                       ? BatchNormColumns(node, std::ssize(context.samples), b)
-                       : BatchNormGradient(node, b);
-                 },
-                 {builder.SharedScratch(kBatchNormScratchRows * node.slab.length)});
-}
-
 // For a kernel that needs nothing but the node and its buffers.
 template <void (*kKernel)(const Node&, Buffers)>
 void Plain(ProgramBuilder& builder, const Node& node) {
@@ -144,31 +134,31 @@ bool UsesLanes(const Graph& graph, const Node& node) {
   return node.op >= Op::kConv && node.op <= Op::kMaxPoolGradient && !node.window.channels_last;
 }
 
-const std::map<Op, Lowering>& KernelTable() {
-  static const std::map<Op, Lowering> table = {
-      {Op::kLoad, LowerLoad},
-      {Op::kMap, LowerMap},
-      {Op::kAssemble, LowerAssemble},
-      {Op::kSum, Plain<RunSum>},
-      {Op::kResample, Plain<RunResample>},
-      {Op::kGather, Plain<RunGather>},
-      {Op::kScatter, Plain<RunScatter>},
-      {Op::kMatMul, LowerMatMul},
-      {Op::kLinear, LowerLinear},
-      {Op::kLinearInputGradient, LowerLinearInputGradient},
-      {Op::kLinearWeightGradient, LowerLinearWeightGradient},
-      {Op::kConv, LowerConv},
-      {Op::kConvInputGradient, LowerConvInputGradient},
-      {Op::kConvWeightGradient, LowerConvWeightGradient},
-      {Op::kMaxPool, LowerMaxPool},
-      {Op::kMaxPoolGradient, LowerMaxPoolGradient},
-      {Op::kSoftmax, Plain<RunSoftmax>},
-      {Op::kSoftmaxGradient, Plain<RunSoftmaxGradient>},
-      {Op::kLayerNorm, Plain<LayerNormRows>},
-      {Op::kLayerNormGradient, Plain<LayerNormGradient>},
-      {Op::kBatchNorm, LowerBatchNorm},
-      {Op::kBatchNormGradient, LowerBatchNorm},
-      {Op::kCrossEntropy, Plain<RunCrossEntropy>},
+const std::map<Op, Kernel>& KernelTable() {
+  static const std::map<Op, Kernel> table = {
+      {Op::kLoad, {"load", LowerLoad}},
+      {Op::kMap, {"formula", LowerMap}},
+      {Op::kAssemble, {"assemble", LowerAssemble}},
+      {Op::kSum, {"sum", Plain<RunSum>}},
+      {Op::kResample, {"resample", Plain<RunResample>}},
+      {Op::kGather, {"gather", Plain<RunGather>}},
+      {Op::kScatter, {"scatter", Plain<RunScatter>}},
+      {Op::kMatMul, {"matrix product", LowerMatMul}},
+      {Op::kLinear, {"linear", LowerLinear}},
+      {Op::kLinearInputGradient, {"linear input gradient", LowerLinearInputGradient}},
+      {Op::kLinearWeightGradient, {"linear weight gradient", LowerLinearWeightGradient}},
+      {Op::kConv, {"conv", LowerConv}},
+      {Op::kConvInputGradient, {"conv input gradient", LowerConvInputGradient}},
+      {Op::kConvWeightGradient, {"conv weight gradient", LowerConvWeightGradient}},
+      {Op::kMaxPool, {"max pool", LowerMaxPool}},
+      {Op::kMaxPoolGradient, {"max pool gradient", LowerMaxPoolGradient}},
+      {Op::kSoftmax, {"softmax", Plain<RunSoftmax>}},
+      {Op::kSoftmaxGradient, {"softmax gradient", Plain<RunSoftmaxGradient>}},
+      {Op::kLayerNorm, {"layer norm", Plain<LayerNormRows>}},
+      {Op::kLayerNormGradient, {"layer norm gradient", Plain<LayerNormGradient>}},
+      {Op::kBatchNorm, {"batch norm", LowerBatchNorm}},
+      {Op::kBatchNormGradient, {"batch norm gradient", LowerBatchNormGradient}},
+      {Op::kCrossEntropy, {"cross entropy", Plain<RunCrossEntropy>}},
   };
   return table;
 }
@@ -177,7 +167,12 @@ std::unique_ptr<CpuProgram> Lower(const Graph& graph) {
   ProgramBuilder builder(graph);
   for (const Node& node : graph.nodes) {
     if (&node - graph.nodes.data() == graph.first_backward_node) builder.BeginBackward();
-    KernelTable().at(node.op)(builder, node);
+    const Kernel& kernel = KernelTable().at(node.op);
+    const char* kind = UsesLanes(graph, node)     ? "narrow "
+                       : IsDepthwise(node.window) ? "depthwise "
+                                                  : "";
+    builder.Label(std::string(kind) + kernel.name, 2 * static_cast<double>(MultiplyAdds(node)));
+    kernel.lower(builder, node);
     for (const ValueId id : node.outputs) {
       if (id != kNoValue && graph.values[id].storage != Storage::kWorkspace)
         builder.In(id, Layout::kRows);

@@ -11,16 +11,29 @@ namespace ddp::cpu {
 
 using Lowering = void (*)(ProgramBuilder&, const Node&);
 
-const std::map<Op, Lowering>& KernelTable();
+struct Kernel {
+  const char* name;
+  Lowering lower;
+};
+
+const std::map<Op, Kernel>& KernelTable();
 
 std::unique_ptr<CpuProgram> Lower(const Graph& graph);
 
 // Whether a node runs with the samples in the vector lanes.
 bool UsesLanes(const Graph& graph, const Node& node);
 
+inline bool IsDepthwise(const Window& window) {
+  return window.groups > 1 && window.groups == window.in_channels &&
+         window.groups == window.out_channels;
+}
+
 void LowerConv(ProgramBuilder& builder, const Node& node);
 void LowerConvInputGradient(ProgramBuilder& builder, const Node& node);
 void LowerConvWeightGradient(ProgramBuilder& builder, const Node& node);
+
+void LowerBatchNorm(ProgramBuilder& builder, const Node& node);
+void LowerBatchNormGradient(ProgramBuilder& builder, const Node& node);
 
 void LowerMatMul(ProgramBuilder& builder, const Node& node);
 void LowerLinear(ProgramBuilder& builder, const Node& node);

@@ -21,27 +21,39 @@ int PaddedInput(ProgramBuilder& builder, const Node& node, const LaneConv& conv)
   return padded;
 }
 
-bool IsDepthwise(const Window& window) {
-  return window.groups > 1 && window.groups == window.in_channels &&
-         window.groups == window.out_channels;
+// The window for as few samples as keep a turn's tensors in cache, and still repay packing the
+// weights.
+Window ForOneTurn(const ProgramBuilder& builder, Window window) {
+  constexpr int64_t kCachedFloats = 32 * int64_t{1024};
+  constexpr int64_t kRowsToRepay = 768;
+  if (window.batch != builder.samples()) return window;
+  const int64_t floats =
+      std::max(window.in_channels * window.in_area(), window.out_channels * window.out_area());
+  int64_t width = std::max(kCachedFloats / floats,
+                           IsDepthwise(window) ? 1 : DivideUp(kRowsToRepay, window.out_area()));
+  while (width < window.batch && window.batch % width != 0) ++width;
+  window.batch = std::min(width, window.batch);
+  return window;
 }
 
-int Scratch(ProgramBuilder& builder, const Window& window) {
-  return builder.SharedScratch(IsDepthwise(window) ? window.weights() : kProductScratchFloats);
+int64_t WidthFor(const ProgramBuilder& builder, const Node& node, const Window& turn) {
+  return turn.batch == node.window.batch ? builder.samples() : turn.batch;
 }
 
 // The forward pass or the input's gradient, with the channels last.
 void LowerWideProduct(ProgramBuilder& builder, const Node& node) {
-  const Window& window = node.window;
+  const Window window = ForOneTurn(builder, node.window);
+  const int64_t width = WidthFor(builder, node, window);
   const bool forward = node.op == Op::kConv;
   const int64_t ins = window.in_channels / window.groups;
   const int64_t outs = window.out_channels / window.groups;
   const int64_t filter = window.taps() * ins;
   const Factor factor = forward ? Factor{outs, 1, filter} : Factor{ins, filter, 1, outs, ins};
-  const int input = builder.In(node.inputs[0]);
   const int weight = builder.In(node.inputs[1]);
   const int bias = forward ? builder.In(node.inputs[2]) : kNoBuffer;
-  builder.Once(
+  const int input = builder.SlicesIn(node.inputs[0], width);
+  builder.InTurnsOf(
+      width,
       [=, patches = forward ? Patches::OfInput(window) : Patches::OfOutput(window),
        relu = node.relu](const Context&, const float* x, const float* w, const float* b,
                          float* scratch, float* y) {
@@ -53,27 +65,41 @@ void LowerWideProduct(ProgramBuilder& builder, const Node& node) {
                           scratch, y + group * factor.columns);
         }
       },
-      input, weight, bias, Scratch(builder, window), builder.Out(node.outputs[0]));
+      input, weight, bias,
+      builder.CallScratch(IsDepthwise(window) ? window.weights() : kProductScratchFloats),
+      builder.SlicesOut(node.outputs[0], width));
 }
 
 void LowerWideWeightGradient(ProgramBuilder& builder, const Node& node) {
-  builder.OnNode(node,
-                 [window = node.window, patches = Patches::OfInput(node.window)](
-                     const Context&, float* const* buffers) {
-                   const auto [x, dy, dw, db, scratch] =
-                       std::tuple(buffers[0], buffers[1], buffers[2], buffers[3], buffers[4]);
-                   if (db != nullptr)
-                     SumSlab({1, window.batch * window.out_area(), window.out_channels}, dy, db);
-                   if (IsDepthwise(window))
-                     return CorrelateDepthwise(patches, x, dy, window.groups, scratch, dw);
-                   const int64_t outs = window.out_channels / window.groups;
-                   for (int64_t group = 0; group < window.groups; ++group) {
-                     CorrelatePatches(patches, x + group * (window.in_channels / window.groups),
-                                      dy + group * outs, outs, scratch,
-                                      dw + group * outs * patches.columns);
-                   }
-                 },
-                 {Scratch(builder, node.window)});
+  const Window window = ForOneTurn(builder, node.window);
+  const int64_t width = WidthFor(builder, node, window);
+  const int input = builder.SlicesIn(node.inputs[0], width);
+  const int gradient = builder.SlicesIn(node.inputs[1], width);
+  builder.InTurnsOf(
+      width,
+      [window, patches = Patches::OfInput(window)](const Context& context, const float* x,
+                                                   const float* dy, float* scratch, float* dw,
+                                                   float* db) {
+        const bool adds = !context.first_turn;
+        if (db != nullptr) {
+          SumSlab({1, window.batch * window.out_area(), window.out_channels}, dy,
+                  adds ? scratch : db);
+          if (adds) Add(db, scratch, window.out_channels, db);
+        }
+        if (IsDepthwise(window))
+          return CorrelateDepthwise(patches, x, dy, window.groups, adds, scratch, dw);
+        const int64_t outs = window.out_channels / window.groups;
+        for (int64_t group = 0; group < window.groups; ++group) {
+          CorrelatePatches(patches, x + group * (window.in_channels / window.groups),
+                           dy + group * outs, outs, adds, scratch,
+                           dw + group * outs * patches.columns);
+        }
+      },
+      input, gradient,
+      builder.CallScratch(IsDepthwise(window)
+                              ? window.weights()
+                              : std::max(kProductScratchFloats, window.out_channels)),
+      builder.Out(node.outputs[0]), builder.Out(node.outputs[1]));
 }
 
 }  // namespace
@@ -121,8 +147,8 @@ void LowerConvWeightGradient(ProgramBuilder& builder, const Node& node) {
   builder.ForEachGroup(
       [conv, weights, lanes](const Context& context, const float* x, const float* dy,
                              float* partial, float* dw, float* db) {
-        ConvWeightGradient(conv, x, dy, context.first_group, partial);
-        if (!context.last_group) return;
+        ConvWeightGradient(conv, x, dy, context.first_turn, partial);
+        if (!context.last_turn) return;
         SumLanes(partial, weights, dw);
         if (db != nullptr) SumLanes(partial + weights * lanes, conv.out_channels, db);
       },

@@ -27,7 +27,7 @@ void Product(ProgramBuilder& builder, const Node& node, const Dense& dense, int 
                          float* scratch, float* y) {
         MultiplyPatches(rows, x, factor, w, {b, relu}, scratch, y);
       },
-      input, weight, bias, builder.SharedScratch(kProductScratchFloats), output);
+      input, weight, bias, builder.CallScratch(kProductScratchFloats), output);
 }
 
 // Where each of a view's matrices starts.
@@ -59,10 +59,10 @@ void LowerMatMul(ProgramBuilder& builder, const Node& node) {
                      const float* right = buffers[1] + rights[i];
                      float* out = buffers[2] + i * rows * columns;
                      by_rows ? MultiplyPatches(patches, left, factor, right, {}, buffers[3], out)
-                             : CorrelatePatches(patches, right, left, rows, buffers[3], out);
+                             : CorrelatePatches(patches, right, left, rows, false, buffers[3], out);
                    }
                  },
-                 {builder.SharedScratch(kProductScratchFloats)});
+                 {builder.CallScratch(kProductScratchFloats)});
 }
 
 void LowerLinear(ProgramBuilder& builder, const Node& node) {
@@ -99,8 +99,8 @@ void LowerLinearWeightGradient(ProgramBuilder& builder, const Node& node) {
   } else {
     builder.Once([height, rows = Patches::OfMatrix(dense.rows, width, width, height)](
                      const Context&, const float* a, const float* b, float* scratch,
-                     float* dw) { CorrelatePatches(rows, b, a, height, scratch, dw); },
-                 left, right, builder.SharedScratch(kProductScratchFloats),
+                     float* dw) { CorrelatePatches(rows, b, a, height, false, scratch, dw); },
+                 left, right, builder.CallScratch(kProductScratchFloats),
                  builder.Out(node.outputs[0]));
   }
   if (node.outputs[1] == kNoValue) return;

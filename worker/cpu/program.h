@@ -11,11 +11,11 @@ namespace ddp::cpu {
 // What a kernel call is told besides its buffers.
 struct Context {
   const Table* table = nullptr;
-  // The group's samples in a call for each group, otherwise the micro-batch's.
+  // Those of this turn of the call's loop.
   std::span<const int64_t> samples;
   int64_t first_sample = 0;  // Within the micro-batch.
-  bool first_group = true;
-  bool last_group = true;
+  bool first_turn = true;
+  bool last_turn = true;
   RandomKey key = {};
   double* load_seconds = nullptr;
 };
@@ -24,7 +24,7 @@ struct Context {
 struct Place {
   Storage storage = Storage::kWorkspace;
   int64_t offset = 0;
-  int64_t group_pitch = 0;  // From one group's part to the next. 0 if they share it.
+  int64_t sample_pitch = 0;  // How far it moves on with each sample. 0 if all turns share it.
 };
 
 inline constexpr int kNoBuffer = -1;
@@ -33,11 +33,13 @@ inline constexpr size_t kMostBuffersACall = 2 * size_t{kMostFormulaInputs};
 struct Call {
   std::function<void(const Context&, float* const* buffers)> kernel;
   std::vector<int> buffers;
+  std::string name;
+  double flops_a_sample = 0;
 };
 
-// Calls that run in order: once, or once for each group of samples.
+// Calls that run in order, in one turn for every `width` samples.
 struct Segment {
-  bool for_each_group = false;
+  int64_t width = 0;
   bool backward = false;  // Only in a stage's program.
   std::vector<Call> calls;
 };
@@ -51,11 +53,11 @@ class CpuProgram : public Program {
 
   // `memory` is what the command's addresses count from; `samples` are the whole launch's.
   void Run(const RunProgram& command, float* memory, const Table& table,
-           std::span<const int64_t> samples, RandomKey key, double& load_seconds) const;
+           std::span<const int64_t> samples, RandomKey key, double& load_seconds,
+           Profile* profile) const;
 
  private:
   int64_t samples_;
-  int64_t lanes_;
   std::vector<Segment> segments_;
   std::vector<Place> places_;
   int64_t workspace_floats_;

@@ -55,6 +55,7 @@ struct DeviceTimes {
   double compute = 0;
   double load = 0;  // Gathering samples.
   double wait = 0;  // For other ranks, with the transfers.
+  int64_t sent_bytes = 0;
 };
 
 // Something that a stream did. Times are seconds since 1970.
@@ -66,6 +67,15 @@ struct Activity {
 };
 
 using Timeline = std::function<void(const Activity&)>;
+
+struct KernelCost {
+  int64_t calls = 0;
+  double seconds = 0;
+  double flops = 0;
+};
+
+// By the kernel's name.
+using Profile = std::map<std::string, KernelCost>;
 
 // A back end: kernels, memory and the links to the other ranks. The host never sees its memory,
 // and never waits for it except in Read and Collect. One thread uses a Device, and what it
@@ -111,6 +121,9 @@ class Device {
 
   // From now on, tells `timeline` of each launch's commands, if the device can time them.
   virtual void Trace(const Timeline& /*timeline*/) {}
+
+  // Adds the launches' kernels to `profile` until it is given null, if the device can time them.
+  virtual void ProfileInto(Profile* /*profile*/) {}
 };
 
 }  // namespace ddp

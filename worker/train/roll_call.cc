@@ -34,11 +34,12 @@ Balance::Balance(BatchSplit full_batch, int ranks, int stages)
 
 bool Balance::Observe(const std::vector<Answer>& answers) {
   for (size_t rank = 0; rank < answers.size(); ++rank) {
-    const auto& [compute, load, wait] = answers[rank].times;
+    const auto& [compute, load, wait, sent_bytes] = answers[rank].times;
     v1::RankTimes& total = *times_.mutable_ranks(static_cast<int>(rank));
     total.set_compute_seconds(total.compute_seconds() + compute);
     total.set_load_seconds(total.load_seconds() + load);
     total.set_wait_seconds(total.wait_seconds() + wait);
+    total.set_sent_bytes(total.sent_bytes() + sent_bytes);
     total.set_planned_bytes(answers[rank].planned_bytes);
     total.set_optimizer_bytes(answers[rank].optimizer_bytes);
     total.set_peak_resident_bytes(answers[rank].peak_resident_bytes);

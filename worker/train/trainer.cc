@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include <absl/cleanup/cleanup.h>
+
 #include "common/digest.h"
 #include "common/pages.h"
 #include "common/text.h"
@@ -163,6 +165,8 @@ absl::Status Trainer::CheckOutputIsShared() {
 // collected, even after a failure, because it may have changed the weights.
 absl::Status Trainer::TrainUntil(int64_t end) {
   absl::Status status;
+  device_.ProfileInto(spec_.profile() ? &profile_ : nullptr);
+  const absl::Cleanup only_training = [this] { device_.ProfileInto(nullptr); };
   for (int64_t launched = steps(); steps() < end;) {
     while (status.ok() && launched < std::min(steps() + device_.traits().queue_depth, end)) {
       const absl::StatusOr<int64_t> samples =

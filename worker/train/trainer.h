@@ -92,6 +92,7 @@ class Trainer {
   Stopwatch since_check_;
   Stopwatch since_checkpoint_;
   Trace trace_;
+  Profile profile_;
   double step_end_ = 0;  // In the trace.
 
   // Of the present generation.

@@ -1,10 +1,26 @@
 // How a Trainer validates, stops early and concludes.
 
+#include <algorithm>
 #include <cmath>
 
 #include "worker/train/trainer.h"
 
 namespace ddp {
+namespace {
+
+void Report(const Profile& profile, v1::JobResult& result) {
+  for (const auto& [name, cost] : profile) {
+    v1::KernelTime& kernel = *result.add_profile();
+    kernel.set_name(name);
+    kernel.set_calls(cost.calls);
+    kernel.set_seconds(cost.seconds);
+    kernel.set_flops(cost.flops);
+  }
+  std::sort(result.mutable_profile()->begin(), result.mutable_profile()->end(),
+            [](const auto& a, const auto& b) { return a.seconds() > b.seconds(); });
+}
+
+}  // namespace
 
 absl::StatusOr<Score> Trainer::Evaluate(Phase phase) {
   DDP_ASSIGN_OR_RETURN(Score score, replica_.Evaluate(phase, [this](Range /*samples*/) {
@@ -57,6 +73,7 @@ absl::Status Trainer::WriteTrace() {
 absl::Status Trainer::Conclude() {
   if (spec_.trace()) DDP_RETURN_IF_ERROR(WriteTrace());
   v1::JobResult findings;
+  Report(profile_, findings);
   findings.set_stopped_early(steps() < schedule_.total_steps());
   const auto describe = [&](Phase phase, const Score& score) {
     return Describe(score, spec_, workload_.data.at(phase).size());

@@ -13,7 +13,7 @@ import onnx
 import torch
 from torch import nn
 
-from ddpctl._tensors import in_mode
+from ddpctl._modes import in_mode
 
 Example = torch.Tensor | Sequence[torch.Tensor] | Mapping[str, torch.Tensor]
 

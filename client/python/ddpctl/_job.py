@@ -17,12 +17,13 @@ from ddpctl._checks import LARGEST_BATCH, LARGEST_SEED, length_of, whole_number
 from ddpctl._course import Course
 from ddpctl._gradients import Gradients, Work
 from ddpctl._journal import Journal
+from ddpctl._modes import in_mode
 from ddpctl._outcome import Outcome, means_of, number, parts_of, tally_of
 from ddpctl._random import Use, seed_all
 from ddpctl._replica import Models, Optimizers, Replica
 from ddpctl._samples import Batch, Collate, Feed, Reader, load_all
 from ddpctl._team import Team
-from ddpctl._tensors import copy_to, in_mode
+from ddpctl._tensors import copy_to
 
 USUAL_PIECES = 4
 NO_EPOCH = 1 << 63

@@ -10,7 +10,25 @@
 HWY_BEFORE_NAMESPACE();
 namespace ddp::cpu::HWY_NAMESPACE {
 
-// With several channels, each run is one tap.
+// So many taps' weights, or their sums, stay in registers.
+constexpr int kMostTaps = 9;
+
+// Calls body(tag, channel, rows, taps, runs) over blocks of a region's rows that fit the
+// first-level cache, with the count of `runs` as a type. With several channels, each run is one
+// tap.
+template <typename Body>
+HWY_INLINE void ForEachBlock(const Patches::Region& region, int64_t channels, const Body& body) {
+  const Range all = {0, std::ssize(region.sources)};
+  const int64_t block = std::max<int64_t>(1024 / channels, 8);
+  for (int64_t index = 0; index * block < all.end; ++index) {
+    ForEachTile<kMostTaps>(0, std::ssize(region.runs), [&](auto taps, int64_t first) HWY_ATTR {
+      ForEachFloat(channels, [&](auto tag, int64_t c) HWY_ATTR {
+        body(tag, c, Piece(all, block, index), taps, region.runs.data() + first);
+      });
+    });
+  }
+}
+
 void MultiplyDepthwise(const Patches& patches, const float* input, int64_t channels,
                        const float* weights, Ending ending, float* scratch, float* out) {
   for (int64_t c = 0; c < channels; ++c) {
@@ -18,55 +36,75 @@ void MultiplyDepthwise(const Patches& patches, const float* input, int64_t chann
       scratch[tap * channels + c] = weights[c * patches.columns + tap];
   }
   for (const Patches::Region& region : patches.regions) {
-    ForEachTile<4>(0, std::ssize(region.sources), [&](auto rows, int64_t first) HWY_ATTR {
-      constexpr int R = decltype(rows)::value;
-      const float* from[R];
-      float* to[R];
-      DDP_UNROLL for (int r = 0; r < R; ++r) from[r] = input + region.sources[first + r],
-                                             to[r] = out + region.targets[first + r];
+    const int32_t* sources = region.sources.data();
+    const int32_t* targets = region.targets.data();
+    for (size_t row = 0; region.runs.empty() && row < region.targets.size(); ++row) {
       ForEachFloat(channels, [&](auto tag, int64_t c) HWY_ATTR {
-        hn::Vec<decltype(tag)> sums[R];
-        DDP_UNROLL for (auto& sum : sums) sum =
-            ending.bias == nullptr ? hn::Zero(tag) : hn::LoadU(tag, ending.bias + c);
-        for (const Patches::Run& run : region.runs) {
-          const auto weight = hn::LoadU(tag, scratch + run.column * channels + c);
-          const int64_t at = run.offset + c;
-          DDP_UNROLL for (int r = 0; r < R; ++r) sums[r] =
-              hn::MulAdd(weight, hn::LoadU(tag, from[r] + at), sums[r]);
-        }
-        DDP_UNROLL for (int r = 0; r < R; ++r)
-            hn::StoreU(ending.relu ? Rectify(sums[r]) : sums[r], tag, to[r] + c);
+        const auto bias = LoadOr(tag, ending.bias, c, 0);
+        hn::StoreU(ending.relu ? Rectify(bias) : bias, tag, out + targets[row] + c);
       });
-    });
+    }
+    ForEachBlock(
+        region, channels,
+        [&](auto tag, int64_t c, Range rows, auto taps, const Patches::Run* runs) HWY_ATTR {
+          constexpr int T = decltype(taps)::value;
+          hn::Vec<decltype(tag)> held[T];
+          const float* from[T];
+          DDP_UNROLL for (int t = 0; t < T; ++t) {
+            held[t] = hn::LoadU(tag, scratch + runs[t].column * channels + c);
+            from[t] = input + runs[t].offset + c;
+          }
+          const auto bias = LoadOr(tag, ending.bias, c, 0);
+          const bool adds = runs != region.runs.data();
+          const bool relu = ending.relu && runs + T == region.runs.data() + region.runs.size();
+          float* to = out + c;
+          for (int64_t row = rows.first; row < rows.end; ++row) {
+            const int64_t at = sources[row];
+            auto even = adds ? hn::LoadU(tag, to + targets[row]) : bias;
+            auto odd = hn::Zero(tag);
+            __builtin_prefetch(from[T - 1] + at + kAhead);
+            DDP_UNROLL for (int t = 0; t < T; ++t) {
+              auto& sum = t % 2 == 0 ? even : odd;
+              sum = hn::MulAdd(held[t], hn::LoadU(tag, from[t] + at), sum);
+            }
+            hn::StoreU(relu ? Rectify(even + odd) : even + odd, tag, to + targets[row]);
+            __builtin_prefetch(to + targets[row] + kAhead, 1);
+          }
+        });
   }
 }
 
 void CorrelateDepthwise(const Patches& patches, const float* input, const float* other,
-                        int64_t channels, float* scratch, float* out) {
+                        int64_t channels, bool adds, float* scratch, float* out) {
   Fill(0, patches.columns * channels, scratch);
   for (const Patches::Region& region : patches.regions) {
-    ForEachTile<6>(0, std::ssize(region.sources), [&](auto rows, int64_t first) HWY_ATTR {
-      constexpr int R = decltype(rows)::value;
-      const float* from[R];
-      DDP_UNROLL for (int r = 0; r < R; ++r) from[r] = input + region.sources[first + r];
-      ForEachFloat(channels, [&](auto tag, int64_t c) HWY_ATTR {
-        hn::Vec<decltype(tag)> others[R];
-        DDP_UNROLL for (int r = 0; r < R; ++r) others[r] =
-            hn::LoadU(tag, other + region.targets[first + r] + c);
-        for (const Patches::Run& run : region.runs) {
-          const int64_t at = run.offset + c;
-          auto sum = hn::Zero(tag);
-          DDP_UNROLL for (int r = 0; r < R; ++r) sum =
-              hn::MulAdd(others[r], hn::LoadU(tag, from[r] + at), sum);
-          float* total = scratch + run.column * channels + c;
-          hn::StoreU(hn::LoadU(tag, total) + sum, tag, total);
-        }
-      });
-    });
+    const int32_t* sources = region.sources.data();
+    const int32_t* targets = region.targets.data();
+    ForEachBlock(region, channels,
+                 [&](auto tag, int64_t c, Range rows, auto taps, const Patches::Run* runs)
+                     HWY_ATTR {
+                       constexpr int T = decltype(taps)::value;
+                       hn::Vec<decltype(tag)> sums[T];
+                       const float* from[T];
+                       DDP_UNROLL for (int t = 0; t < T; ++t) sums[t] = hn::Zero(tag),
+                                                              from[t] = input + runs[t].offset + c;
+                       for (int64_t row = rows.first; row < rows.end; ++row) {
+                         const int64_t at = sources[row];
+                         const auto factor = hn::LoadU(tag, other + targets[row] + c);
+                         __builtin_prefetch(from[T - 1] + at + kAhead);
+                         __builtin_prefetch(other + targets[row] + c + kAhead);
+                         DDP_UNROLL for (int t = 0; t < T; ++t) sums[t] =
+                             hn::MulAdd(factor, hn::LoadU(tag, from[t] + at), sums[t]);
+                       }
+                       DDP_UNROLL for (int t = 0; t < T; ++t) {
+                         float* total = scratch + runs[t].column * channels + c;
+                         hn::StoreU(hn::LoadU(tag, total) + sums[t], tag, total);
+                       }
+                     });
   }
   for (int64_t c = 0; c < channels; ++c) {
-    for (int64_t tap = 0; tap < patches.columns; ++tap)
-      out[c * patches.columns + tap] = scratch[tap * channels + c];
+    for (int64_t tap = 0; tap < patches.columns; ++tap, ++out)
+      *out = (adds ? *out : 0) + scratch[tap * channels + c];
   }
 }
 
@@ -85,8 +123,8 @@ void MultiplyDepthwise(const Patches& patches, const float* input, int64_t chann
 }
 
 void CorrelateDepthwise(const Patches& patches, const float* input, const float* other,
-                        int64_t channels, float* scratch, float* out) {
-  HWY_DYNAMIC_DISPATCH(CorrelateDepthwise)(patches, input, other, channels, scratch, out);
+                        int64_t channels, bool adds, float* scratch, float* out) {
+  HWY_DYNAMIC_DISPATCH(CorrelateDepthwise)(patches, input, other, channels, adds, scratch, out);
 }
 
 }  // namespace ddp::cpu

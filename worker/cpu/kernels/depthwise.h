@@ -9,6 +9,6 @@ namespace ddp::cpu {
 void MultiplyDepthwise(const Patches& patches, const float* input, int64_t channels,
                        const float* weights, Ending ending, float* scratch, float* out);
 void CorrelateDepthwise(const Patches& patches, const float* input, const float* other,
-                        int64_t channels, float* scratch, float* out);
+                        int64_t channels, bool adds, float* scratch, float* out);
 
 }  // namespace ddp::cpu

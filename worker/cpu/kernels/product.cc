@@ -241,7 +241,7 @@ void CorrelateBlock(const float* const* others, int64_t count, int64_t pitch, fl
 }
 
 void CorrelatePatches(const Patches& patches, const float* input, const float* other, int64_t count,
-                      float* scratch, float* out) {
+                      bool adds, float* scratch, float* out) {
   constexpr int64_t kWidest = 256;
   constexpr int64_t kDepth = 256;
   const int64_t width = BlockFor(patches.columns, kWidest, kPanel);
@@ -254,12 +254,12 @@ void CorrelatePatches(const Patches& patches, const float* input, const float* o
     for (const Patches::Region& region : patches.regions) {
       if (Clip(region.runs, columns, runs) > 0) left += std::ssize(region.sources);
     }
-    for (int64_t i = 0; left == 0 && i < count; ++i)
+    for (int64_t i = 0; left == 0 && !adds && i < count; ++i)
       Fill(0, columns.size(), out + i * patches.columns + columns.first);
     if (left == 0) continue;
     const int64_t depth = BlockFor(left, kDepth, 1);
     Run whole = {};
-    Pass pass = {{}, {}, &whole, 1, scratch, depth, columns.size(), false, {}};
+    Pass pass = {{}, {}, &whole, 1, scratch, depth, columns.size(), adds, {}};
     for (const Patches::Region& region : patches.regions) {
       const int run_count = Clip(region.runs, columns, runs);
       Fill(0, columns.size(), gathered);
@@ -299,8 +299,8 @@ void MultiplyPatches(const Patches& patches, const float* input, const Factor& f
 }
 
 void CorrelatePatches(const Patches& patches, const float* input, const float* other, int64_t count,
-                      float* scratch, float* out) {
-  HWY_DYNAMIC_DISPATCH(CorrelatePatches)(patches, input, other, count, scratch, out);
+                      bool adds, float* scratch, float* out) {
+  HWY_DYNAMIC_DISPATCH(CorrelatePatches)(patches, input, other, count, adds, scratch, out);
 }
 
 }  // namespace ddp::cpu

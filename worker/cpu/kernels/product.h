@@ -27,8 +27,9 @@ struct Ending {
 void MultiplyPatches(const Patches& patches, const float* input, const Factor& factor,
                      const float* weights, Ending ending, float* scratch, float* out);
 
-// out[i][column] = the sum over the rows of other[target + i] * that row of `input`.
+// out[i][column] = the sum over the rows of other[target + i] * that row of `input`, on top
+// of what it holds if `adds`.
 void CorrelatePatches(const Patches& patches, const float* input, const float* other, int64_t count,
-                      float* scratch, float* out);
+                      bool adds, float* scratch, float* out);
 
 }  // namespace ddp::cpu

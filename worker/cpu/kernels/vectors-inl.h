@@ -32,6 +32,14 @@ HWY_INLINE void Store(Vector vector, float* to) { hn::StoreU(vector, Floats(), t
 HWY_INLINE void AddTo(Vector vector, float* to) { Store(hn::Add(Load(to), vector), to); }
 HWY_INLINE float SumOfLanes(Vector vector) { return hn::GetLane(hn::SumOfLanes(Floats(), vector)); }
 
+template <typename Tag>
+HWY_INLINE hn::Vec<Tag> LoadOr(Tag tag, const float* row, int64_t i, float otherwise) {
+  return row == nullptr ? hn::Set(tag, otherwise) : hn::LoadU(tag, row + i);
+}
+
+// How many floats ahead a kernel asks for memory that it walks through in blocks.
+inline constexpr int64_t kAhead = 2048;
+
 // Lets NaN through, as PyTorch does, so that a diverged job shows in its loss.
 template <typename V>
 HWY_INLINE V Rectify(V x) {

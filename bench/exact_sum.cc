@@ -1,0 +1,58 @@
+// ddp-exact-sum shm|tcp BYTES...: prints the seconds of an exact sum of each size on two ranks.
+// It is the engine's own step, for a model that computes nothing.
+
+#include <iostream>
+
+#include "bench/sum_timing.h"
+#include "common/cores.h"
+#include "tests/support/post_office.h"
+#include "worker/cpu/cpu_device.h"
+#include "worker/train/step_script.h"
+
+namespace ddp {
+namespace {
+
+absl::Status Run(const Membership& membership, const std::vector<std::string>& sizes) {
+  DDP_RETURN_IF_ERROR(PinToCores({AllowedCores().at(membership.rank)}));
+  DDP_ASSIGN_OR_RETURN(const auto device, OpenCpuDevice(1));
+  DDP_RETURN_IF_ERROR(device->Join(membership).status());
+  const Table table;
+  DDP_ASSIGN_OR_RETURN(const auto feed, device->OpenFeed(table, 1));
+  DDP_ASSIGN_OR_RETURN(const auto program, device->Compile({.samples = 1}));
+  for (const std::string& size : sizes) {
+    const int64_t bytes = std::stoll(size);
+    const Script script = BuildStepScript({.split = {2, 1},
+                                           .rank = membership.rank,
+                                           .shares = {{0, 1}, {1, 2}},
+                                           .feed = feed.get(),
+                                           .programs = {{1, program.get()}},
+                                           .parts = {{0, bytes / int64_t{sizeof(float)}}}});
+    DDP_RETURN_IF_ERROR(device->Reserve(script.end));
+    DDP_RETURN_IF_ERROR(device->Write(0, std::vector<float>(script.end)));
+    DDP_ASSIGN_OR_RETURN(const auto routine, device->Record(script));
+    const int64_t row = 0;
+    absl::Status status;
+    const double seconds = SecondsForSum(bytes, [&] {
+      status.Update(routine->Launch({&row, 1}, {}));
+    });
+    DDP_RETURN_IF_ERROR(status);
+    if (membership.rank == 0) std::cout << seconds << '\n';
+  }
+  return membership.Barrier();
+}
+
+}  // namespace
+}  // namespace ddp
+
+int main(int argc, char** argv) {
+  if (argc < 3) return 2;
+  ddp::PostOffice::RunRanks(
+      argv[1] == std::string("tcp") ? std::vector{1, 1} : std::vector{2},
+      [&](const ddp::Membership& membership) {
+        if (const absl::Status status = ddp::Run(membership, {argv + 2, argv + argc});
+            !status.ok()) {
+          std::cerr << status << '\n';
+          std::_Exit(1);
+        }
+      });
+}

@@ -1,0 +1,118 @@
+"""The benchmarks' models and data. Every side starts from the same weights and samples."""
+
+import argparse
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+import ddpctl
+from export import LeNet
+from fashion import read_split
+from small_gpt import CONTEXT, SmallGpt
+
+MOST_BATCHES = 64
+
+
+def vision(name: str) -> nn.Module:
+    import torchvision  # Only here, so that it does not count toward the other peers' memory.
+
+    model: nn.Module = torchvision.models.get_model(name, num_classes=10)
+    return model
+
+
+def mlp() -> nn.Module:
+    hidden = (nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU())
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(512, 10))
+
+
+@dataclass
+class Work:
+    title: str
+    architecture: Callable[[], nn.Module]
+    shape: tuple[int, ...]
+    batch: int
+    steps: int
+    rate: float = 0.02
+
+    @property
+    def is_text(self) -> bool:
+        return len(self.shape) == 1
+
+    @property
+    def optimizer(self) -> dict[str, Any]:
+        if self.is_text:
+            return {"type": "adamw", "lr": 1e-3, "weight_decay": 0.01}
+        return {"lr": self.rate, "momentum": 0.9}
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(0)
+        return self.architecture()
+
+    def stored_data(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """A module of Python's as text, or Fashion-MNIST stretched to the model's size."""
+        samples = self.batch * min(self.steps, MOST_BATCHES)
+        if self.is_text:
+            text = np.resize(np.fromfile(argparse.__file__, np.uint8), (samples, CONTEXT + 1))
+            tokens = torch.tensor(text).long()
+            return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+        images, labels = read_split("train", samples)
+        images = functional.interpolate(images, self.shape[1:]).expand(-1, *self.shape)
+        return images.contiguous(), labels
+
+    def data(self) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs, labels = self.stored_data()
+        return inputs if self.is_text else inputs.float().div_(255).sub_(0.5).div_(0.5), labels
+
+    def for_pytorch(
+        self, device: str = "cpu", channels_last: bool = True
+    ) -> tuple[Any, torch.optim.Optimizer]:
+        model: Any = self.model().to(device)
+        if channels_last:
+            model = model.to(memory_format=torch.channels_last)
+        settings = self.optimizer
+        kind = torch.optim.AdamW if settings.pop("type", None) else torch.optim.SGD
+        if self.is_text:
+            settings["capturable"] = device == "cuda"
+        return model, kind(model.parameters(), **settings, fused=True)
+
+    def write_job(self, folder: Path) -> Path:
+        inputs, labels = self.stored_data()
+        np.savez(folder / "data.npz", x=inputs.numpy(), y=labels.numpy())
+        ddpctl.export(
+            self.model(), inputs[:2] if self.is_text else inputs[:2].float(), folder / "model.onnx"
+        )
+        data: dict[str, Any] = {"train": {"inputs": "data.npz"}}
+        if not self.is_text:
+            data["normalize"] = {"mean": [0.5], "std": [0.5]}
+        spec = {"model": "model.onnx", "data": data, "output": "out", "shuffle": False}
+        settings = {"optimizer": self.optimizer, "global_batch": self.batch, "steps": self.steps}
+        (folder / "job.json").write_text(json.dumps(spec | settings))
+        return folder / "job.json"
+
+
+WORKS = {
+    "lenet": Work("LeNet, batch 256", LeNet, (1, 28, 28), 256, 1000),
+    "mlp": Work("MLP 784-512-512-10, batch 256", mlp, (1, 28, 28), 256, 600),
+    "resnet18-32": Work(
+        "ResNet-18 at 32², batch 128", lambda: vision("resnet18"), (3, 32, 32), 128, 20, 0.002
+    ),
+    "resnet18-224": Work(
+        "ResNet-18 at 224², batch 16", lambda: vision("resnet18"), (3, 224, 224), 16, 7, 0.001
+    ),
+    "mobilenet": Work(
+        "MobileNetV2 at 224², batch 16",
+        lambda: vision("mobilenet_v2"),
+        (3, 224, 224),
+        16,
+        12,
+        0.001,
+    ),
+    "gpt": Work("Small GPT, batch 16", SmallGpt, (CONTEXT,), 16, 16),
+}
