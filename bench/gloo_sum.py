@@ -1,4 +1,4 @@
-"""Under torchrun: prints the seconds of Gloo's all-reduce of each size, timed as sum_timing.h does."""
+"""Under torchrun: prints the seconds of Gloo's all-reduce of each size."""
 
 import os
 import sys

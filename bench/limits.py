@@ -7,6 +7,6 @@ from compare import ROOT, Figures
 
 
 def measure_limits() -> Figures:
-    """Each a second, on two threads: `flops`, and the `bytes` that a sum in memory reads and writes."""
+    """In a second, on two threads: `flops`, and `bytes` that a sum in memory reads and writes."""
     figures: Figures = json.loads(subprocess.check_output(ROOT / "build/bench/ddp-limits"))
     return figures

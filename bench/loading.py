@@ -28,7 +28,7 @@ DECODERS: dict[str, tuple[Callable[[str], Any], list[Any]]] = {
 
 
 def write_photos(folder: Path) -> None:
-    """Noise at several scales, which makes files of ImageNet's usual size: 500 by 375, about 100 kB."""
+    """Noise at several scales, in files of ImageNet's usual size: 500 by 375, about 100 kB."""
     random = np.random.default_rng(0)
 
     def layer(width: int) -> Any:

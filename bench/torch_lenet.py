@@ -1,4 +1,4 @@
-"""examples/lenet as a PyTorch script, alone or under torchrun, for timings that include start-up."""
+"""examples/lenet as a PyTorch script, alone or under torchrun, for timings with start-up."""
 
 import argparse
 import os
