@@ -26,7 +26,8 @@ absl::Status Run(const Membership& membership, const std::vector<std::string>& s
                                            .shares = {{0, 1}, {1, 2}},
                                            .feed = feed.get(),
                                            .programs = {{1, program.get()}},
-                                           .parts = {{0, bytes / int64_t{sizeof(float)}}}});
+                                           .parts = {{0, bytes / int64_t{sizeof(float)}}},
+ .sum_window = device->traits().sum_window});
     DDP_RETURN_IF_ERROR(device->Reserve(script.end));
     DDP_RETURN_IF_ERROR(device->Write(0, std::vector<float>(script.end)));
     DDP_ASSIGN_OR_RETURN(const auto routine, device->Record(script));

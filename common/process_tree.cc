@@ -8,6 +8,7 @@
 #include <map>
 #include <sstream>
 #include <thread>
+#include <vector>
 
 #include <absl/strings/numbers.h>
 
@@ -16,7 +17,7 @@
 
 namespace ddp {
 
-void AdoptOrphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+namespace {
 
 std::vector<pid_t> Descendants() {
   std::multimap<pid_t, pid_t> children;
@@ -35,6 +36,10 @@ std::vector<pid_t> Descendants() {
   }
   return {found.begin() + 1, found.end()};
 }
+
+}  // namespace
+
+void AdoptOrphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
 void KillDescendants() {
   constexpr double kPatienceSeconds = 5;  // One that is stuck in the kernel may never end.

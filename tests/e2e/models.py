@@ -59,6 +59,15 @@ def wide():
     )
 
 
+def winograd():
+    """With ragged tiles, every padding, and channels that end within a panel."""
+    return classifier(
+        (2, 11, 6),
+        *(nn.Conv2d(2, 48, 1), nn.Conv2d(48, 80, 3, padding=(1, 2)), nn.ReLU()),
+        nn.Conv2d(80, 32, 3, padding=(0, 3), bias=False),
+    )
+
+
 def random_convolutions(seed):
     pick = random.Random(seed).randint
     channels = pick(1, 4)
@@ -85,5 +94,6 @@ MODELS = {
     "same_padding": lambda: classifier((1, 8, 8), nn.Conv2d(1, 3, 4, padding="same")),
     "branching": lambda: (Branching(), (2, 8, 8)),
     "wide": wide,
+    "winograd": winograd,
     **{f"random{seed}": lambda seed=seed: random_convolutions(seed) for seed in range(10)},
 }

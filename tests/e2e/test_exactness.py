@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from harness import summary
@@ -59,3 +61,12 @@ def test_fast_reduction_is_close_and_says_that_it_is_not_exact(job):
         assert "not exact: reduction is fast" in done.stdout
         assert "the CPU computes in fp32, not bf16" in done.stdout
         assert job.result()["test_loss"] == pytest.approx(exact["test_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("workers", [2, 4, 16])
+def test_workers_send_no_more_than_a_ring_all_reduce(job, workers):
+    settings = {"global_batch": 64, "micro_batch": 4, "steps": 3, "epochs": ""}
+    state = json.loads(job.run(workers, settings, ["--json"]).stdout)
+    ring = 2 * (workers - 1) / workers * 4 * state["plan"]["parameters"] * settings["steps"]
+    sent = [member["times"]["sent_bytes"] / ring for member in state["members"]]
+    assert sent == pytest.approx([1] * workers, abs=0.1)

@@ -1,9 +1,12 @@
 """Operators and their gradients, judged by PyTorch."""
 
+import re
+
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from harness import summary
 from models import MODELS, Flattening, classifier
@@ -20,7 +23,7 @@ def test_model_matches_pytorch_and_is_exact(tmp_path, name):
 
 
 @pytest.mark.parametrize("isa", ["AVX-512", "AVX2", "SSE4", "NEON", "scalar"])
-@pytest.mark.parametrize("name", ["branching", "wide", "random0"])
+@pytest.mark.parametrize("name", ["branching", "wide", "winograd", "random0"])
 def test_instruction_set_matches_pytorch(tmp_path, name, isa):
     model, shape = MODELS[name]()
     job, losses = prepare(tmp_path, model, shape)
@@ -29,6 +32,21 @@ def test_instruction_set_matches_pytorch(tmp_path, name, isa):
         pytest.skip(f"this processor lacks {isa}")
     assert f"CPU ({isa}," in done.stdout, done.stderr
     assert_matches(job, model, losses)
+
+
+def test_a_profile_counts_pytorchs_flops_and_changes_no_bit(tmp_path):
+    model, shape = MODELS["winograd"]()
+    job, _ = prepare(tmp_path, model, shape)
+    plain = job.train()
+    done = job.run(flags=["--profile"])
+    result = job.result()
+    assert not plain.get("profile")
+    assert summary(result) == summary(plain)
+    assert re.search(r"Winograd conv weight gradient +[\d.]+", done.stdout)
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, *shape)).sum().backward()
+    flops = sum(kernel.get("flops", 0) for kernel in result["profile"])
+    assert flops == pytest.approx(counter.get_total_flops() * result["samples"])
 
 
 FLATTENINGS = {

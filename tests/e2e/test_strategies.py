@@ -92,6 +92,17 @@ def test_stages_by_name_with_replicas_and_workers_left_over(job, workers, stages
     assert (summary(result), result["validation"]) == (summary(expected), expected["validation"])
 
 
+def test_a_cut_beside_batch_norm_changes_no_bit(tmp_path):
+    """Without a cut, BatchNorm's sums run inside the convolutions' loops over samples."""
+    layers = [nn.Conv2d(3, 40, 3), nn.BatchNorm2d(40), nn.ReLU(), nn.Conv2d(40, 8, 1)]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    inputs = torch.randn(8, 3, 33, 31)
+    ddpctl.export(model, inputs[:2], tmp_path / "model.onnx")
+    job = write_job(tmp_path, [inputs], torch.arange(8), global_batch=8, micro_batch=4, steps=3)
+    cut = PIPELINE | {"stages": "['0', '1', '3']"}
+    assert job.train(3, cut)["weights_digest"] == job.train(1)["weights_digest"]
+
+
 def test_one_result_on_gpus(gpus, job):
     settings = ADAM | {"steps": 5, "device": "cuda"}
     results = [job.train(gpus, settings | strategy) for strategy in STRATEGIES.values()]

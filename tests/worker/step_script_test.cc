@@ -1,5 +1,6 @@
 #include "worker/train/step_script.h"
 
+#include <array>
 #include <deque>
 #include <random>
 
@@ -30,12 +31,14 @@ class Simulation {
       : split_(split), shares_(split.ShareOut(costs)), random_(random) {
     std::vector<Range> parts = {{0, kSumsSize}};
     if (random() % 2 == 0) parts = {{128, kSumsSize}, {0, 128}};
+    const int64_t window = std::array<int64_t, 3>{0, 16, 256}[random() % 3];
     for (int rank = 0; rank < std::ssize(costs); ++rank) {
       StepRecipe recipe = {.split = split,
                            .rank = rank,
                            .shares = shares_,
                            .streams = static_cast<int>(random() % 4) + 1,
                            .parts = parts,
+.sum_window = window,
                            .update = Update{}};
       for (int64_t size = 1; size <= split.micro_batch; ++size) recipe.programs[size] = &program_;
       Rank& added = ranks_.emplace_back(Rank{BuildStepScript(recipe)});

@@ -2,7 +2,7 @@ ddp_library(ddp_cpu_kernels
   SOURCES kernels/batch_norm.cc kernels/conv.cc kernels/depthwise.cc kernels/layer_norm.cc
           kernels/layout.cc kernels/linear.cc kernels/loss.cc kernels/map.cc kernels/moves.cc
           kernels/patches.cc kernels/pool.cc kernels/product.cc kernels/update.cc
-          kernels/vector_unit.cc kernels/wide_pool.cc
+          kernels/vector_unit.cc kernels/wide_pool.cc kernels/winograd.cc
   PUBLIC ddp_graph
   PRIVATE PkgConfig::hwy)
 # Register tiles are arrays of vectors, which SVE's sizeless types do not allow.

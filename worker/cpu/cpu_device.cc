@@ -233,7 +233,8 @@ class CpuDevice : public Device {
                     absl::StrCat("CPU (", InstructionSet(), ", ", Count(threads, "thread"), ")"),
                 .fingerprint =
                     absl::StrCat("cpu, ", InstructionSet(), ", glibc ", gnu_get_libc_version()),
-                .streams = threads} {}
+                .streams = threads,
+                .sum_window = 64 * int64_t{1024}} {}
 
   const DeviceTraits& traits() const override { return traits_; }
 

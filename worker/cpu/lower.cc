@@ -10,6 +10,7 @@
 #include "worker/cpu/kernels/moves.h"
 #include "worker/cpu/kernels/pool.h"
 #include "worker/cpu/kernels/wide_pool.h"
+#include "worker/cpu/kernels/winograd.h"
 
 namespace ddp::cpu {
 namespace {
@@ -168,7 +169,8 @@ std::unique_ptr<CpuProgram> Lower(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     if (&node - graph.nodes.data() == graph.first_backward_node) builder.BeginBackward();
     const Kernel& kernel = KernelTable().at(node.op);
-    const char* kind = UsesLanes(graph, node)     ? "narrow "
+    const bool is_conv = node.op >= Op::kConv && node.op <= Op::kConvWeightGradient;
+    const char* kind = UsesLanes(graph, node)     ? "narrow " : is_conv && SuitsWinograd(node.window) ? "Winograd "
                        : IsDepthwise(node.window) ? "depthwise "
                                                   : "";
     builder.Label(std::string(kind) + kernel.name, 2 * static_cast<double>(MultiplyAdds(node)));

@@ -8,24 +8,35 @@
 namespace ddp::cpu {
 namespace {
 
-// The node, for one turn's samples.
-struct Turn {
-  Turn(const ProgramBuilder& builder, const Node& node, int64_t width)
-      : norm{width == builder.samples() ? node.slab.outer
-                                        : node.slab.outer / builder.samples() * width,
-             node.slab.length, node.relu, node.ceiling} {}
-
-  BatchNorm With(const float* moments, const float* scale, const float* bias) const {
-    return {norm.rows, norm.channels, norm.relu, norm.ceiling, moments, scale, bias};
-  }
-
-  BatchNorm norm;
-};
-
 // Otherwise a turn's slice would end within a row.
 bool HasRowsBySample(const ProgramBuilder& builder, const Node& node) {
   return node.slab.outer % builder.samples() == 0;
 }
+
+// Which loop the sums join depends on where a pipeline is cut, and their bits must not. So they go
+// either sample by sample or all at once.
+bool SumsBySample(const ProgramBuilder& builder, const Node& node) {
+  constexpr int64_t kFewestRows = 32;
+  return HasRowsBySample(builder, node) && node.slab.outer >= kFewestRows * builder.samples();
+}
+
+int64_t WidthOfSums(const ProgramBuilder& builder, const Node& node) {
+  return SumsBySample(builder, node) ? builder.WidthOf(node.inputs[0]) : builder.samples();
+}
+
+// The node, for one turn's samples.
+struct Turn {
+  Turn(const ProgramBuilder& builder, const Node& node, int64_t width)
+      : norm{node.slab.outer * width / builder.samples(), node.slab.length,
+             node.slab.outer / (SumsBySample(builder, node) ? builder.samples() : 1), node.relu,
+             node.ceiling} {}
+
+  BatchNorm With(const float* moments, const float* scale, const float* bias) const {
+    return {norm.rows, norm.channels, norm.unit, norm.relu, norm.ceiling, moments, scale, bias};
+  }
+
+  BatchNorm norm;
+};
 
 void Leave(ProgramBuilder& builder, const Node& node, ProgramBuilder::Recipe recipe) {
   builder.Defer(node, node.outputs[0], std::move(recipe));
@@ -36,8 +47,7 @@ void Leave(ProgramBuilder& builder, const Node& node, ProgramBuilder::Recipe rec
 
 void LowerBatchNorm(ProgramBuilder& builder, const Node& node) {
   const int64_t channels = node.slab.length;
-  const int64_t width =
-      HasRowsBySample(builder, node) ? builder.WidthOf(node.inputs[0]) : builder.samples();
+  const int64_t width = WidthOfSums(builder, node);
   const int sums = builder.SharedScratch(kBatchNormSums * channels);
   const int moments = builder.Out(node.outputs[1]);
   builder.InTurnsOf(
@@ -81,8 +91,7 @@ void LowerBatchNorm(ProgramBuilder& builder, const Node& node) {
 
 void LowerBatchNormGradient(ProgramBuilder& builder, const Node& node) {
   const int64_t channels = node.slab.length;
-  const int64_t width =
-      HasRowsBySample(builder, node) ? builder.WidthOf(node.inputs[0]) : builder.samples();
+  const int64_t width = WidthOfSums(builder, node);
   const int sums = builder.SharedScratch(kBatchNormSums * channels);
   const int moments = builder.In(node.inputs[2]);
   const int scale = builder.In(node.inputs[3]);

@@ -2,6 +2,7 @@
 #include "worker/cpu/kernels/depthwise.h"
 #include "worker/cpu/kernels/layout.h"
 #include "worker/cpu/kernels/moves.h"
+#include "worker/cpu/kernels/winograd.h"
 #include "worker/cpu/lower.h"
 
 namespace ddp::cpu {
@@ -40,8 +41,28 @@ int64_t WidthFor(const ProgramBuilder& builder, const Node& node, const Window& 
   return turn.batch == node.window.batch ? builder.samples() : turn.batch;
 }
 
+void LowerWinogradProduct(ProgramBuilder& builder, const Node& node) {
+  const bool forward = node.op == Op::kConv;
+  const Window turn = ForOneTurn(builder, node.window);
+  const Window window = forward ? turn : Reversed(turn);
+  const int64_t width = WidthFor(builder, node, window);
+  const int weight = builder.In(node.inputs[1]);
+  const int bias = forward ? builder.In(node.inputs[2]) : kNoBuffer;
+  const int input = builder.SlicesIn(node.inputs[0], width);
+  builder.InTurnsOf(
+      width,
+      [=, relu = node.relu](const Context& context, const float* x, const float* w, const float* b,
+                            float* points, float* scratch, float* y) {
+        if (context.first_turn) WeightsToPoints(window, !forward, w, points);
+        MultiplyWinograd(window, x, points, {b, relu}, scratch, y);
+      },
+      input, weight, bias, builder.SharedScratch(WinogradWeightFloats(window)),
+      builder.CallScratch(WinogradScratchFloats(window)), builder.SlicesOut(node.outputs[0], width));
+}
+
 // The forward pass or the input's gradient, with the channels last.
 void LowerWideProduct(ProgramBuilder& builder, const Node& node) {
+  if (SuitsWinograd(node.window)) return LowerWinogradProduct(builder, node);
   const Window window = ForOneTurn(builder, node.window);
   const int64_t width = WidthFor(builder, node, window);
   const bool forward = node.op == Op::kConv;
@@ -70,22 +91,37 @@ void LowerWideProduct(ProgramBuilder& builder, const Node& node) {
       builder.SlicesOut(node.outputs[0], width));
 }
 
+void LowerWideBiasGradient(ProgramBuilder& builder, const Node& node, const Window& turn, int gradient) {
+  builder.InTurnsOf(
+      WidthFor(builder, node, turn),
+      [turn](const Context& context, const float* dy, float* scratch, float* db) {
+        SumSlab({1, turn.batch * turn.out_area(), turn.out_channels}, dy, context.first_turn ? db : scratch);
+        if (!context.first_turn) Add(db, scratch, turn.out_channels, db);
+      },
+      gradient, builder.CallScratch(turn.out_channels), builder.Out(node.outputs[1]));
+}
+
 void LowerWideWeightGradient(ProgramBuilder& builder, const Node& node) {
   const Window window = ForOneTurn(builder, node.window);
   const int64_t width = WidthFor(builder, node, window);
   const int input = builder.SlicesIn(node.inputs[0], width);
   const int gradient = builder.SlicesIn(node.inputs[1], width);
+  if (node.outputs[1] != kNoValue) LowerWideBiasGradient(builder, node, window, gradient);
+  if (SuitsWinograd(node.window)) {
+    return builder.InTurnsOf(
+        width,
+        [window](const Context& context, const float* x, const float* dy, float* points, float* scratch, float* dw) {
+          CorrelateWinograd(window, x, dy, !context.first_turn, scratch, points);
+          if (context.last_turn) PointsToGradient(window, points, dw);
+        },
+        input, gradient, builder.SharedScratch(WinogradWeightFloats(window)),
+        builder.CallScratch(WinogradScratchFloats(window)), builder.Out(node.outputs[0]));
+  }
   builder.InTurnsOf(
       width,
       [window, patches = Patches::OfInput(window)](const Context& context, const float* x,
-                                                   const float* dy, float* scratch, float* dw,
-                                                   float* db) {
+                                                   const float* dy, float* scratch, float* dw) {
         const bool adds = !context.first_turn;
-        if (db != nullptr) {
-          SumSlab({1, window.batch * window.out_area(), window.out_channels}, dy,
-                  adds ? scratch : db);
-          if (adds) Add(db, scratch, window.out_channels, db);
-        }
         if (IsDepthwise(window))
           return CorrelateDepthwise(patches, x, dy, window.groups, adds, scratch, dw);
         const int64_t outs = window.out_channels / window.groups;
@@ -96,10 +132,8 @@ void LowerWideWeightGradient(ProgramBuilder& builder, const Node& node) {
         }
       },
       input, gradient,
-      builder.CallScratch(IsDepthwise(window)
-                              ? window.weights()
-                              : std::max(kProductScratchFloats, window.out_channels)),
-      builder.Out(node.outputs[0]), builder.Out(node.outputs[1]));
+      builder.CallScratch(IsDepthwise(window) ? window.weights() : kProductScratchFloats),
+      builder.Out(node.outputs[0]));
 }
 
 }  // namespace

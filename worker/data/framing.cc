@@ -2,13 +2,19 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <span>
+#include <utility>
 
+#include "common/range.h"
 #include "common/require.h"
 #include "common/sampler.h"
 #include "ddp/v1/job_spec.pb.h"
 
 namespace ddp {
 namespace {
+
+using FourFloats = float __attribute__((vector_size(16)));
 
 // Output position j is the sum of weights[j * width + k] * input[firsts[j] + k].
 struct Filter {
@@ -17,7 +23,7 @@ struct Filter {
     const double scale = static_cast<double>(in) / static_cast<double>(out);
     const double reach = std::max(scale, 1.0);  // A wider triangle keeps shrinking from aliasing.
     width =
-        nearest || in == out ? 1 : std::min<int64_t>(in, std::llround(std::ceil(2 * reach)) + 1);
+        nearest || in == out ? 1 : std::min<int64_t>(in, std::llround(std::ceil(2 * reach)));
     weights.resize(count * width);
     for (int64_t j = std::max<int64_t>(-offset, 0); j < std::min(count, out - offset); ++j) {
       const double centre = (static_cast<double>(j + offset) + 0.5) * scale;
@@ -37,14 +43,41 @@ struct Filter {
     }
   }
 
+  Range Reach() const {
+    const auto [lowest, highest] = std::minmax_element(firsts.begin(), firsts.end());
+    return {*lowest, *highest + width};
+  }
+
   std::vector<int64_t> firsts;
   std::vector<float> weights;
   int64_t width = 1;
 };
 
-float Rounded(float value, Blend blend) {
+void Round(std::span<float> values, Blend blend) {
+  if (blend != Blend::kBytes) return;
   // NOLINTNEXTLINE(bugprone-incorrect-roundings): bytes are never negative.
-  return blend == Blend::kBytes ? static_cast<float>(static_cast<int>(value + 0.5F)) : value;
+  for (float& value : values) value = static_cast<float>(static_cast<int>(value + 0.5F));
+}
+
+// Filters one row, which starts at `first_column`. A pixel's three colours share a vector of four,
+// so both rows need one float to spare.
+template <int kChannels>
+void Narrow(const Filter& across, const float* row, int64_t first_column, bool mirrored, float* out) {
+  using Pixel = std::conditional_t<kChannels == 1, float, FourFloats>;
+  const int64_t count = std::ssize(across.firsts);
+  const int64_t taps = across.width;
+  for (int64_t place = 0; place < count; ++place) {
+    const int64_t j = mirrored ? count - 1 - place : place;
+    const float* from = row + (across.firsts[j] - first_column) * kChannels;
+    const float* weights = &across.weights[j * taps];
+    Pixel sum = {};
+    for (int64_t k = 0; k < taps; ++k) {
+      Pixel pixel;
+      std::memcpy(&pixel, from + k * kChannels, sizeof pixel);
+      sum += weights[k] * pixel;
+    }
+    std::memcpy(out + place * kChannels, &sum, sizeof sum);
+  }
 }
 
 }  // namespace
@@ -93,39 +126,42 @@ Frame Framing::Choose(Size picture, std::optional<uint64_t> key) const {
   return frame;
 }
 
-template <typename T>
-void Cut(const Plane<T>& plane, const Frame& frame, Blend blend, float* out) {
+template <typename T, int kChannels>
+void Cut(const Pixels<T, kChannels>& picture, const Frame& frame, Blend blend, int64_t planes,
+         float* out) {
   const auto [height, width] = frame.size;
-  const Filter down(plane.size.height, frame.resized.height, frame.top, height,
-                    blend == Blend::kNone);
-  const Filter across(plane.size.width, frame.resized.width, frame.left, width,
-                      blend == Blend::kNone);
-  const auto [lowest, highest] = std::minmax_element(down.firsts.begin(), down.firsts.end());
-  std::vector<float> narrowed((*highest + down.width - *lowest) * width);
-  for (int64_t row = *lowest; row < *highest + down.width; ++row) {
-    for (int64_t j = 0; j < width; ++j) {
-      const T* pixel =
-          plane.pixels + (row * plane.size.width + across.firsts[j]) * plane.pixel_stride;
-      float sum = 0;
-      for (int64_t k = 0; k < across.width; ++k)
-        sum += across.weights[j * across.width + k] *
-               static_cast<float>(pixel[k * plane.pixel_stride]);
-      narrowed[(row - *lowest) * width + (frame.mirrored ? width - 1 - j : j)] =
-          Rounded(sum, blend);
-    }
-  }
-  for (int64_t i = 0; i < height; ++i, out += width) {
-    std::fill_n(out, width, 0.0F);
+  const bool nearest = blend == Blend::kNone;
+  const Filter down(picture.size.height, frame.resized.height, frame.top, height, nearest);
+  const Filter across(picture.size.width, frame.resized.width, frame.left, width, nearest);
+  const Range columns = across.Reach();
+  const int64_t pitch = width * kChannels;
+  std::vector<float> stored(columns.size() * kChannels + 1);
+  std::vector<float> narrowed(down.width * (pitch + 1));  // The latest rows, in a ring.
+  std::vector<int64_t> held(down.width, -1);
+  std::vector<float> blended(pitch);
+  for (int64_t i = 0; i < height; ++i) {
+    std::fill(blended.begin(), blended.end(), 0.0F);
     for (int64_t k = 0; k < down.width; ++k) {
-      const float* row = &narrowed[(down.firsts[i] + k - *lowest) * width];
+      const int64_t row = down.firsts[i] + k;
+      float* line = &narrowed[row % down.width * (pitch + 1)];
+      if (std::exchange(held[row % down.width], row) != row) {
+        std::copy_n(picture.values + (row * picture.size.width + columns.first) * kChannels,
+                    columns.size() * kChannels, stored.data());
+        Narrow<kChannels>(across, stored.data(), columns.first, frame.mirrored, line);
+        Round({line, static_cast<size_t>(pitch)}, blend);
+      }
       const float weight = down.weights[i * down.width + k];
-      for (int64_t j = 0; j < width; ++j) out[j] += weight * row[j];
+      for (int64_t j = 0; j < pitch; ++j) blended[j] += weight * line[j];
     }
-    for (int64_t j = 0; j < width; ++j) out[j] = Rounded(out[j], blend);
+    Round(blended, blend);
+    for (int64_t plane = 0; plane < planes; ++plane) {
+      float* to = out + (plane * height + i) * width;
+      for (int64_t j = 0; j < width; ++j) to[j] = blended[j * kChannels + plane];
+    }
   }
 }
 
-template void Cut(const Plane<uint8_t>&, const Frame&, Blend, float*);
-template void Cut(const Plane<float>&, const Frame&, Blend, float*);
+template void Cut(const Pixels<uint8_t, 3>&, const Frame&, Blend, int64_t, float*);
+template void Cut(const Pixels<float, 1>&, const Frame&, Blend, int64_t, float*);
 
 }  // namespace ddp

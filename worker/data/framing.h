@@ -49,12 +49,11 @@ class Framing {
   bool flip_ = false;
 };
 
-// One channel of a picture.
-template <typename T>
-struct Plane {
-  const T* pixels;
+// A picture with kChannels values a pixel.
+template <typename T, int kChannels>
+struct Pixels {
+  const T* values;
   Size size;
-  int64_t pixel_stride = 1;
 };
 
 enum class Blend {
@@ -63,7 +62,9 @@ enum class Blend {
   kNone,   // Takes the nearest pixel, as class numbers need.
 };
 
-template <typename T>
-void Cut(const Plane<T>& plane, const Frame& frame, Blend blend, float* out);
+// Writes the first `planes` channels, one after the other.
+template <typename T, int kChannels>
+void Cut(const Pixels<T, kChannels>& picture, const Frame& frame, Blend blend, int64_t planes,
+         float* out);
 
 }  // namespace ddp

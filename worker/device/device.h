@@ -43,6 +43,8 @@ struct DeviceTraits {
   int streams = 1;
   // How many launches may await Collect.
   int queue_depth = 1;
+  // How many floats a rank sums at a time, so that they stay in its cache. 0 is all.
+  int64_t sum_window = 0;
   // Whether it can run a program in stages, and move one stage's sums during the next.
   bool overlaps_transfers = false;
   bool has_all_reduce = false;

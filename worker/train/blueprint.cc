@@ -34,6 +34,7 @@ absl::StatusOr<Blueprint::Passes> Blueprint::Plan(int rank, const std::vector<do
     for (const int64_t batch : workload_.BatchSizes(phase)) {
       StepRecipe recipe = layout_.RecipeFor(rank, phase, batch, costs);
       recipe.streams = streams;
+      recipe.sum_window = device_.traits().sum_window;
       if (workload_.spec.reduction() == "fast")
         recipe.reduction = device_.traits().has_all_reduce && layout_.is_whole()
                                ? Reduction::kAllReduce

@@ -36,6 +36,8 @@ class ScriptBuilder {
   Partial Add(Partial left, Partial right, Range part, int stream);
   std::vector<Range> SubtreesOf(int rank) const;
   Partial SumAcrossRanks(const std::vector<Partial>& roots, Range part, Address total);
+  bool SwapsWhole(Range part) const;
+  int SumAndGather(const std::vector<Partial>& roots, Range window, Address total);
   int SumSlices(const std::vector<Partial>& roots,
                 const std::function<std::vector<Range>(int)>& slices_of, Address total);
   Range SliceOf(Range part, int rank) const;

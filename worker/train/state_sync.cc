@@ -24,11 +24,7 @@ Standing StandingIn(const std::vector<int64_t>& numbers) {
 }
 
 // A letter here is a list of numbers that begins with a standing.
-absl::StatusOr<std::vector<int64_t>> ReceiveNumbers(const Membership& membership, int peer,
-                                                    size_t at_least) {
-  DDP_ASSIGN_OR_RETURN(const std::string letter, membership.mailbox->Receive(peer));
-  return NumbersIn(letter, at_least);
-}
+
 
 struct Stock {
   Standing standing;
@@ -127,18 +123,17 @@ absl::StatusOr<Reassembly> AgreeOnPieces(
 
 absl::StatusOr<Handover> AgreeOnLeader(const Membership& membership, Standing own,
                                        const std::function<absl::StatusOr<Standing>()>& restore) {
+  DDP_ASSIGN_OR_RETURN(const std::vector<std::string> letters, GatherLetters(membership, InWords(own)));
   if (membership.rank != 0) {
-    membership.mailbox->Send(0, InWords(own));
-    DDP_ASSIGN_OR_RETURN(const std::vector<int64_t> verdict,
-                         ReceiveNumbers(membership, 0, kStandingNumbers + 1));
+    DDP_ASSIGN_OR_RETURN(const std::string letter, membership.mailbox->Receive(0));
+    DDP_ASSIGN_OR_RETURN(const std::vector<int64_t> verdict, NumbersIn(letter, kStandingNumbers + 1));
     return Handover{StandingIn(verdict),
                     static_cast<int>(verdict[kStandingNumbers]),
                     {verdict.begin() + kStandingNumbers + 1, verdict.end()}};
   }
-  std::vector<Standing> all = {own};
-  for (int peer = 1; peer < membership.size; ++peer) {
-    DDP_ASSIGN_OR_RETURN(const std::vector<int64_t> theirs,
-                         ReceiveNumbers(membership, peer, kStandingNumbers));
+  std::vector<Standing> all;
+  for (const std::string& letter : letters) {
+    DDP_ASSIGN_OR_RETURN(const std::vector<int64_t> theirs, NumbersIn(letter, kStandingNumbers));
     all.push_back(StandingIn(theirs));
   }
   if (*std::max_element(all.begin(), all.end()) == Standing()) {

@@ -129,17 +129,37 @@ ScriptBuilder::Partial ScriptBuilder::SumAcrossRanks(const std::vector<Partial>&
                        },
                        total)};
   }
-  SumSlices(
-      roots, [&](int rank) { return std::vector{SliceOf(part, rank)}; }, total);
-  const Range mine = SliceOf(part, recipe_.rank);
+  if (SwapsWhole(part))
+    return {total, SumSlices(roots, [&](int) { return std::vector{part}; }, total)};
+
+  const int64_t size = recipe_.sum_window > 0 ? recipe_.sum_window * world_size() : part.size();
+  const Address inbox = script_.end;
+  int last = -1;
+  for (int64_t index = 0; index * size < part.size(); ++index) {
+    const Address end = std::exchange(script_.end, inbox);  // Every window uses the same memory.
+    last = SumAndGather(roots, Piece(part, size, index), total);
+    script_.end = std::max(script_.end, end);
+  }
+  return {total, last};
+}
+
+// Two ranks with one root each can both add everything: the same traffic, and one wait fewer.
+bool ScriptBuilder::SwapsWhole(Range part) const {
+  return world_size() == 2 && part.size() <= recipe_.sum_window && SubtreesOf(0).size() == 1 &&
+         SubtreesOf(1).size() == 1;
+}
+
+int ScriptBuilder::SumAndGather(const std::vector<Partial>& roots, Range window, Address total) {
+  SumSlices(roots, [&](int rank) { return std::vector{SliceOf(window, rank)}; }, total);
+  const Range mine = SliceOf(window, recipe_.rank);
   Exchange gather;
   for (int peer = 0; peer < world_size(); ++peer) {
     if (peer == recipe_.rank) continue;
-    const Range theirs = SliceOf(part, peer);
+    const Range theirs = SliceOf(window, peer);
     Include(gather.sends, peer, total + mine.first, mine.size());
     Include(gather.receives, peer, total + theirs.first, theirs.size());
   }
-  return {total, Append(kMainStream, std::move(gather), {})};
+  return Append(kMainStream, std::move(gather), {});
 }
 
 // An all-to-all of the roots' slices, and the additions. Returns the last command.

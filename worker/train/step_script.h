@@ -52,6 +52,7 @@ struct StepRecipe {
   // Of the sums, from their end. With several, stream 0 is kept for sums, which then travel while
   // the later parts are computed.
   std::vector<Range> parts;
+  int64_t sum_window = 0;  // See DeviceTraits.
   Reduction reduction = Reduction::kExact;
   Address weights = 0;
   // Memory from here on is the script's own while it runs.

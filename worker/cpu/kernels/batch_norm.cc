@@ -66,9 +66,10 @@ HWY_INLINE void SumColumns(const BatchNorm& norm, float* sums, const Add& add) {
   constexpr int64_t kRowsALevel = 512;
   const int64_t channels = norm.channels;
   float* partial = sums + 2 * channels;
-  for (int64_t level = 0; level * kRowsALevel < norm.rows; ++level) {
+  for (Range level; level.end < norm.rows;) {
+    level = {level.end, std::min(level.end + kRowsALevel, RoundUp(level.end + 1, norm.unit))};
     Fill(0, 2 * channels, partial);
-    ForEachBlock(channels, Piece({0, norm.rows}, kRowsALevel, level),
+    ForEachBlock(channels, level,
                  [&](auto tag, int64_t c, int64_t first, int64_t end) HWY_ATTR {
                    auto a = hn::Zero(tag);
                    auto b = hn::Zero(tag);

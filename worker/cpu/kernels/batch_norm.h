@@ -9,6 +9,7 @@ namespace ddp::cpu {
 struct BatchNorm {
   int64_t rows = 0;
   int64_t channels = 0;
+  int64_t unit = 0;  // Sums start afresh after this many rows, so calls may be cut there.
   bool relu = false;
   float ceiling = 0;
   const float* moments = nullptr;  // The means, then 1 / deviation.

@@ -14,6 +14,11 @@ namespace ddp::cpu::HWY_NAMESPACE {
 
 constexpr int64_t kBlock = 256;
 
+// A block's steps would otherwise leave the memory idle while they compute.
+HWY_INLINE void AskAhead(const float* block, int64_t count) {
+  for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(block + 2 * kBlock + i);
+}
+
 // Elements [first, first + count) of a view, in `room` unless they already lie in a row.
 const float* Fetch(const Strided& view, const float* base, int64_t first, int64_t count,
                    bool may_stay, float* room) {
@@ -26,7 +31,10 @@ const float* Fetch(const Strided& view, const float* base, int64_t first, int64_
     if (axis > 0) first /= view.shape[axis];
   }
   const int64_t stride = view.strides[last];
-  if (may_stay && stride == 1 && index[last] + count <= view.shape[last]) return at;
+  if (may_stay && stride == 1 && index[last] + count <= view.shape[last]) {
+    AskAhead(at, count);
+    return at;
+  }
   for (float* to = room; count > 0;) {
     const int64_t run = std::min(count, view.shape[last] - index[last]);
     if (stride == 1) {
@@ -65,16 +73,12 @@ HWY_INLINE Vector Tanh(Vector x) {
   return hn::CopySignToAbs(hn::IfThenElse(size < Splat(0.3F), near, far), x);
 }
 
-// Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7.
+// A rational fit, good to 4e-7. Beyond its range, the nearest float is 1.
 HWY_INLINE Vector Erf(Vector x) {
-  const Vector size = hn::Abs(x);
-  const Vector t = Splat(1) / hn::MulAdd(size, Splat(0.3275911F), Splat(1));
-  const Vector tail =
-      t * Polynomial(t, 0.254829592F, -0.284496736F, 1.421413741F, -1.453152027F, 1.061405429F);
-  const Vector far = hn::NegMulAdd(tail, Exponential(Floats(), hn::Neg(x * x)), Splat(1));
-  const Vector near = size * Polynomial(x * x, 1.128379167F, -0.376126389F, 0.112837917F,
-                                        -0.026866171F, 0.005223978F);
-  return hn::CopySignToAbs(hn::IfThenElse(size < Splat(0.4F), near, far), x);
+  const Vector square = x * x;
+  const Vector ratio = x * Polynomial(square, 1.128379148F, 1.896671272e-1F, 5.266812514e-2F, 3.738359517e-3F, 2.850625773e-4F, 2.066472073e-6F) /
+      Polynomial(square, 1.0F, 5.014208967e-1F, 1.138190853e-1F, 1.491430418e-2F, 1.157379554e-3F, 3.827002800e-5F);
+  return hn::IfThenElse(hn::Abs(x) > Splat(3.9F), hn::CopySignToAbs(Splat(1), x), ratio);
 }
 
 // RandomKey::Uniform, for a vector of indices at a time.
@@ -156,6 +160,7 @@ void RunMap(const MapPlan& plan, RandomKey key, float* const* buffers) {
       float* out =
           whole && outputs[i] != nullptr ? outputs[i] + first : registers[plan.registers[i]];
       values[i] = out;
+      if (outputs[i] != nullptr) AskAhead(outputs[i] + first, count);
       if (step.fn == Fn::kInput) {
         values[i] = Fetch(plan.views[step.tag], buffers[step.tag], first, count, whole, out);
       } else if (step.fn == Fn::kRandom) {

@@ -12,22 +12,18 @@ namespace ddp::cpu::HWY_NAMESPACE {
 
 using Run = Patches::Run;
 
-// A register tile: 12 sums where there are 16 registers, and 24 where there are 32. The
-// portable code takes the wide tile too, so that every machine can test it.
-constexpr int kRows = 6;
-constexpr int kVectors = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_SSE4 ? 2 : 4;
-constexpr int64_t kPanel = kVectors * kLanes;
+
 // The packed factor stays in the second-level cache, and a tile's rows in the first.
 constexpr int64_t kPackedFloats = 64 * int64_t{1024};
 constexpr int64_t kDeepest = 768;
-constexpr int64_t kStripe = 8 * int64_t{kRows};  // Of the other factor, where that is packed too.
+constexpr int64_t kStripe = 8 * int64_t{kWideRows};  // Of the other factor, where that is packed too.
 static_assert(kPackedFloats + 256 * kStripe <= kProductScratchFloats);
 constexpr int kMostRuns = kDeepest;
 
 // One tile's rows times all panels of a packed block.
 struct Pass {
-  const float* rows[kRows];
-  float* out[kRows];
+  const float* rows[kWideRows];
+  float* out[kWideRows];
   const Run* runs;
   int run_count;
   const float* packed;  // [panel][depth][kPanel]
@@ -86,7 +82,7 @@ HWY_NOINLINE void MultiplyTile(const Pass& pass, int64_t column) {
                    HWY_ATTR { Store(sum, pass.out[r] + column + v * kLanes); });
 }
 
-template <int R, int64_t kStep, int V = kVectors>
+template <int R, int64_t kStep, int V = kWideVectors>
 HWY_INLINE void MultiplyPanels(const Pass& pass, int64_t column = 0) {
   for (; pass.columns - column > (V - 1) * kLanes; column += kPanel)
     MultiplyTile<R, V, kStep>(pass, column);
@@ -117,7 +113,7 @@ int64_t BlockFor(int64_t total, int64_t most, int64_t multiple) {
 HWY_INLINE void PackRow(const float* row, int64_t columns, int64_t depth, float* packed) {
   int64_t column = 0;
   for (; column + kPanel <= columns; column += kPanel) {
-    DDP_UNROLL for (int v = 0; v < kVectors; ++v)
+    DDP_UNROLL for (int v = 0; v < kWideVectors; ++v)
         Store(Load(row + column + v * kLanes), packed + column * depth + v * kLanes);
   }
   if (column == columns) return;
@@ -176,7 +172,7 @@ void PackFactor(const Factor& factor, const float* weights, Range rows, Range co
 }
 
 void MultiplyRegion(const Patches::Region& region, const float* input, float* out, Pass& pass) {
-  ForEachTile<kRows>(0, std::ssize(region.sources), [&](auto rows, int64_t first) HWY_ATTR {
+  ForEachTile<kWideRows>(0, std::ssize(region.sources), [&](auto rows, int64_t first) HWY_ATTR {
     constexpr int R = decltype(rows)::value;
     DDP_UNROLL for (int r = 0; r < R; ++r) {
       pass.rows[r] = input + region.sources[first + r];
@@ -231,7 +227,7 @@ void CorrelateBlock(const float* const* others, int64_t count, int64_t pitch, fl
       for (int64_t at = 0; at < kStripe; at += 16)
         __builtin_prefetch(others[std::min(k + 8, depth - 1)] + first + at);
     }
-    ForEachTile<kRows>(0, height, [&](auto rows, int64_t row) HWY_ATTR {
+    ForEachTile<kWideRows>(0, height, [&](auto rows, int64_t row) HWY_ATTR {
       constexpr int R = decltype(rows)::value;
       pass.rows[0] = stripe + row;
       DDP_UNROLL for (int r = 0; r < R; ++r) pass.out[r] = out + (first + row + r) * pitch;

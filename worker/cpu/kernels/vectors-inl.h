@@ -46,11 +46,14 @@ HWY_INLINE V Rectify(V x) {
   return hn::IfThenZeroElse(hn::Le(x, hn::Zero(hn::DFromV<V>())), x);
 }
 
-// Calls body(tag, index) over [0, count): whole vectors first, then single floats.
+// Calls body(tag, index) over [0, count): whole vectors first, single floats last.
 template <typename Body>
 HWY_INLINE void ForEachFloat(int64_t count, const Body& body) {
   int64_t index = 0;
   for (; index + kLanes <= count; index += kLanes) body(Floats(), index);
+  if constexpr (kLanes == 16) {
+    if (index + 8 <= count) body(hn::Half<Floats>(), std::exchange(index, index + 8));
+  }
   for (; index < count; ++index) body(hn::CappedTag<float, 1>(), index);
 }
 
@@ -117,6 +120,12 @@ HWY_INLINE void ForEachTile(int64_t first, int64_t end, const Body& body) {
 // 12 sums and 4 operands fill AVX2's 16 registers.
 inline constexpr int kTileColumns = 4;
 constexpr int TileRows(int columns) { return columns > 2 ? 12 / columns : 6; }
+
+// The tile of products with channels in the lanes: 12 sums where there are 16 registers, and 24
+// where there are 32. The portable code takes the wide one too, so that every machine can test it.
+inline constexpr int kWideRows = 6;
+inline constexpr int kWideVectors = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_SSE4 ? 2 : 4;
+inline constexpr int64_t kPanel = kWideVectors * kLanes;
 
 // A block of a matrix product, held in registers.
 template <int kRows, int kColumns>
