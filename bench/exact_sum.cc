@@ -27,7 +27,7 @@ absl::Status Run(const Membership& membership, const std::vector<std::string>& s
                                            .feed = feed.get(),
                                            .programs = {{1, program.get()}},
                                            .parts = {{0, bytes / int64_t{sizeof(float)}}},
- .sum_window = device->traits().sum_window});
+                                           .sum_window = device->traits().sum_window});
     DDP_RETURN_IF_ERROR(device->Reserve(script.end));
     DDP_RETURN_IF_ERROR(device->Write(0, std::vector<float>(script.end)));
     DDP_ASSIGN_OR_RETURN(const auto routine, device->Record(script));

@@ -39,3 +39,10 @@ need_conda_programs() {
   command -v micromamba >/dev/null || return 0
   hash "$@" 2>/dev/null || micromamba create --quiet --yes --prefix "$CACHE/kubernetes" -c conda-forge "$@"
 }
+
+need_test_programs() {
+  need_packages chromium chromium-driver debootstrap fish fonts-dejavu-core fortunes iproute2 \
+    libonnx-testdata prometheus systemd util-linux zsh
+  need_conda_programs kustomize docker-compose
+  need_python
+}

@@ -20,12 +20,12 @@ add_executable(ddp-unit-tests
   worker/step_script_test.cc)
 target_link_libraries(ddp-unit-tests PRIVATE
   ddp_client ddp_cluster ddp_launch ddp_train ddp_host_collective ZLIB::ZLIB GTest::gmock_main)
-target_compile_options(ddp-unit-tests PRIVATE -O1)
+target_compile_options(ddp-unit-tests PRIVATE $<$<CONFIG:Release>:-O1>)
 set_target_properties(ddp-unit-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 add_executable(ddp-onnx-node-tests worker/onnx_node_test.cc)
 target_link_libraries(ddp-onnx-node-tests PRIVATE ddp_train onnx_protos GTest::gmock_main)
-target_compile_options(ddp-onnx-node-tests PRIVATE -O1)
+target_compile_options(ddp-onnx-node-tests PRIVATE $<$<CONFIG:Release>:-O1>)
 target_compile_definitions(ddp-onnx-node-tests PRIVATE DDP_SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 set_target_properties(ddp-onnx-node-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_test(NAME OnnxNodes.cpu COMMAND ddp-onnx-node-tests)

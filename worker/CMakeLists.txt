@@ -1,3 +1,7 @@
+if(DDP_SANITIZE)
+  add_compile_options(-O1)  # Only the engine runs for long enough to repay it.
+endif()
+
 add_subdirectory(data)
 add_subdirectory(graph)
 add_subdirectory(collective)

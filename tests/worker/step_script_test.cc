@@ -38,7 +38,7 @@ class Simulation {
                            .shares = shares_,
                            .streams = static_cast<int>(random() % 4) + 1,
                            .parts = parts,
-.sum_window = window,
+                           .sum_window = window,
                            .update = Update{}};
       for (int64_t size = 1; size <= split.micro_batch; ++size) recipe.programs[size] = &program_;
       Rank& added = ranks_.emplace_back(Rank{BuildStepScript(recipe)});

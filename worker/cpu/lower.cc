@@ -170,9 +170,10 @@ std::unique_ptr<CpuProgram> Lower(const Graph& graph) {
     if (&node - graph.nodes.data() == graph.first_backward_node) builder.BeginBackward();
     const Kernel& kernel = KernelTable().at(node.op);
     const bool is_conv = node.op >= Op::kConv && node.op <= Op::kConvWeightGradient;
-    const char* kind = UsesLanes(graph, node)     ? "narrow " : is_conv && SuitsWinograd(node.window) ? "Winograd "
-                       : IsDepthwise(node.window) ? "depthwise "
-                                                  : "";
+    const char* kind = UsesLanes(graph, node)                  ? "narrow "
+                       : is_conv && SuitsWinograd(node.window) ? "Winograd "
+                       : IsDepthwise(node.window)              ? "depthwise "
+                                                               : "";
     builder.Label(std::string(kind) + kernel.name, 2 * static_cast<double>(MultiplyAdds(node)));
     kernel.lower(builder, node);
     for (const ValueId id : node.outputs) {

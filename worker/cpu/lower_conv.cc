@@ -57,7 +57,8 @@ void LowerWinogradProduct(ProgramBuilder& builder, const Node& node) {
         MultiplyWinograd(window, x, points, {b, relu}, scratch, y);
       },
       input, weight, bias, builder.SharedScratch(WinogradWeightFloats(window)),
-      builder.CallScratch(WinogradScratchFloats(window)), builder.SlicesOut(node.outputs[0], width));
+      builder.CallScratch(WinogradScratchFloats(window)),
+      builder.SlicesOut(node.outputs[0], width));
 }
 
 // The forward pass or the input's gradient, with the channels last.
@@ -91,11 +92,13 @@ void LowerWideProduct(ProgramBuilder& builder, const Node& node) {
       builder.SlicesOut(node.outputs[0], width));
 }
 
-void LowerWideBiasGradient(ProgramBuilder& builder, const Node& node, const Window& turn, int gradient) {
+void LowerWideBiasGradient(ProgramBuilder& builder, const Node& node, const Window& turn,
+                           int gradient) {
   builder.InTurnsOf(
       WidthFor(builder, node, turn),
       [turn](const Context& context, const float* dy, float* scratch, float* db) {
-        SumSlab({1, turn.batch * turn.out_area(), turn.out_channels}, dy, context.first_turn ? db : scratch);
+        SumSlab({1, turn.batch * turn.out_area(), turn.out_channels}, dy,
+                context.first_turn ? db : scratch);
         if (!context.first_turn) Add(db, scratch, turn.out_channels, db);
       },
       gradient, builder.CallScratch(turn.out_channels), builder.Out(node.outputs[1]));
@@ -110,7 +113,8 @@ void LowerWideWeightGradient(ProgramBuilder& builder, const Node& node) {
   if (SuitsWinograd(node.window)) {
     return builder.InTurnsOf(
         width,
-        [window](const Context& context, const float* x, const float* dy, float* points, float* scratch, float* dw) {
+        [window](const Context& context, const float* x, const float* dy, float* points,
+                 float* scratch, float* dw) {
           CorrelateWinograd(window, x, dy, !context.first_turn, scratch, points);
           if (context.last_turn) PointsToGradient(window, points, dw);
         },

@@ -115,13 +115,14 @@ absl::Status Dataset::Read(int64_t sample, std::optional<uint64_t> key,
       DDP_ASSIGN_OR_RETURN(Image image, Catching([&] { return source_.images->Read(row); }));
       if (field.planes == 1) TurnGrey(image);
       const Size size = {image.height, image.width};
-      Cut<uint8_t, 3>({image.pixels.data(), size}, framing_.Choose(size, key), Blend::kBytes, field.planes, framed.data());
+      Cut<uint8_t, 3>({image.pixels.data(), size}, framing_.Choose(size, key), Blend::kBytes,
+                      field.planes, framed.data());
     } else {
       stored.resize(field.array.row_size());
       field.array.ReadRow(row, stored.data());
       for (int64_t c = 0; c < field.planes; ++c) {
         Cut<float, 1>({&stored[c * field.picture.height * field.picture.width], field.picture},
-                   framing_.Choose(field.picture, key), field.blend, 1, &framed[c * area]);
+                      framing_.Choose(field.picture, key), field.blend, 1, &framed[c * area]);
       }
     }
     Deliver(field.planes > 0 ? framed : stored, field.column, rows[i]);

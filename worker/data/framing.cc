@@ -22,8 +22,7 @@ struct Filter {
   Filter(int64_t in, int64_t out, int64_t offset, int64_t count, bool nearest) : firsts(count) {
     const double scale = static_cast<double>(in) / static_cast<double>(out);
     const double reach = std::max(scale, 1.0);  // A wider triangle keeps shrinking from aliasing.
-    width =
-        nearest || in == out ? 1 : std::min<int64_t>(in, std::llround(std::ceil(2 * reach)));
+    width = nearest || in == out ? 1 : std::min<int64_t>(in, std::llround(std::ceil(2 * reach)));
     weights.resize(count * width);
     for (int64_t j = std::max<int64_t>(-offset, 0); j < std::min(count, out - offset); ++j) {
       const double centre = (static_cast<double>(j + offset) + 0.5) * scale;
@@ -62,7 +61,8 @@ void Round(std::span<float> values, Blend blend) {
 // Filters one row, which starts at `first_column`. A pixel's three colours share a vector of four,
 // so both rows need one float to spare.
 template <int kChannels>
-void Narrow(const Filter& across, const float* row, int64_t first_column, bool mirrored, float* out) {
+void Narrow(const Filter& across, const float* row, int64_t first_column, bool mirrored,
+            float* out) {
   using Pixel = std::conditional_t<kChannels == 1, float, FourFloats>;
   const int64_t count = std::ssize(across.firsts);
   const int64_t taps = across.width;

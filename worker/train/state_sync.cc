@@ -25,7 +25,6 @@ Standing StandingIn(const std::vector<int64_t>& numbers) {
 
 // A letter here is a list of numbers that begins with a standing.
 
-
 struct Stock {
   Standing standing;
   std::vector<Range> has;
@@ -123,10 +122,12 @@ absl::StatusOr<Reassembly> AgreeOnPieces(
 
 absl::StatusOr<Handover> AgreeOnLeader(const Membership& membership, Standing own,
                                        const std::function<absl::StatusOr<Standing>()>& restore) {
-  DDP_ASSIGN_OR_RETURN(const std::vector<std::string> letters, GatherLetters(membership, InWords(own)));
+  DDP_ASSIGN_OR_RETURN(const std::vector<std::string> letters,
+                       GatherLetters(membership, InWords(own)));
   if (membership.rank != 0) {
     DDP_ASSIGN_OR_RETURN(const std::string letter, membership.mailbox->Receive(0));
-    DDP_ASSIGN_OR_RETURN(const std::vector<int64_t> verdict, NumbersIn(letter, kStandingNumbers + 1));
+    DDP_ASSIGN_OR_RETURN(const std::vector<int64_t> verdict,
+                         NumbersIn(letter, kStandingNumbers + 1));
     return Handover{StandingIn(verdict),
                     static_cast<int>(verdict[kStandingNumbers]),
                     {verdict.begin() + kStandingNumbers + 1, verdict.end()}};

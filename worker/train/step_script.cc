@@ -130,7 +130,8 @@ ScriptBuilder::Partial ScriptBuilder::SumAcrossRanks(const std::vector<Partial>&
                        total)};
   }
   if (SwapsWhole(part))
-    return {total, SumSlices(roots, [&](int) { return std::vector{part}; }, total)};
+    return {total, SumSlices(
+                       roots, [&](int) { return std::vector{part}; }, total)};
 
   const int64_t size = recipe_.sum_window > 0 ? recipe_.sum_window * world_size() : part.size();
   const Address inbox = script_.end;
@@ -150,7 +151,8 @@ bool ScriptBuilder::SwapsWhole(Range part) const {
 }
 
 int ScriptBuilder::SumAndGather(const std::vector<Partial>& roots, Range window, Address total) {
-  SumSlices(roots, [&](int rank) { return std::vector{SliceOf(window, rank)}; }, total);
+  SumSlices(
+      roots, [&](int rank) { return std::vector{SliceOf(window, rank)}; }, total);
   const Range mine = SliceOf(window, recipe_.rank);
   Exchange gather;
   for (int peer = 0; peer < world_size(); ++peer) {

@@ -69,15 +69,13 @@ HWY_INLINE void SumColumns(const BatchNorm& norm, float* sums, const Add& add) {
   for (Range level; level.end < norm.rows;) {
     level = {level.end, std::min(level.end + kRowsALevel, RoundUp(level.end + 1, norm.unit))};
     Fill(0, 2 * channels, partial);
-    ForEachBlock(channels, level,
-                 [&](auto tag, int64_t c, int64_t first, int64_t end) HWY_ATTR {
-                   auto a = hn::Zero(tag);
-                   auto b = hn::Zero(tag);
-                   add(tag, c, first, end, a, b);
-                   hn::StoreU(a + hn::LoadU(tag, partial + c), tag, partial + c);
-                   hn::StoreU(b + hn::LoadU(tag, partial + channels + c), tag,
-                              partial + channels + c);
-                 });
+    ForEachBlock(channels, level, [&](auto tag, int64_t c, int64_t first, int64_t end) HWY_ATTR {
+      auto a = hn::Zero(tag);
+      auto b = hn::Zero(tag);
+      add(tag, c, first, end, a, b);
+      hn::StoreU(a + hn::LoadU(tag, partial + c), tag, partial + c);
+      hn::StoreU(b + hn::LoadU(tag, partial + channels + c), tag, partial + channels + c);
+    });
     ForEachFloat(2 * channels, [=](auto tag, int64_t c) HWY_ATTR {
       hn::StoreU(hn::LoadU(tag, sums + c) + hn::LoadU(tag, partial + c), tag, sums + c);
     });

@@ -75,8 +75,10 @@ void LoadRows(const Column& data, std::span<const int64_t> samples, float* rows)
     const std::byte* stored = data.data + sample * data.row_bytes();
     if (data.is_bytes) {
       ForEachFloat(data.size, [&](auto tag, int64_t i) HWY_ATTR {
-        const auto bytes = hn::LoadU(hn::Rebind<uint8_t, decltype(tag)>(), reinterpret_cast<const uint8_t*>(stored) + i);
-        hn::StoreU(hn::ConvertTo(tag, hn::PromoteTo(hn::RebindToSigned<decltype(tag)>(), bytes)), tag, rows + i);
+        const auto bytes = hn::LoadU(hn::Rebind<uint8_t, decltype(tag)>(),
+                                     reinterpret_cast<const uint8_t*>(stored) + i);
+        hn::StoreU(hn::ConvertTo(tag, hn::PromoteTo(hn::RebindToSigned<decltype(tag)>(), bytes)),
+                   tag, rows + i);
       });
     } else {
       std::memcpy(rows, stored, data.row_bytes());

@@ -76,8 +76,11 @@ HWY_INLINE Vector Tanh(Vector x) {
 // A rational fit, good to 4e-7. Beyond its range, the nearest float is 1.
 HWY_INLINE Vector Erf(Vector x) {
   const Vector square = x * x;
-  const Vector ratio = x * Polynomial(square, 1.128379148F, 1.896671272e-1F, 5.266812514e-2F, 3.738359517e-3F, 2.850625773e-4F, 2.066472073e-6F) /
-      Polynomial(square, 1.0F, 5.014208967e-1F, 1.138190853e-1F, 1.491430418e-2F, 1.157379554e-3F, 3.827002800e-5F);
+  const Vector ratio = x *
+                       Polynomial(square, 1.128379148F, 1.896671272e-1F, 5.266812514e-2F,
+                                  3.738359517e-3F, 2.850625773e-4F, 2.066472073e-6F) /
+                       Polynomial(square, 1.0F, 5.014208967e-1F, 1.138190853e-1F, 1.491430418e-2F,
+                                  1.157379554e-3F, 3.827002800e-5F);
   return hn::IfThenElse(hn::Abs(x) > Splat(3.9F), hn::CopySignToAbs(Splat(1), x), ratio);
 }
 

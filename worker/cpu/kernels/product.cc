@@ -12,11 +12,11 @@ namespace ddp::cpu::HWY_NAMESPACE {
 
 using Run = Patches::Run;
 
-
 // The packed factor stays in the second-level cache, and a tile's rows in the first.
 constexpr int64_t kPackedFloats = 64 * int64_t{1024};
 constexpr int64_t kDeepest = 768;
-constexpr int64_t kStripe = 8 * int64_t{kWideRows};  // Of the other factor, where that is packed too.
+constexpr int64_t kStripe =
+    8 * int64_t{kWideRows};  // Of the other factor, where that is packed too.
 static_assert(kPackedFloats + 256 * kStripe <= kProductScratchFloats);
 constexpr int kMostRuns = kDeepest;
 

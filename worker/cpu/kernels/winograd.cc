@@ -18,7 +18,8 @@ using winograd::kTaps;
 using winograd::Tiles;
 
 // Row kRow of a constant matrix, times `line`. Its zeros and ones cost nothing.
-template <const auto& kMatrix, size_t kRow, size_t kColumn = kMatrix[0].size() - 1, bool kFirst = true>
+template <const auto& kMatrix, size_t kRow, size_t kColumn = kMatrix[0].size() - 1,
+          bool kFirst = true>
 HWY_INLINE Vector Combine(const Vector* line, Vector sum = Zeros()) {
   constexpr float kFactor = kMatrix[kRow][kColumn];
   if constexpr (kFactor != 0 && kFirst) {
@@ -57,7 +58,8 @@ HWY_INLINE void Transform(const Read& read, const Write& write) {
 // A matrix for each point, in panels of kPanel columns or in plain rows.
 struct Planes {
   static Planes InPanels(const float* memory, int64_t rows, int64_t columns) {
-    return {const_cast<float*>(memory), winograd::PlaneFloats(rows, columns), kPanel, rows * kPanel};
+    return {const_cast<float*>(memory), winograd::PlaneFloats(rows, columns), kPanel,
+            rows * kPanel};
   }
   static Planes InRows(float* memory, int64_t rows, int64_t columns) {
     return {memory, winograd::PlaneFloats(rows, columns), columns + 16, kPanel};
@@ -76,29 +78,32 @@ struct Planes {
 
 template <const auto& kMatrix, typename Read>
 HWY_INLINE void ToPoints(const Planes& planes, int64_t row, int64_t column, const Read& read) {
-  Transform<kMatrix>(read, [to = planes.At(row, column), pitch = planes.pitch](int64_t i, int64_t j, Vector value) HWY_ATTR {
-    Store(value, to + (i * kSide + j) * pitch);
-  });
+  Transform<kMatrix>(
+      read, [to = planes.At(row, column), pitch = planes.pitch](int64_t i, int64_t j, Vector value)
+                HWY_ATTR { Store(value, to + (i * kSide + j) * pitch); });
 }
 
 template <const auto& kMatrix, typename Write>
 HWY_INLINE void FromPoints(const Planes& planes, int64_t row, int64_t column, const Write& write) {
-  Transform<kMatrix>([from = planes.At(row, column), pitch = planes.pitch](int64_t i, int64_t j) HWY_ATTR {
-    return Load(from + (i * kSide + j) * pitch);
-  }, write);
+  Transform<kMatrix>([from = planes.At(row, column), pitch = planes.pitch](int64_t i, int64_t j)
+                         HWY_ATTR { return Load(from + (i * kSide + j) * pitch); },
+                     write);
 }
 
 // A row of the planes for each tile of the block.
 template <const auto& kMatrix, typename PixelsOf>
-HWY_INLINE void TilesToPoints(Range block, int64_t channels, const Planes& planes, const PixelsOf& pixels_of) {
+HWY_INLINE void TilesToPoints(Range block, int64_t channels, const Planes& planes,
+                              const PixelsOf& pixels_of) {
   for (int64_t tile = 0; tile < block.size(); ++tile) {
     const auto pixels = pixels_of(block.first + tile);
     for (int64_t c = 0; c < channels; c += kLanes)
-      ToPoints<kMatrix>(planes, tile, c, [&](int64_t i, int64_t j) HWY_ATTR { return Load(pixels[i][j] + c); });
+      ToPoints<kMatrix>(planes, tile, c,
+                        [&](int64_t i, int64_t j) HWY_ATTR { return Load(pixels[i][j] + c); });
   }
 }
 
-void InputToPoints(const Window& window, Range block, const float* x, const float* zeros, const Planes& planes) {
+void InputToPoints(const Window& window, Range block, const float* x, const float* zeros,
+                   const Planes& planes) {
   const Tiles tiles(window);
   TilesToPoints<winograd::kFromInput>(block, window.in_channels, planes,
                                       [&](int64_t tile) { return tiles.Inputs(tile, x, zeros); });
@@ -115,36 +120,45 @@ struct Product {
 };
 
 template <int R, int V>
-HWY_NOINLINE void MultiplyPanel(const Product& product, const float* left, const float* panel, const float* ahead, float* out) {
+HWY_NOINLINE void MultiplyPanel(const Product& product, const float* left, const float* panel,
+                                const float* ahead, float* out) {
   const int64_t row_step = product.row_step;
   const int64_t depth_step = product.depth_step;
   Tile<R, V> tile([](int, int) HWY_ATTR { return Zeros(); });
   for (int64_t at = 0; at < R * kPanel; at += 16) __builtin_prefetch(out + at, 1);
-  _Pragma("GCC unroll 2") for (const float* end = panel + product.depth * kPanel; panel < end; panel += kPanel, left += depth_step, ahead += kLanes) {
+  _Pragma("GCC unroll 2") for (const float* end = panel + product.depth * kPanel; panel < end;
+                               panel += kPanel, left += depth_step, ahead += kLanes) {
     __builtin_prefetch(ahead, 0, 2);
     tile.MultiplyAdd([&](int r) HWY_ATTR { return Splat(left[r * row_step]); },
                      [&](int v) HWY_ATTR { return Load(panel + v * kLanes); });
   }
   if (product.adds) {
-    tile.ForEach([&](int r, int v, Vector& sum) HWY_ATTR { sum = sum + Load(out + r * kPanel + v * kLanes); });
+    tile.ForEach([&](int r, int v, Vector& sum)
+                     HWY_ATTR { sum = sum + Load(out + r * kPanel + v * kLanes); });
   }
-  tile.ForEach([&](int r, int v, Vector sum) HWY_ATTR { Store(sum, out + r * kPanel + v * kLanes); });
+  tile.ForEach([&](int r, int v, Vector sum)
+                   HWY_ATTR { Store(sum, out + r * kPanel + v * kLanes); });
 }
 
-void MultiplyPlanes(const Product& product, const Planes& left, const Planes& right, const Planes& out) {
+void MultiplyPlanes(const Product& product, const Planes& left, const Planes& right,
+                    const Planes& out) {
   for (int64_t point = 0; point < kPoints; ++point) {
     for (int64_t column = 0; column < product.columns; column += kPanel) {
       const float* panel = right.At(0, column) + point * right.pitch;
-      const float* next = column + kPanel < product.columns ? panel + right.panel_pitch : right.data + (point + 1) * right.pitch;
-      ForEachTile<kWideVectors>(0, std::min(kPanel, product.columns - column) / kLanes, [&](auto vectors, int64_t) HWY_ATTR {
-        ForEachTile<kWideRows>(0, product.rows, [&](auto rows, int64_t row) HWY_ATTR {
-          // The first few tiles each ask for a part of the next panel.
-          const int64_t part = std::min<int64_t>(row / kWideRows, kWideVectors - 1);
-          MultiplyPanel<decltype(rows)::value, decltype(vectors)::value>(
-              product, left.data + point * left.pitch + row * product.row_step, panel,
-              next + part * product.depth * kLanes, out.At(row, column) + point * out.pitch);
-        });
-      });
+      const float* next = column + kPanel < product.columns
+                              ? panel + right.panel_pitch
+                              : right.data + (point + 1) * right.pitch;
+      ForEachTile<kWideVectors>(
+          0, std::min(kPanel, product.columns - column) / kLanes,
+          [&](auto vectors, int64_t) HWY_ATTR {
+            ForEachTile<kWideRows>(0, product.rows, [&](auto rows, int64_t row) HWY_ATTR {
+              // The first few tiles each ask for a part of the next panel.
+              const int64_t part = std::min<int64_t>(row / kWideRows, kWideVectors - 1);
+              MultiplyPanel<decltype(rows)::value, decltype(vectors)::value>(
+                  product, left.data + point * left.pitch + row * product.row_step, panel,
+                  next + part * product.depth * kLanes, out.At(row, column) + point * out.pitch);
+            });
+          });
     }
   }
 }
@@ -166,11 +180,13 @@ void WeightsToPoints(const Window& window, bool reversed, const float* weights, 
     for (int64_t first = 0; first < ins; first += kRun) {
       float turned[kRun][kArea][kLanes];  // The output channels belong in the lanes.
       for (int64_t row = 0; row < kLanes * kArea; ++row) {
-        DDP_UNROLL for (int64_t in = 0; in < kRun; ++in)
-          turned[in][row % kArea][row / kArea] = weights[(out * kArea + row) * ins + first + in];
+        DDP_UNROLL for (int64_t in = 0; in < kRun; ++in) turned[in][row % kArea][row / kArea] =
+            weights[(out * kArea + row) * ins + first + in];
       }
       for (int64_t in = 0; in < kRun; ++in) {
-        ToPoints<winograd::kFromWeights>(planes, first + in, out, [&](int64_t i, int64_t j) HWY_ATTR { return Load(turned[in][i * kTaps + j]); });
+        ToPoints<winograd::kFromWeights>(planes, first + in, out,
+                                         [&](int64_t i, int64_t j)
+                                             HWY_ATTR { return Load(turned[in][i * kTaps + j]); });
       }
     }
   }
@@ -188,14 +204,16 @@ void MultiplyWinograd(const Window& window, const float* x, const float* points,
   for (int64_t index = 0; index < tiles.blocks(); ++index) {
     const Range block = tiles.Block(index);
     InputToPoints(window, block, x, zeros, inputs);
-    MultiplyPlanes({block.size(), ins, outs, inputs.row_pitch, 1, false}, inputs, Planes::InPanels(points, ins, outs), results);
+    MultiplyPlanes({block.size(), ins, outs, inputs.row_pitch, 1, false}, inputs,
+                   Planes::InPanels(points, ins, outs), results);
     for (int64_t tile = 0; tile < block.size(); ++tile) {
       const auto pixels = tiles.Outputs(block.first + tile, y, zeros + ins);
       for (int64_t c = 0; c < outs; c += kLanes) {
         const Vector bias = LoadOr(Floats(), ending.bias, c, 0);
-        FromPoints<winograd::kToOutput>(results, tile, c, [&](int64_t i, int64_t j, Vector sum) HWY_ATTR {
-          Store(ending.relu ? Rectify(sum + bias) : sum + bias, pixels[i][j] + c);
-        });
+        FromPoints<winograd::kToOutput>(
+            results, tile, c, [&](int64_t i, int64_t j, Vector sum) HWY_ATTR {
+              Store(ending.relu ? Rectify(sum + bias) : sum + bias, pixels[i][j] + c);
+            });
       }
     }
   }
@@ -213,8 +231,10 @@ void CorrelateWinograd(const Window& window, const float* x, const float* dy, bo
   for (int64_t index = 0; index < tiles.blocks(); ++index) {
     const Range block = tiles.Block(index);
     InputToPoints(window, block, x, zeros, inputs);
-    TilesToPoints<winograd::kFromGradient>(block, outs, gradients, [&](int64_t tile) { return tiles.Outputs(tile, dy, zeros); });
-    MultiplyPlanes({outs, block.size(), ins, 1, gradients.row_pitch, adds || index > 0}, gradients, inputs, Planes::InPanels(points, outs, ins));
+    TilesToPoints<winograd::kFromGradient>(
+        block, outs, gradients, [&](int64_t tile) { return tiles.Outputs(tile, dy, zeros); });
+    MultiplyPlanes({outs, block.size(), ins, 1, gradients.row_pitch, adds || index > 0}, gradients,
+                   inputs, Planes::InPanels(points, outs, ins));
   }
 }
 
@@ -223,9 +243,10 @@ void PointsToGradient(const Window& window, const float* points, float* dw) {
   const Planes planes = Planes::InPanels(points, window.out_channels, ins);
   for (int64_t out = 0; out < window.out_channels; ++out) {
     for (int64_t in = 0; in < ins; in += kLanes) {
-      FromPoints<winograd::kToWeights>(planes, out, in, [&](int64_t i, int64_t j, Vector sum) HWY_ATTR {
-        Store(sum, dw + ((out * kTaps + i) * kTaps + j) * ins + in);
-      });
+      FromPoints<winograd::kToWeights>(
+          planes, out, in, [&](int64_t i, int64_t j, Vector sum) HWY_ATTR {
+            Store(sum, dw + ((out * kTaps + i) * kTaps + j) * ins + in);
+          });
     }
   }
 }
@@ -247,21 +268,26 @@ bool SuitsWinograd(const Window& window) {
   const auto is_plain = [](const Axis& axis) {
     return axis.kernel == winograd::kTaps && axis.stride == 1 && axis.dilation == 1;
   };
-  const auto is_wide = [](int64_t channels) { return channels >= kFewestChannels && channels % 16 == 0; };
+  const auto is_wide = [](int64_t channels) {
+    return channels >= kFewestChannels && channels % 16 == 0;
+  };
   const int64_t tiles = winograd::Tiles(window).count();
   const bool are_mostly_full = 10 * tiles <= window.batch * window.out_area();
-  return window.channels_last && window.groups == 1 && is_plain(window.rows) && is_plain(window.columns) &&
-         is_wide(window.in_channels) && is_wide(window.out_channels) && tiles >= kFewestTiles && are_mostly_full;
+  return window.channels_last && window.groups == 1 && is_plain(window.rows) &&
+         is_plain(window.columns) && is_wide(window.in_channels) && is_wide(window.out_channels) &&
+         tiles >= kFewestTiles && are_mostly_full;
 }
 
 int64_t WinogradWeightFloats(const Window& window) {
-  return winograd::kPoints * std::max(winograd::PlaneFloats(window.in_channels, window.out_channels),
-                                      winograd::PlaneFloats(window.out_channels, window.in_channels));
+  return winograd::kPoints *
+         std::max(winograd::PlaneFloats(window.in_channels, window.out_channels),
+                  winograd::PlaneFloats(window.out_channels, window.in_channels));
 }
 
 int64_t WinogradScratchFloats(const Window& window) {
   const int64_t rows = winograd::Tiles(window).largest_block();
-  return winograd::kPoints * (winograd::PlaneFloats(rows, window.in_channels) + winograd::PlaneFloats(rows, window.out_channels)) +
+  return winograd::kPoints * (winograd::PlaneFloats(rows, window.in_channels) +
+                              winograd::PlaneFloats(rows, window.out_channels)) +
          window.in_channels + window.out_channels;
 }
 

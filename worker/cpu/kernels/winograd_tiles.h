@@ -31,11 +31,11 @@ inline constexpr float kAA = kA * kA;
 inline constexpr float kBB = kB * kB;
 
 inline constexpr Matrix<kSide, kSide> kFromInput = {{{kAA * kBB, 0, -kAA - kBB, 0, 1, 0},
-                                                     {0, -kBB * kA, -kBB, kA, 1, 0},
-                                                     {0, kBB * kA, -kBB, -kA, 1, 0},
-                                                     {0, -kAA * kB, -kAA, kB, 1, 0},
-                                                     {0, kAA * kB, -kAA, -kB, 1, 0},
-                                                     {0, kAA * kBB, 0, -kAA - kBB, 0, 1}}};
+                                                     {0, -kBB* kA, -kBB, kA, 1, 0},
+                                                     {0, kBB* kA, -kBB, -kA, 1, 0},
+                                                     {0, -kAA* kB, -kAA, kB, 1, 0},
+                                                     {0, kAA* kB, -kAA, -kB, 1, 0},
+                                                     {0, kAA* kBB, 0, -kAA - kBB, 0, 1}}};
 
 // The filter's value at `point`, over that point's Lagrange denominator.
 constexpr std::array<float, kTaps> WeightRow(float point, float other) {
@@ -43,13 +43,18 @@ constexpr std::array<float, kTaps> WeightRow(float point, float other) {
   return {1 / denominator, point / denominator, point * point / denominator};
 }
 
-inline constexpr Matrix<kSide, kTaps> kFromWeights = {
-    {{1 / (kAA * kBB), 0, 0}, WeightRow(kA, kB), WeightRow(-kA, kB), WeightRow(kB, kA), WeightRow(-kB, kA), {0, 0, 1}}};
+inline constexpr Matrix<kSide, kTaps> kFromWeights = {{{1 / (kAA * kBB), 0, 0},
+                                                       WeightRow(kA, kB),
+                                                       WeightRow(-kA, kB),
+                                                       WeightRow(kB, kA),
+                                                       WeightRow(-kB, kA),
+                                                       {0, 0, 1}}};
 
-inline constexpr Matrix<kOutputs, kSide> kToOutput = {{{1, 1, 1, 1, 1, 0},
-                                                       {0, kA, -kA, kB, -kB, 0},
-                                                       {0, kAA, kAA, kBB, kBB, 0},
-                                                       {0, kAA * kA, -kAA * kA, kBB * kB, -kBB * kB, 1}}};
+inline constexpr Matrix<kOutputs, kSide> kToOutput = {
+    {{1, 1, 1, 1, 1, 0},
+     {0, kA, -kA, kB, -kB, 0},
+     {0, kAA, kAA, kBB, kBB, 0},
+     {0, kAA* kA, -kAA* kA, kBB* kB, -kBB* kB, 1}}};
 
 inline constexpr auto kFromGradient = Transposed(kToOutput);
 inline constexpr auto kToWeights = Transposed(kFromWeights);
@@ -71,11 +76,13 @@ class Tiles {
   template <typename Float>
   auto Inputs(int64_t tile, Float* x, Float* outside) const {
     return Pixels<kSide>(tile, {window_.rows.in, window_.rows.pad_before},
-                         {window_.columns.in, window_.columns.pad_before}, window_.in_channels, x, outside);
+                         {window_.columns.in, window_.columns.pad_before}, window_.in_channels, x,
+                         outside);
   }
   template <typename Float>
   auto Outputs(int64_t tile, Float* y, Float* outside) const {
-    return Pixels<kOutputs>(tile, {window_.rows.out}, {window_.columns.out}, window_.out_channels, y, outside);
+    return Pixels<kOutputs>(tile, {window_.rows.out}, {window_.columns.out}, window_.out_channels,
+                            y, outside);
   }
 
  private:
@@ -87,14 +94,16 @@ class Tiles {
   };
 
   template <int64_t kLength, typename Float>
-  auto Pixels(int64_t tile, Extent rows, Extent columns, int64_t channels, Float* images, Float* outside) const {
+  auto Pixels(int64_t tile, Extent rows, Extent columns, int64_t channels, Float* images,
+              Float* outside) const {
     const int64_t top = tile / across_ % down_ * kOutputs - rows.padding;
     const int64_t left = tile % across_ * kOutputs - columns.padding;
     Float* image = images + tile / (across_ * down_) * rows.size * columns.size * channels;
     std::array<std::array<Float*, kLength>, kLength> pixels;
     for (int64_t i = 0; i < kLength; ++i) {
       for (int64_t j = 0; j < kLength; ++j) {
-        const bool inside = Range{0, rows.size}.contains(top + i) && Range{0, columns.size}.contains(left + j);
+        const bool inside =
+            Range{0, rows.size}.contains(top + i) && Range{0, columns.size}.contains(left + j);
         pixels[i][j] = inside ? image + ((top + i) * columns.size + left + j) * channels : outside;
       }
     }
