@@ -77,9 +77,9 @@ void SumVectors(const float* vectors, int64_t count, bool fresh, float* total) {
 
 void ConvWeightGradient(const LaneConv& conv, const float* x, const float* dy, bool first_group,
                         float* partial_sums) {
-  // Three channels of this many positions take a third of a small first-level cache.
-  constexpr int64_t kPositionsAtOnce = 896 / kLanes;
   constexpr int kRows = TileRows(kTileColumns);
+  // A tile's channels at this many positions take a third of a small first-level cache.
+  constexpr int64_t kPositionsAtOnce = 3072 / kRows / kLanes;
   const int64_t taps = std::ssize(conv.taps);
   const int64_t positions = std::ssize(conv.origins);
   const int64_t runs = DivideUp(positions, kPositionsAtOnce);

@@ -117,14 +117,17 @@ HWY_INLINE void ForEachTile(int64_t first, int64_t end, const Body& body) {
   }
 }
 
-// 12 sums and 4 operands fill AVX2's 16 registers.
-inline constexpr int kTileColumns = 4;
-constexpr int TileRows(int columns) { return columns > 2 ? 12 / columns : 6; }
+// The sums that a tile holds: 12 where there are 16 registers, and 24 where there are 32. The
+// portable code takes the larger tiles too, so that every machine can test them.
+inline constexpr int kTileSums = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_SSE4 ? 12 : 24;
 
-// The tile of products with channels in the lanes: 12 sums where there are 16 registers, and 24
-// where there are 32. The portable code takes the wide one too, so that every machine can test it.
+// With samples in the lanes.
+inline constexpr int kTileColumns = 4;
+constexpr int TileRows(int columns) { return std::min(kTileSums / columns, 6); }
+
+// With channels in the lanes.
 inline constexpr int kWideRows = 6;
-inline constexpr int kWideVectors = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_SSE4 ? 2 : 4;
+inline constexpr int kWideVectors = kTileSums / kWideRows;
 inline constexpr int64_t kPanel = kWideVectors * kLanes;
 
 // A block of a matrix product, held in registers.
