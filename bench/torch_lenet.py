@@ -34,7 +34,7 @@ def main() -> None:
     rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     torch.set_num_threads(2 // ranks)
     torch.manual_seed(0)
-    model: nn.Module = LeNet().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model: nn.Module = LeNet().to(memory_format=torch.channels_last)
     if ranks > 1:
         join_on_own_core(rank, ranks)
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -42,7 +42,7 @@ def main() -> None:
     (images, labels), (test_images, test_labels) = load_split("train"), load_split("t10k")
     torch.manual_seed(options.seed)
     for epoch in range(EPOCHS):
-        for step, batch in enumerate(torch.randperm(len(images)).split(GLOBAL_BATCH)):
+        for step, batch in enumerate(torch.randperm(len(images)).split(GLOBAL_BATCH)):  # type: ignore[no-untyped-call]
             own = batch[rank::ranks]
             optimizer.zero_grad()
             torch.autograd.backward(
@@ -54,7 +54,7 @@ def main() -> None:
         if not options.announce:
             with torch.inference_mode():
                 guesses = torch.cat(
-                    [model(part).argmax(1) for part in test_images.split(GLOBAL_BATCH)]
+                    [model(part).argmax(1) for part in test_images.split(GLOBAL_BATCH)]  # type: ignore[no-untyped-call]
                 )
             print(f"validation accuracy {(guesses == test_labels).float().mean():.2%}", flush=True)
 
