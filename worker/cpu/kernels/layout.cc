@@ -9,6 +9,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "worker/cpu/kernels/transpose-inl.h"
 #include "worker/cpu/kernels/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -94,28 +95,13 @@ void LoadRows(const Column& data, std::span<const int64_t> samples, float* rows)
   }
 }
 
-// Both conversions work in blocks that stay in the first-level cache.
-constexpr int64_t kBlock = 256;
-
 void RowsToLanes(const float* rows, int64_t samples, int64_t size, float* group) {
   if (samples < kLanes) std::fill_n(group, size * kLanes, 0.0F);
-  for (int64_t first = 0; first < size; first += kBlock) {
-    const int64_t end = std::min(first + kBlock, size);
-    for (int64_t lane = 0; lane < samples; ++lane) {
-      _Pragma("GCC unroll 4") for (int64_t i = first; i < end; ++i) group[i * kLanes + lane] =
-          rows[lane * size + i];
-    }
-  }
+  Transpose(rows, size, samples, size, group, kLanes);
 }
 
 void LanesToRows(const float* group, int64_t samples, int64_t size, int64_t pitch, float* rows) {
-  for (int64_t first = 0; first < size; first += kBlock) {
-    const int64_t end = std::min(first + kBlock, size);
-    for (int64_t lane = 0; lane < samples; ++lane) {
-      _Pragma("GCC unroll 4") for (int64_t i = first; i < end; ++i) rows[lane * pitch + i] =
-          group[i * kLanes + lane];
-    }
-  }
+  Transpose(group, kLanes, size, samples, rows, pitch);
   for (int64_t lane = 0; lane < samples; ++lane) {
     std::fill(rows + lane * pitch + size, rows + (lane + 1) * pitch, 0.0F);
   }

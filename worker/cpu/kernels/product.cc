@@ -5,6 +5,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "worker/cpu/kernels/transpose-inl.h"
 #include "worker/cpu/kernels/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -121,29 +122,6 @@ HWY_INLINE void PackRow(const float* row, int64_t columns, int64_t depth, float*
   Copy(row + column, columns - column, packed + column * depth);
 }
 
-// Four columns, whose values are neighbours in memory.
-void PackColumns(const float* from, int64_t pitch, int64_t depth, float* packed) {
-  int64_t k = 0;
-#if HWY_TARGET != HWY_SCALAR
-  const hn::Full128<float> four;
-  for (; k + 4 <= depth; k += 4) {
-    const auto column = [&](int c) HWY_ATTR { return hn::LoadU(four, from + c * pitch + k); };
-    const auto low_even = hn::InterleaveLower(column(0), column(2));
-    const auto low_odd = hn::InterleaveLower(column(1), column(3));
-    const auto high_even = hn::InterleaveUpper(four, column(0), column(2));
-    const auto high_odd = hn::InterleaveUpper(four, column(1), column(3));
-    hn::StoreU(hn::InterleaveLower(low_even, low_odd), four, packed + k * kPanel);
-    hn::StoreU(hn::InterleaveUpper(four, low_even, low_odd), four, packed + (k + 1) * kPanel);
-    hn::StoreU(hn::InterleaveLower(high_even, high_odd), four, packed + (k + 2) * kPanel);
-    hn::StoreU(hn::InterleaveUpper(four, high_even, high_odd), four, packed + (k + 3) * kPanel);
-    DDP_UNROLL for (int c = 0; c < 4; ++c) __builtin_prefetch(from + (c + 4) * pitch + k);
-  }
-#endif
-  for (; k < depth; ++k) {
-    for (int c = 0; c < 4; ++c) packed[k * kPanel + c] = from[c * pitch + k];
-  }
-}
-
 void PackFactor(const Factor& factor, const float* weights, Range rows, Range columns,
                 float* packed) {
   const int64_t depth = rows.size();
@@ -158,16 +136,11 @@ void PackFactor(const Factor& factor, const float* weights, Range rows, Range co
     }
     return;
   }
-  for (int64_t column = 0; column < RoundUp(columns.size(), kLanes);) {
-    const float* from = weights + column * factor.column_pitch + rows.first;
-    float* to = packed + column / kPanel * kPanel * depth + column % kPanel;
-    if (kPanel % 4 == 0 && column + 4 <= columns.size()) {
-      PackColumns(from, factor.column_pitch, depth, to);
-      column += 4;
-      continue;
-    }
-    for (int64_t k = 0; k < depth; ++k) to[k * kPanel] = column < columns.size() ? from[k] : 0;
-    ++column;
+  for (int64_t column = 0; column < columns.size(); column += kPanel) {
+    const int64_t count = std::min(kPanel, columns.size() - column);
+    if (count % kLanes != 0) Fill(0, depth * kPanel, packed + column * depth);
+    Transpose<true>(weights + column * factor.column_pitch + rows.first, factor.column_pitch, count,
+                    depth, packed + column * depth, kPanel);
   }
 }
 
