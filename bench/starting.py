@@ -13,6 +13,7 @@ from compare import ROOT, TORCHRUN, Findings, Row, ratios
 from faults import our_recovery, torchrun_recovery
 
 ACCURACY = 88
+VALIDATED = r"validation after .* accuracy ([\d.]+)%"
 TEST_SET = "/usr/share/datasets/fashion-mnist/t10k"
 
 
@@ -21,7 +22,7 @@ def until_accurate(*command: object) -> tuple[float, int]:
     start = time.perf_counter()
     with running(*command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout is not None
-        found = (re.search(r"validation.*? accuracy ([\d.]+)%", line) for line in process.stdout)
+        found = (re.search(VALIDATED, line) for line in process.stdout)
         accuracies = (float(match[1]) for match in found if match)
         epochs = next(count for count, value in enumerate(accuracies, 1) if value >= ACCURACY)
         seconds = time.perf_counter() - start

@@ -56,7 +56,8 @@ def main() -> None:
                 guesses = torch.cat(
                     [model(part).argmax(1) for part in test_images.split(GLOBAL_BATCH)]  # type: ignore[no-untyped-call]
                 )
-            print(f"validation accuracy {(guesses == test_labels).float().mean():.2%}", flush=True)
+            accuracy = (guesses == test_labels).float().mean()
+            print(f"validation after epoch {epoch + 1}: accuracy {accuracy:.2%}", flush=True)
 
 
 if __name__ == "__main__":

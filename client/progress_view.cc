@@ -20,6 +20,11 @@ bool IsCapableTerminal(int fd) {
   return isatty(fd) != 0 && (kind == nullptr || std::string(kind) != "dumb");
 }
 
+// The progress line stands for the rest of a trainer's log.
+bool IsAlwaysShown(const std::string& text) {
+  return text.starts_with("warning: ") || text.starts_with("validation after step ");
+}
+
 int Columns(int fd) {
   winsize size = {};
   return ioctl(fd, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
@@ -43,7 +48,7 @@ void ProgressView::Show(const v1::Job& job,
     }
     const bool is_news =
         (plan_shown_ || started_) && !line.has_rank() && line.time() != job.end_time();
-    if (is_news || line.text().starts_with("warning: ")) Write(Printable(line.text()) + "\n");
+    if (is_news || IsAlwaysShown(line.text())) Write(Printable(line.text()) + "\n");
     started_ |= is_command && line.text().starts_with("generation ");
   }
   if (std::exchange(waiting_for_, job.waiting_for()) != job.waiting_for() &&

@@ -39,6 +39,14 @@ def test_piped_output_is_plain_lines(job):
     assert f"model: {job.output}/model.safetensors" in done.stdout
 
 
+def test_each_validation_is_shown(job):
+    shown = job.run(2, {"data.validation_split": 0.2}).stdout
+    scores = job.metrics("validation.jsonl")
+    assert len(scores) == 3
+    for score in scores:
+        assert shown.count(f"validation after step {score['step']}: loss {score['loss']:.4f}") == 1
+
+
 def test_json_output_is_one_object(job):
     printed = json.loads(job.run(flags=["--json"]).stdout)
     assert printed["state"] == "succeeded"
