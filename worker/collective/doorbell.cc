@@ -23,7 +23,7 @@ void Doorbell::Ring() {
   if (sleepers_ > 0) syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-void Doorbell::AwaitRingAfter(uint32_t seen) {
+void Doorbell::AwaitRingAfter(uint32_t seen, bool may_spin) {
   const auto start = std::chrono::steady_clock::now();
   while (rings_ == seen) {
     const auto waited = std::chrono::steady_clock::now() - start;
@@ -31,7 +31,7 @@ void Doorbell::AwaitRingAfter(uint32_t seen) {
       ++sleepers_;
       syscall(SYS_futex, &rings_, FUTEX_WAIT, seen, nullptr, nullptr, 0);
       --sleepers_;
-    } else if (waited > kSpinTime) {
+    } else if (!may_spin || waited > kSpinTime) {
       sched_yield();
     }
   }

@@ -1,8 +1,11 @@
 #include "worker/collective/shm_transport.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <bit>
 
+#include "worker/collective/doorbell.h"
 #include "worker/collective/shared_segment.h"
 
 namespace ddp {
@@ -13,7 +16,12 @@ constexpr uint64_t kChunkFloats = 8192;
 
 }  // namespace
 
-// The segment holds one Doorbell a rank, then the rings, each followed by its floats.
+// The segment holds one Seat a rank, then the rings, each followed by its floats.
+struct ShmTransport::Seat {
+  Doorbell doorbell;
+  std::atomic<int> core;  // Counted from one.
+};
+
 struct ShmTransport::Ring {
   alignas(64) std::atomic<uint64_t> written;
   alignas(64) std::atomic<uint64_t> read;
@@ -33,7 +41,7 @@ int64_t ShmTransport::RingBytes(int64_t ranks) {
 
 absl::StatusOr<std::unique_ptr<ShmTransport>> ShmTransport::Join(const Membership& membership) {
   const int64_t ranks = membership.host_ranks.size();
-  const int64_t bytes = ranks * (int64_t{sizeof(Doorbell)} + ranks * RingBytes(ranks));
+  const int64_t bytes = ranks * (int64_t{sizeof(Seat)} + ranks * RingBytes(ranks));
   DDP_ASSIGN_OR_RETURN(Pages segment, ShareSegment(membership, bytes));
   return std::make_unique<ShmTransport>(membership, std::move(segment));
 }
@@ -44,27 +52,37 @@ ShmTransport::ShmTransport(const Membership& membership, Pages segment)
       segment_(std::move(segment)),
       over_(membership.over) {}
 
-Doorbell& ShmTransport::DoorbellOf(int rank) const {
-  return segment_.as<Doorbell>()[rank - ranks_.first];
+ShmTransport::Seat& ShmTransport::SeatOf(int64_t rank) const {
+  return segment_.as<Seat>()[rank - ranks_.first];
 }
 
 ShmTransport::Ring& ShmTransport::RingOf(int from, int to) const {
-  auto* rings = reinterpret_cast<std::byte*>(segment_.as<Doorbell>() + ranks_.size());
+  auto* rings = reinterpret_cast<std::byte*>(segment_.as<Seat>() + ranks_.size());
   const int64_t index = (from - ranks_.first) * ranks_.size() + (to - ranks_.first);
   return *reinterpret_cast<Ring*>(rings + index * RingBytes(ranks_.size()));
+}
+
+bool ShmTransport::ClaimCore() const {
+  const int core = sched_getcpu() + 1;
+  if (SeatOf(rank_).core != core) SeatOf(rank_).core = core;  // Unwritten, it stays in all caches.
+  for (int64_t rank = ranks_.first; rank < ranks_.end; ++rank) {
+    if (rank != rank_ && SeatOf(rank).core == core) return false;
+  }
+  return true;
 }
 
 absl::Status ShmTransport::Exchange(std::span<const HostTransfer> sends,
                                     std::span<const HostTransfer> receives) {
   sent_.assign(sends.size(), 0);
   received_.assign(receives.size(), 0);
-  const std::stop_callback wake(over_, [this] { DoorbellOf(rank_).Ring(); });
+  const std::stop_callback wake(over_, [this] { SeatOf(rank_).doorbell.Ring(); });
   bool complete = false;
-  DoorbellOf(rank_).Await([&] {
+  const auto ended = [&] {
     const bool all_sent = Advance(Direction::kSend, sends, sent_);
     complete = Advance(Direction::kReceive, receives, received_) && all_sent;
     return complete || over_.stop_requested();
-  });
+  };
+  SeatOf(rank_).doorbell.Await(ended, ClaimCore());
   return complete ? absl::OkStatus() : GenerationOver();
 }
 
@@ -103,7 +121,7 @@ size_t ShmTransport::Move(Direction direction, int peer, std::span<float> data) 
     }
     cursor += count;
     moved += count;
-    DoorbellOf(peer).Ring();
+    SeatOf(peer).doorbell.Ring();
   }
   return moved;
 }

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "common/pages.h"
-#include "worker/collective/doorbell.h"
 #include "worker/collective/host_group.h"
 
 namespace ddp {
@@ -21,14 +20,18 @@ class ShmTransport {
                         std::span<const HostTransfer> receives);
 
  private:
+  struct Seat;
   struct Ring;
   enum class Direction { kSend, kReceive };
 
   static int64_t RingFloats(int64_t ranks);
   static int64_t RingBytes(int64_t ranks);
 
-  Doorbell& DoorbellOf(int rank) const;
+  Seat& SeatOf(int64_t rank) const;
   Ring& RingOf(int from, int to) const;
+
+  // Tells the others where this rank runs, and returns whether none of them last ran there.
+  bool ClaimCore() const;
 
   // Moves what it can without waiting. Returns whether all transfers are complete.
   bool Advance(Direction direction, std::span<const HostTransfer> transfers,
