@@ -56,8 +56,8 @@ def measure(rounds: int) -> Findings:
         own, theirs = (duration(median(seconds[name][worst])) for name in (ours, peer))
         # Each of the two ranks must at least read and write its vector.
         share = 4 * SIZES["100 MB"] / median(seconds[ours]["100 MB"]) / bandwidth
-        title = f"Sum {ours.removeprefix('Ours, ')}, at its worst: {worst}"
+        title = f"Sum {ours.removeprefix('Ours, ')} beside {peer}, at its worst: {worst}"
         findings.rows.append(
-            Row(title, own, f"{theirs}, {peer}", gains[worst], target, f"{share:.0%} at 100 MB")
+            Row(title, own, theirs, gains[worst], target, f"{share:.0%} at 100 MB")
         )
     return findings
