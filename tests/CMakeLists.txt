@@ -31,7 +31,11 @@ set_target_properties(ddp-onnx-node-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${
 add_test(NAME OnnxNodes.cpu COMMAND ddp-onnx-node-tests)
 
 include(GoogleTest)
-gtest_discover_tests(ddp-unit-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+set(seconds 120)
+if(DDP_SANITIZE)
+  set(seconds 1200)
+endif()
+gtest_discover_tests(ddp-unit-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT ${seconds})
 
 if(DDP_HAS_CUDA)
   add_subdirectory(cuda_stand_in)
