@@ -134,6 +134,7 @@ absl::Status Serve(Listeners& listeners, Backend& backend) {
   AwaitStopSignal();
   TellSystemd("STOPPING=1");
   server->Shutdown(std::chrono::system_clock::now());
+  gateway.Stop();
   return absl::OkStatus();
 }
 

@@ -68,9 +68,12 @@ WorkerGateway::WorkerGateway(Backend& backend, grpc::ServerBuilder& builder)
   hub_.SetDelivery([this](Effects& effects) { Deliver(effects); });
 }
 
-WorkerGateway::~WorkerGateway() {
+WorkerGateway::~WorkerGateway() { Stop(); }
+
+void WorkerGateway::Stop() {
   {
     const std::lock_guard lock(mutex_);
+    if (closing_) return;
     closing_ = true;
     queue_->Shutdown();
   }

@@ -20,6 +20,8 @@ class WorkerGateway {
 
   // Call it once the server runs.
   void Start();
+  // Call it after the server shuts down and before it is destroyed: every stream points into it.
+  void Stop();
 
  private:
   struct Stream;
