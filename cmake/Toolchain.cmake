@@ -28,6 +28,10 @@ if(DDP_SANITIZE)
   add_compile_options(-fsanitize=${DDP_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${DDP_SANITIZE})
 endif()
+if(DDP_SANITIZE STREQUAL thread)
+  # With this macro, protobuf's headers lay out maps differently from Debian's library.
+  add_compile_options(-U__SANITIZE_THREAD__)
+endif()
 
 # ddp_library(name SOURCES ... [PUBLIC ...] [PRIVATE ...]): a static library whose headers are
 # included by their path from the repository root.
