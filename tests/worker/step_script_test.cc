@@ -27,7 +27,8 @@ struct NoProgram : Program {
 // keeps only to the commands' stated dependencies, so a missing one shows as a wrong formula.
 class Simulation {
  public:
-  Simulation(BatchSplit split, const std::vector<double>& costs, std::mt19937& random)
+  Simulation(BatchSplit split, const std::vector<double>& costs, std::mt19937& random,
+             Reduction reduction = Reduction::kExact)
       : split_(split), shares_(split.ShareOut(costs)), random_(random) {
     std::vector<Range> parts = {{0, kSumsSize}};
     if (random() % 2 == 0) parts = {{128, kSumsSize}, {0, 128}};
@@ -40,6 +41,7 @@ class Simulation {
                            .parts = parts,
                            .sum_window = window,
                            .update = Update{}};
+      recipe.reduction = reduction;
       for (int64_t size = 1; size <= split.micro_batch; ++size) recipe.programs[size] = &program_;
       Rank& added = ranks_.emplace_back(Rank{BuildStepScript(recipe)});
       added.memory.resize(added.script.end);
@@ -149,6 +151,23 @@ TEST(StepScript, AddsInOneTreeOnAnyNumberOfRanksAndStreams) {
       for (double& cost : costs) cost = static_cast<double>(1 + random() % 4);
       for (const auto& gradient : Simulation(split, costs, random).Run()) {
         ASSERT_EQ(gradient, expected) << pieces << " pieces on " << world_size << " ranks";
+      }
+    }
+  }
+}
+
+TEST(StepScript, WithoutExactnessAddsEveryPieceWhicheverRanksAreIdle) {
+  std::mt19937 random(3);
+  std::string all;
+  for (int64_t pieces = 1; pieces <= 9; ++pieces) {
+    absl::StrAppend(&all, pieces > 1 ? "+" : "", pieces - 1);
+    for (int world_size = 1; world_size <= 9; ++world_size) {
+      std::vector<double> costs(world_size);
+      for (double& cost : costs) cost = static_cast<double>(1 + random() % 8);
+      for (auto gradient : Simulation({pieces, 1}, costs, random, Reduction::kRankTotals).Run()) {
+        for (std::string& sum : gradient)
+          std::erase_if(sum, [](char sign) { return sign == '(' || sign == ')'; });
+        ASSERT_EQ(gradient, std::vector(kSumsSize, all)) << world_size << " ranks";
       }
     }
   }

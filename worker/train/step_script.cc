@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "worker/graph/memory_plan.h"
 #include "worker/train/script_builder.h"
 
@@ -107,10 +109,14 @@ ScriptBuilder::Partial ScriptBuilder::Add(Partial left, Partial right, Range par
   return {left.address, Append(stream, sum, {left, right})};
 }
 
-// What `rank` contributes to the tree across ranks. Without exactness, its leaves are the ranks.
+// What `rank` contributes to the tree across ranks. Without exactness, its leaves are the ranks
+// that have a share: the tree cannot join across a gap.
 std::vector<Range> ScriptBuilder::SubtreesOf(int rank) const {
   if (recipe_.reduction == Reduction::kExact) return RootsOf(ShareOf(rank), leaves_);
-  return ShareOf(rank).empty() ? std::vector<Range>() : std::vector<Range>{{rank, rank + 1}};
+  if (ShareOf(rank).empty()) return {};
+  const int64_t leaf = std::count_if(recipe_.shares.begin(), recipe_.shares.begin() + rank,
+                                     [](Range share) { return !share.empty(); });
+  return {{leaf, leaf + 1}};
 }
 
 // Each rank finishes the tree for one slice of `part`. Unless that is all that it needs, an
