@@ -12,7 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from harness import BIN, ROOT, SCRIPTS, ddpctl, wait_for
+from harness import ROOT, SCRIPTS, ddpctl, wait_for
 
 VAE = ROOT / "examples" / "vae"
 AWKWARD = [SCRIPTS / "awkward.py", "40"]
@@ -32,7 +32,7 @@ for batch in job.steps(6):
 def plain(*words, cwd=None):
     environment = {
         **os.environ,
-        "PYTHONPATH": str(BIN.parent / "python"),
+        "PYTHONPATH": str(ROOT / "build/python"),
         "CUDA_VISIBLE_DEVICES": "",
     }
     command = [sys.executable, *map(str, words)]
