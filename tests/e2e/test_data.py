@@ -5,7 +5,7 @@ import pickle
 import random
 import struct
 import zlib
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -234,10 +234,12 @@ def photos(tmp_path):
     return expected
 
 
+CROP = transforms.CenterCrop((14, 12))
 FRAMINGS = [
     ({}, 3, [transforms.Resize((14, 12))]),
-    ({"resize": 17}, 3, [transforms.Resize(17), transforms.CenterCrop((14, 12))]),
-    ({"crop": [14, 12]}, 3, [transforms.CenterCrop((14, 12))]),
+    ({"resize": 17}, 3, [transforms.Resize(17), CROP]),
+    ({"resize": [5, 7], "crop": [14, 12]}, 3, [transforms.Resize((5, 7)), CROP]),
+    ({"crop": [14, 12]}, 3, [CROP]),
     ({"resize": [14, 12]}, 1, [transforms.Grayscale(), transforms.Resize((14, 12))]),
 ]
 
@@ -257,6 +259,24 @@ def test_an_image_folder_gives_what_torchvision_gives(tmp_path, photos, framing,
     assert difference.mean() < 0.1
     loss = nn.functional.cross_entropy(pixels, torch.tensor(photos.targets))
     assert result["test_loss"] == pytest.approx(loss.item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("crop", [(1, 1), (2, 3), (9, 16), (20, 33)])
+def test_a_crop_of_a_jpeg_has_the_pixels_of_the_whole(tmp_path, crop):
+    """Only the crop is decoded, wherever its edges lie among the blocks."""
+    (folder := tmp_path / "photos/all").mkdir(parents=True)
+    for width, subsampling, progressive in product(range(34, 100), range(3), (False, True)):
+        Image.fromarray(noise((width // 2 + 5, width, 3), width)).save(
+            folder / f"{width}-{subsampling}-{progressive}.jpg",
+            subsampling=subsampling,
+            progressive=progressive,
+        )
+    files = {"inputs": "photos"}
+    job = echo_job(tmp_path, (3, *crop), files, test=files, crop=list(crop))
+    job.train_alone()
+    steps = transforms.Compose([transforms.CenterCrop(crop), transforms.PILToTensor()])
+    pixels = torch.stack([image for image, _ in datasets.ImageFolder(folder.parent, steps)])
+    np.testing.assert_array_equal((seen(job) * 255).round(), pixels.flatten(1))
 
 
 def test_a_broken_image_is_named_or_skipped_exactly(tmp_path, photos):

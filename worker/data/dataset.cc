@@ -112,7 +112,9 @@ absl::Status Dataset::Read(int64_t sample, std::optional<uint64_t> key,
     const Field& field = fields_[i];
     framed.resize(field.planes * area);
     if (i == 0 && source_.images) {
-      DDP_ASSIGN_OR_RETURN(Image image, Catching([&] { return source_.images->Read(row); }));
+      const auto needed = [&](Size size) { return ExtentOf(framing_.Choose(size, key), size); };
+      DDP_ASSIGN_OR_RETURN(Image image,
+                           Catching([&] { return source_.images->Read(row, needed); }));
       if (field.planes == 1) TurnGrey(image);
       const Size size = {image.height, image.width};
       Cut<uint8_t, 3>({image.pixels.data(), size}, framing_.Choose(size, key), Blend::kBytes,

@@ -6,7 +6,6 @@
 #include <span>
 #include <utility>
 
-#include "common/range.h"
 #include "common/require.h"
 #include "common/sampler.h"
 #include "ddp/v1/job_spec.pb.h"
@@ -59,17 +58,25 @@ void Round(std::span<float> values, Blend blend) {
 }
 
 // Filters one row, which starts at `first_column`. A pixel's three colours share a vector of four,
-// so both rows need one float to spare.
-template <int kChannels>
+// so both rows need one float to spare. A short filter gets a loop of its own length, which
+// unrolls.
+template <int kChannels, int kTaps = 1>
 void Narrow(const Filter& across, const float* row, int64_t first_column, bool mirrored,
             float* out) {
+  constexpr int kMostUnrolled = 6;
+  if constexpr (kTaps <= kMostUnrolled) {
+    if (across.width > kTaps)
+      return Narrow<kChannels, kTaps + 1>(across, row, first_column, mirrored, out);
+  }
   using Pixel = std::conditional_t<kChannels == 1, float, FourFloats>;
   const int64_t count = std::ssize(across.firsts);
-  const int64_t taps = across.width;
+  const int64_t taps = kTaps <= kMostUnrolled ? kTaps : across.width;
+  const int64_t* firsts = across.firsts.data();
+  const float* all_weights = across.weights.data();
   for (int64_t place = 0; place < count; ++place) {
     const int64_t j = mirrored ? count - 1 - place : place;
-    const float* from = row + (across.firsts[j] - first_column) * kChannels;
-    const float* weights = &across.weights[j * taps];
+    const float* from = row + (firsts[j] - first_column) * kChannels;
+    const float* weights = all_weights + j * taps;
     Pixel sum = {};
     for (int64_t k = 0; k < taps; ++k) {
       Pixel pixel;
@@ -81,6 +88,11 @@ void Narrow(const Filter& across, const float* row, int64_t first_column, bool m
 }
 
 }  // namespace
+
+Extent ExtentOf(const Frame& frame, Size picture) {
+  return {Filter(picture.height, frame.resized.height, frame.top, frame.size.height, false).Reach(),
+          Filter(picture.width, frame.resized.width, frame.left, frame.size.width, false).Reach()};
+}
 
 bool Framing::IsAskedFor(const v1::DataSpec& spec) {
   return !spec.resize().empty() || !spec.crop().empty() || spec.augment().random_crop() ||

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "common/range.h"
 #include "common/shape.h"
 
 namespace ddp {
@@ -26,6 +27,15 @@ struct Frame {
   int64_t left = 0;
   bool mirrored = false;
 };
+
+// A part of a picture.
+struct Extent {
+  Range rows;
+  Range columns;
+};
+
+// Holds every pixel that a blending Cut reads.
+Extent ExtentOf(const Frame& frame, Size picture);
 
 // Resize, crop and flip, as torchvision's transforms do them on Pillow's images.
 class Framing {

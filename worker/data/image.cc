@@ -2,6 +2,7 @@
 
 #include <jpeglib.h>
 
+#include <algorithm>
 #include <csetjmp>
 #include <cstdio>
 #include <memory>
@@ -31,7 +32,7 @@ class JpegDecoder {
  public:
   ~JpegDecoder() { jpeg_destroy_decompress(&jpeg_); }
 
-  Image Run(absl::string_view content, bool quickly) {
+  Image Run(absl::string_view content, unsigned shrink, ExtentChooser choose) {
     jpeg_.err = jpeg_std_error(&errors_);
     jpeg_.client_data = this;
     errors_.error_exit = Fail;
@@ -42,20 +43,31 @@ class JpegDecoder {
     jpeg_read_header(&jpeg_, TRUE);
     CheckSize(jpeg_.image_height, jpeg_.image_width);
     jpeg_.out_color_space = jpeg_.num_components == 4 ? JCS_CMYK : JCS_RGB;
-    jpeg_.scale_denom = quickly ? 8 : 1;
+    jpeg_.scale_denom = shrink;
     jpeg_start_decompress(&jpeg_);
     image_.height = jpeg_.output_height;
     image_.width = jpeg_.output_width;
     image_.pixels.resize(image_.height * image_.width * jpeg_.output_components);
-    while (jpeg_.output_scanline < jpeg_.output_height) {
-      uint8_t* row = &image_.pixels[jpeg_.output_scanline * image_.width * jpeg_.output_components];
-      jpeg_read_scanlines(&jpeg_, &row, 1);
-    }
+    Read(choose({image_.height, image_.width}));
     if (jpeg_.out_color_space == JCS_CMYK) RemoveBlack();
     return std::move(image_);
   }
 
  private:
+  // The rows above the extent are read as well: most of their cost cannot be skipped.
+  void Read(const Extent& extent) {
+    // Colours are stored for up to four columns at once, and blended with their neighbours'.
+    constexpr int64_t kMargin = 4;
+    JDIMENSION left = std::max<int64_t>(extent.columns.first - kMargin, 0);
+    JDIMENSION width = std::min(extent.columns.end + kMargin, image_.width) - left;
+    jpeg_crop_scanline(&jpeg_, &left, &width);
+    while (jpeg_.output_scanline < extent.rows.end) {
+      uint8_t* row =
+          &image_.pixels[(jpeg_.output_scanline * image_.width + left) * jpeg_.output_components];
+      jpeg_read_scanlines(&jpeg_, &row, 1);
+    }
+  }
+
   [[noreturn]] static void Fail(j_common_ptr jpeg) {
     auto& decoder = *static_cast<JpegDecoder*>(jpeg->client_data);
     jpeg->err->format_message(jpeg, decoder.message_);
@@ -136,13 +148,21 @@ class PngDecoder {
   Image image_;
 };
 
+Image Decode(absl::string_view content, unsigned shrink, ExtentChooser choose) {
+  Require(IsImage(content), "it is neither a JPEG nor a PNG file");
+  return IsJpeg(content) ? JpegDecoder().Run(content, shrink, choose) : PngDecoder().Run(content);
+}
+
 }  // namespace
 
 bool IsImage(absl::string_view content) { return IsJpeg(content) || IsPng(content); }
 
-Image DecodeImage(absl::string_view content, bool quickly) {
-  Require(IsImage(content), "it is neither a JPEG nor a PNG file");
-  return IsJpeg(content) ? JpegDecoder().Run(content, quickly) : PngDecoder().Run(content);
+void CheckImage(absl::string_view content) {
+  Decode(content, 8, [](Size size) { return Extent{{0, size.height}, {0, size.width}}; });
+}
+
+Image DecodeImage(absl::string_view content, ExtentChooser choose) {
+  return Decode(content, 1, choose);
 }
 
 }  // namespace ddp

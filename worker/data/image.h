@@ -3,7 +3,10 @@
 #include <cstdint>
 #include <vector>
 
+#include <absl/functional/function_ref.h>
 #include <absl/strings/string_view.h>
+
+#include "worker/data/framing.h"
 
 namespace ddp {
 
@@ -19,8 +22,13 @@ struct Image {
 // JPEG or PNG, whatever the file is called.
 bool IsImage(absl::string_view content);
 
-// Gives the colours of Pillow's convert("RGB"), or throws InputError. With `quickly`, all of the
-// data is still checked, but the image may come out smaller.
-Image DecodeImage(absl::string_view content, bool quickly);
+// Throws InputError unless all of the data is sound. Quicker than decoding it.
+void CheckImage(absl::string_view content);
+
+// Names the part that the caller will read of an image of this size.
+using ExtentChooser = absl::FunctionRef<Extent(Size)>;
+
+// Gives the colours of Pillow's convert("RGB") in that part, or throws InputError.
+Image DecodeImage(absl::string_view content, ExtentChooser choose);
 
 }  // namespace ddp

@@ -102,7 +102,7 @@ class Scanner {
     InParallel(std::ssize(pending_), UsableCores(), [&](int64_t i) {
       pending_[i].digest = Catching([&] {
         const std::string content = ReadImageFile(pending_[i].path);
-        DecodeImage(content, true);
+        CheckImage(content);
         return Digest().Add(content).Hex();
       });
     });
@@ -139,10 +139,10 @@ std::string ImageFolder::Path(int64_t index) const {
   return std::string(paths_.text().substr(first, ends_.as<int64_t>()[index] - first));
 }
 
-Image ImageFolder::Read(int64_t index) const {
+Image ImageFolder::Read(int64_t index, ExtentChooser choose) const {
   const std::string path = Path(index);
   return Inside(path + " has changed since the job began",
-                [&] { return DecodeImage(ReadImageFile(path), false); });
+                [&] { return DecodeImage(ReadImageFile(path), choose); });
 }
 
 Source ReadImageFolder(const std::vector<std::string>& paths, const Request& request) {

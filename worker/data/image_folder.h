@@ -13,7 +13,7 @@ class ImageFolder {
 
   int64_t size() const { return std::ssize(ends_.bytes()) / int64_t{sizeof(int64_t)}; }
   std::string Path(int64_t index) const;
-  Image Read(int64_t index) const;
+  Image Read(int64_t index, ExtentChooser choose) const;
   // Of the files' content.
   const std::string& digest() const { return digest_; }
 
