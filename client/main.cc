@@ -7,6 +7,7 @@
 
 #include "client/commands.h"
 #include "client/completion.h"
+#include "common/files.h"
 #include "common/json.h"
 #include "common/rpc.h"
 #include "common/settings.h"
@@ -77,7 +78,8 @@ class Parser {
     if (!command->get_subcommands().empty()) command = command->get_subcommands()[0];
     const absl::Status settled = ApplySettings(app_, ConfigFile(), command);
     const absl::StatusOr<int> exit_status = settled.ok() ? commands_.at(command)(line_) : settled;
-    return exit_status.ok() ? *exit_status : Fail(exit_status.status().message(), 1);
+    const absl::Status status = exit_status.ok() ? FlushOutput() : exit_status.status();
+    return status.ok() ? *exit_status : Fail(status.message(), 1);
   }
 
  private:

@@ -1,12 +1,14 @@
 #include "common/files.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <filesystem>
+#include <iostream>
 #include <system_error>
 
 #include <absl/strings/ascii.h>
@@ -97,6 +99,15 @@ absl::Status WriteAll(int fd, absl::string_view name, absl::string_view content)
     content.remove_prefix(count);
   }
   return absl::OkStatus();
+}
+
+absl::Status FlushOutput() {
+  if (std::cout.flush()) return absl::OkStatus();
+  // The write that failed may be long past, and its errno with it.
+  pollfd output = {.fd = STDOUT_FILENO};
+  if (poll(&output, 1, 0) == 1 && (output.revents & (POLLERR | POLLHUP)) != 0)
+    return absl::OkStatus();
+  return absl::DataLossError("cannot write to standard output. Check that its disk has room.");
 }
 
 absl::Status WriteFileAtomically(const std::string& path, const std::string& draft,

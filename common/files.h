@@ -52,6 +52,10 @@ std::string ReadSystemFile(const std::string& path);
 
 absl::Status WriteAll(int fd, absl::string_view name, absl::string_view content);
 
+// An error if any of std::cout was lost, as on a full disk. A reader that has seen enough and left,
+// as `head` does, is none.
+absl::Status FlushOutput();
+
 // After a crash, `path` holds either what it held before or all of the `pieces`.
 // It is first written to `draft`, on the same file system.
 absl::Status WriteFileAtomically(const std::string& path, const std::string& draft,

@@ -93,3 +93,21 @@ def test_stopping_a_local_run_leaves_nothing(job, empty_cluster, stop):
     assert set(Path("/dev/shm").iterdir()) <= shared_before
     if stop != signal.SIGKILL:
         assert job.result()["state"] == "cancelled"
+
+
+@pytest.mark.parametrize("command", ["evaluate", "predict", "plan"])
+def test_lost_output_is_an_error_unless_the_reader_left(job, command):
+    job.train_alone()
+    words = [BIN / "ddpctl", command, job.path, "--set", f"output={job.output}"]
+    words += ["--local=1"] if command == "plan" else []
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(words, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1
+    assert "cannot write to standard output" in done.stderr
+
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as unread:
+        done = subprocess.run(words, stdout=unread, stderr=subprocess.PIPE, text=True)
+    assert done.returncode in (0, -signal.SIGPIPE)
+    assert done.stderr == ""

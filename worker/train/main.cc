@@ -98,7 +98,8 @@ absl::Status Main(const std::vector<std::string>& words) {
 int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);  // A file-size limit is then an error like a full disk.
-  const absl::Status status = ddp::Main({argv + 1, argv + argc});
+  absl::Status status = ddp::Main({argv + 1, argv + argc});
+  status.Update(ddp::FlushOutput());
   if (!status.ok()) std::cerr << ddp::Printable(status.message()) << '\n';
   return status.ok() ? 0 : 1;
 }

@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "common/evaluation_text.h"
+#include "common/files.h"
 #include "common/json.h"
 #include "common/text.h"
 #include "ddp/v1/model_tools.pb.h"
@@ -76,7 +77,7 @@ absl::Status PrintBatch(const Workload& workload, Range samples, const std::vect
     std::cout << (options.json ? ToJson(prediction, JsonStyle::kOneLine) : InWords(prediction))
               << '\n';
   }
-  return std::cout.flush() ? absl::OkStatus() : BadInput("cannot write the predictions");
+  return std::cout.flush() ? absl::OkStatus() : absl::CancelledError();
 }
 
 }  // namespace
@@ -112,7 +113,8 @@ absl::Status Predict(Device& device, const v1::JobSpec& spec, ScoringOptions opt
                          replica.ReadSums(Phase::kPredict, samples.size()));
     return PrintBatch(workload, samples, known, values, options);
   };
-  return replica.Evaluate(Phase::kPredict, print).status();
+  const absl::Status status = replica.Evaluate(Phase::kPredict, print).status();
+  return std::cout ? status : FlushOutput();
 }
 
 }  // namespace ddp
