@@ -52,6 +52,7 @@ class ScriptBuilder {
   const bool overlaps_;
   const int64_t sums_size_;
   const int64_t leaves_;
+  std::vector<int> busy_ranks_;      // Those with a share.
   std::vector<Partial> start_;       // What every stream waits for.
   std::vector<Address> spare_sums_;  // Of the stream that is being built.
   Script script_;

@@ -10,7 +10,11 @@ ScriptBuilder::ScriptBuilder(const StepRecipe& recipe)
       overlaps_(recipe.parts.size() > 1),
       sums_size_(recipe.parts[0].end),
       leaves_(recipe.split.pieces()),
-      script_{.feed = recipe.feed, .end = recipe.scratch} {}
+      script_{.feed = recipe.feed, .end = recipe.scratch} {
+  for (int rank = 0; rank < world_size(); ++rank) {
+    if (!ShareOf(rank).empty()) busy_ranks_.push_back(rank);
+  }
+}
 
 Script ScriptBuilder::Build() && {
   if (const Exchange& weights = recipe_.sharing.weights;
@@ -114,8 +118,8 @@ ScriptBuilder::Partial ScriptBuilder::Add(Partial left, Partial right, Range par
 std::vector<Range> ScriptBuilder::SubtreesOf(int rank) const {
   if (recipe_.reduction == Reduction::kExact) return RootsOf(ShareOf(rank), leaves_);
   if (ShareOf(rank).empty()) return {};
-  const int64_t leaf = std::count_if(recipe_.shares.begin(), recipe_.shares.begin() + rank,
-                                     [](Range share) { return !share.empty(); });
+  const int64_t leaf =
+      std::lower_bound(busy_ranks_.begin(), busy_ranks_.end(), rank) - busy_ranks_.begin();
   return {{leaf, leaf + 1}};
 }
 

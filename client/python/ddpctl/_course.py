@@ -85,7 +85,7 @@ class Course:
         )
 
     def _load(self, state: dict[str, Any]) -> None:
-        state = copy.deepcopy(state)  # An optimizer adopts the tensors that it is given.
+        """Uses `state` up: an optimizer adopts the tensors that it is given."""
         self._replica.load(state)
         self._journal.load(state["history"])
         self.at, self.carries_gradients = Position(**state["at"]), state["carries_gradients"]
@@ -142,7 +142,7 @@ class Course:
         if self._saved is not None and self._saved["at"]["loop"] > self._loops:
             return False
         if self._saved is not None and resumes:
-            self._load(self._saved)
+            self._load(copy.deepcopy(self._saved))
         self._leave_finished_epoch()
         self.at.loop = self._loops
         if resumes and last_step(self.at) < self.at.step + self.at.at_batch:
