@@ -15,10 +15,14 @@ from secured import SecuredCluster
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
-@pytest.fixture(autouse=True)
-def no_gpus(monkeypatch):
-    """Tests run on the CPU unless they ask for `all_gpus`."""
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+@pytest.fixture(autouse=True, scope="session")
+def environment():
+    """Scripts get this Python and the built package. A test that wants GPUs asks for `all_gpus`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", str(ROOT / "build/python"))
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -27,14 +31,8 @@ def own_home_folders(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
 
-@pytest.fixture(autouse=True)
-def scripts_get_this_python(monkeypatch):
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "build/python"))
-
-
 @pytest.fixture
-def all_gpus(no_gpus, monkeypatch):
+def all_gpus(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     if VISIBLE_GPUS is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE_GPUS)

@@ -25,12 +25,14 @@ LENET = ROOT / "examples" / "lenet"
 SCRIPTS = Path(__file__).parent / "scripts"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
+# Stretches the limits on waiting, for programs that a sanitizer slows down.
+PATIENCE = int(os.environ.get("DDP_TEST_PATIENCE", "1"))
 FOREVER = {"steps": 10**9}
 SUMMARY = ("weights_digest", "train_loss", "test_loss", "test_accuracy", "steps", "samples")
 
 
 def wait_for(condition, what, timeout=30):
-    deadline = time.monotonic() + timeout
+    deadline = time.monotonic() + timeout * PATIENCE
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.01)
@@ -67,7 +69,7 @@ def ddpctl(*arguments, prefix=(), env=None, **options):
         capture_output=True,
         text=True,
         env={**os.environ, **(env or {})},
-        timeout=200,
+        timeout=200 * PATIENCE,
         **options,
     )
 
@@ -112,7 +114,7 @@ class Job:
         """The engine without a cluster, which starts in a fraction of the time."""
         overrides = self.arguments(settings)[3::2]
         command = [BIN / "ddp-trainer", "run", device, self.path, *overrides]
-        return subprocess.run(command, capture_output=True, text=True, timeout=280)
+        return subprocess.run(command, capture_output=True, text=True, timeout=280 * PATIENCE)
 
     def train_alone(self, settings=None, device="cpu:1"):
         done = self.try_alone(settings, device)

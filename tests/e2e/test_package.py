@@ -22,7 +22,7 @@ SETTINGS = [
 
 
 @pytest.fixture(autouse=True)
-def outside_the_checkout(scripts_get_this_python, monkeypatch, tmp_path):
+def outside_the_checkout(monkeypatch, tmp_path):
     monkeypatch.delenv("PYTHONPATH")
     monkeypatch.setenv("CXX", os.environ.get("CXX", "c++"))  # For ccache, its name counts.
     monkeypatch.chdir(tmp_path)

@@ -30,13 +30,8 @@ for batch in job.steps(6):
 
 
 def plain(*words, cwd=None):
-    environment = {
-        **os.environ,
-        "PYTHONPATH": str(ROOT / "build/python"),
-        "CUDA_VISIBLE_DEVICES": "",
-    }
     command = [sys.executable, *map(str, words)]
-    return subprocess.check_output(command, text=True, cwd=cwd, env=environment)
+    return subprocess.check_output(command, text=True, cwd=cwd)
 
 
 @pytest.fixture(scope="module")
