@@ -42,10 +42,10 @@ PARTS: dict[str, Callable[[int], Findings]] = {
     "machine": machine,
     **{name: partial(training.measure, name) for name in WORKS},
     "accuracy": starting.accuracy,
-    # These two take seconds a round, and swing with where the host puts the two cores.
+    # These three take seconds a round, and swing with where the host puts the two cores.
     "workers": lambda rounds: scaling.speed(3 * rounds),
     "sums": lambda rounds: sums.measure(3 * rounds),
-    "loading": loading.measure,
+    "loading": lambda rounds: loading.measure(3 * rounds),
     "launch": starting.launch_and_recovery,
     "traffic": scaling.traffic,
 }
