@@ -15,7 +15,7 @@
 #undef __shared__
 #define __shared__ static  // Blocks run one after another.
 #undef __launch_bounds__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define cudaLaunchKernelEx stand_in::LaunchKernel
 
 inline uint3 threadIdx;

@@ -46,7 +46,7 @@ constexpr char kPrelude[] = R"(
 #define __device__
 #define __global__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 struct Position { unsigned x; };
 struct Hooks {
   const Position *thread, *block;

@@ -1,7 +1,10 @@
 """`ddpctl doctor --plan`: the real cuDNN and NVRTC, for GPUs that are only described."""
 
 import json
+import re
 import shutil
+import struct
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
@@ -151,3 +154,20 @@ def test_bad_input(arguments, complaint):
     done = ddpctl("doctor", *arguments)
     assert done.returncode != 0
     assert complaint in done.stderr
+
+
+def test_the_library_has_code_for_every_gpu_from_ampere_on():
+    cache = (LIBRARY.parents[1] / "CMakeCache.txt").read_text()
+    nvcc = re.search(r"^NVCC:\w+=(.*)", cache, re.MULTILINE)[1]
+    known = re.findall(r"\d+", subprocess.check_output([nvcc, "--list-gpu-code"], text=True))
+    wanted = {number for number in map(int, known) if number >= 80}
+
+    content, found = LIBRARY.read_bytes(), set()
+    for fatbin in re.finditer(struct.pack("<IHH", 0xBA55ED50, 1, 16), content):
+        at = fatbin.end() + 8
+        end = at + struct.unpack_from("<Q", content, fatbin.end())[0]
+        while at < end:
+            kind, header, size, architecture = struct.unpack_from("<H2xIQ12xI", content, at)
+            found.add(({1: "ptx", 2: "machine code"}[kind], architecture))
+            at += header + size
+    assert found == {("ptx", max(wanted))} | {("machine code", number) for number in wanted}

@@ -28,12 +28,12 @@ string(REGEX MATCHALL "[0-9]+" known "${known}")
 list(SORT known COMPARE NATURAL)
 set(targets)
 foreach(number IN LISTS known)
-  if(number EQUAL 90)
+  if(number GREATER_EQUAL 80)
     list(APPEND targets -gencode=arch=compute_${number},code=sm_${number})
   endif()
 endforeach()
 list(GET known -1 newest)
-#list(APPEND targets -gencode=arch=compute_${newest},code=compute_${newest})
+list(APPEND targets -gencode=arch=compute_${newest},code=compute_${newest})
 
 add_custom_command(
   OUTPUT kernels.o

@@ -9,9 +9,17 @@
 
 namespace ddp::cuda {
 
+// A bound that is larger than a kernel's blocks leaves it too few registers.
+template <typename Arguments>
+constexpr int kMaxThreads = kBlock;
+template <>
+constexpr int kMaxThreads<CrossEntropyRows> = kLargestBlock;
+template <>
+constexpr int kMaxThreads<UpdateChunks> = kLargestBlock;
+
 // As a grid constant, the arguments are read where they lie, not copied for every thread.
 template <typename Arguments>
-__global__ void __launch_bounds__(kLargestBlock)
+__global__ void __launch_bounds__(kMaxThreads<Arguments>, 1)
     Kernel(const __grid_constant__ Arguments arguments) {
   Run(arguments);
 }
@@ -19,6 +27,7 @@ __global__ void __launch_bounds__(kLargestBlock)
 template <typename Arguments>
 cudaError_t Launch(const Arguments& arguments, cudaStream_t stream) {
   const Grid grid = GridFor(arguments);
+  if (grid.threads > kMaxThreads<Arguments>) return cudaErrorInvalidConfiguration;
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
   config.blockDim = dim3(grid.threads);
