@@ -9,6 +9,7 @@ set(DDP_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefin
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Libraries.cmake)
 include(cmake/Cuda.cmake)
 
 add_subdirectory(proto)

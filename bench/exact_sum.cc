@@ -4,15 +4,15 @@
 #include <iostream>
 
 #include "bench/sum_timing.h"
-#include "common/cores.h"
+#include "common/os/cores.h"
 #include "tests/support/post_office.h"
-#include "worker/cpu/cpu_device.h"
-#include "worker/train/step_script.h"
+#include "worker/engine/backend/cpu/cpu_device.h"
+#include "worker/engine/parallel/step_builder.h"
 
-namespace ddp {
+namespace ddp::engine {
 namespace {
 
-absl::Status Run(const Membership& membership, const std::vector<std::string>& sizes) {
+absl::Status Run(const runtime::Membership& membership, const std::vector<std::string>& sizes) {
   DDP_RETURN_IF_ERROR(PinToCores({AllowedCores().at(membership.rank)}));
   DDP_ASSIGN_OR_RETURN(const auto device, OpenCpuDevice(1));
   DDP_RETURN_IF_ERROR(device->Join(membership).status());
@@ -21,20 +21,20 @@ absl::Status Run(const Membership& membership, const std::vector<std::string>& s
   DDP_ASSIGN_OR_RETURN(const auto program, device->Compile({.samples = 1}));
   for (const std::string& size : sizes) {
     const int64_t bytes = std::stoll(size);
-    const Script script = BuildStepScript({.split = {2, 1},
-                                           .rank = membership.rank,
-                                           .shares = {{0, 1}, {1, 2}},
-                                           .feed = feed.get(),
-                                           .programs = {{1, program.get()}},
-                                           .parts = {{0, bytes / int64_t{sizeof(float)}}},
-                                           .sum_window = device->traits().sum_window});
-    DDP_RETURN_IF_ERROR(device->Reserve(script.end));
-    DDP_RETURN_IF_ERROR(device->Write(0, std::vector<float>(script.end)));
-    DDP_ASSIGN_OR_RETURN(const auto routine, device->Record(script));
+    const CommandList list = BuildStep({.split = {2, 1},
+                                        .rank = membership.rank,
+                                        .shares = {{0, 1}, {1, 2}},
+                                        .feed = feed.get(),
+                                        .programs = {{1, program.get()}},
+                                        .buckets = {{0, bytes / int64_t{sizeof(float)}}},
+                                        .sum_window = device->traits().sum_window});
+    DDP_RETURN_IF_ERROR(device->Reserve(list.end));
+    DDP_RETURN_IF_ERROR(device->Write(0, std::vector<float>(list.end)));
+    DDP_ASSIGN_OR_RETURN(const auto executable, device->Record(list));
     const int64_t row = 0;
     absl::Status status;
     const double seconds = SecondsForSum(bytes, [&] {
-      status.Update(routine->Launch({&row, 1}, {}));
+      status.Update(executable->Launch({&row, 1}, {}));
     });
     DDP_RETURN_IF_ERROR(status);
     if (membership.rank == 0) std::cout << seconds << '\n';
@@ -43,14 +43,14 @@ absl::Status Run(const Membership& membership, const std::vector<std::string>& s
 }
 
 }  // namespace
-}  // namespace ddp
+}  // namespace ddp::engine
 
 int main(int argc, char** argv) {
   if (argc < 3) return 2;
   ddp::PostOffice::RunRanks(
       argv[1] == std::string("tcp") ? std::vector{1, 1} : std::vector{2},
-      [&](const ddp::Membership& membership) {
-        if (const absl::Status status = ddp::Run(membership, {argv + 2, argv + argc});
+      [&](const ddp::runtime::Membership& membership) {
+        if (const absl::Status status = ddp::engine::Run(membership, {argv + 2, argv + argc});
             !status.ok()) {
           std::cerr << status << '\n';
           std::_Exit(1);

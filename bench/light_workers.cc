@@ -10,8 +10,8 @@
 
 #include <grpcpp/create_channel.h>
 
-#include "client/coordinator_client.h"
-#include "common/stopwatch.h"
+#include "client/api/coordinator_client.h"
+#include "common/base/stopwatch.h"
 #include "ddp/v1/worker_service.grpc.pb.h"
 #include "tests/support/messages.h"
 
@@ -19,7 +19,7 @@ namespace ddp {
 namespace {
 
 constexpr int kLongJobSteps = 1000;
-constexpr int kMostQueued = 200;
+constexpr int kMaxQueued = 200;
 
 class LightWorker {
  public:
@@ -101,7 +101,7 @@ absl::Status Run(const std::string& address, int count, int past_jobs) {
   long_job.mutable_spec()->set_steps(kLongJobSteps);
   Stopwatch since_beat;
   for (int submitted = 0;;) {
-    if (submitted < std::min(past_jobs, tally.finished + kMostQueued) ||
+    if (submitted < std::min(past_jobs, tally.finished + kMaxQueued) ||
         (submitted == past_jobs && tally.finished == past_jobs))
       DDP_RETURN_IF_ERROR(
           client.Submit(submitted++ < past_jobs ? RequestOf(1, 1) : long_job).status());

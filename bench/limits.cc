@@ -4,17 +4,17 @@
 #include <thread>
 #include <vector>
 
-#include "common/stopwatch.h"
+#include "common/base/stopwatch.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "bench/limits.cc"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "worker/cpu/kernels/vectors-inl.h"
+#include "worker/engine/backend/cpu/kernels/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace ddp::cpu::HWY_NAMESPACE {
+namespace ddp::engine::cpu::HWY_NAMESPACE {
 
 // Both return the work that they did.
 double MultiplyInRegisters(std::vector<float>& values) {
@@ -34,11 +34,11 @@ double AddInMemory(std::vector<float>& values) {
   return 3.0 * sizeof(float) * static_cast<double>(half);
 }
 
-}  // namespace ddp::cpu::HWY_NAMESPACE
+}  // namespace ddp::engine::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ddp::cpu {
+namespace ddp::engine::cpu {
 namespace {
 
 HWY_EXPORT(MultiplyInRegisters);
@@ -66,7 +66,7 @@ void Report() {
 }
 
 }  // namespace
-}  // namespace ddp::cpu
+}  // namespace ddp::engine::cpu
 
-int main() { ddp::cpu::Report(); }
+int main() { ddp::engine::cpu::Report(); }
 #endif

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "common/stopwatch.h"
+#include "common/base/stopwatch.h"
 
 namespace ddp {
 

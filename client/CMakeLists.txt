@@ -1,12 +1,13 @@
-ddp_library(ddp_client
-  SOURCES certificates.cc commands.cc compare.cc comparison.cc comparison_report.cc
-          coordinator_client.cc describe.cc doctor.cc ignore_rules.cc init.cc local_cluster.cc
-          model_tools.cc pack_folder.cc plan.cc private_socket.cc progress_view.cc run.cc shipping.cc
-          submit.cc table.cc tokens.cc top.cc
-  PUBLIC ddp_rpc)
+ddp_optimize_lightly()
 
-add_executable(ddpctl completion.cc main.cc)
-target_link_libraries(ddpctl PRIVATE ddp_client)
+ddp_library(ddp_client_ui ui HEADERS protobuf PUBLIC ddp_job)
+ddp_library(ddp_client_api api HEADERS grpc PUBLIC ddp_artifact ddp_client_ui ddp_rpc)
+ddp_library(ddp_client_local local HEADERS grpc PUBLIC ddp_client_api)
+ddp_library(ddp_client_commands commands HEADERS grpc PUBLIC ddp_client_local)
+
+add_executable(ddpctl main.cc)
+target_link_libraries(ddpctl PRIVATE ddp_client_commands)
+ddp_use_headers(grpc ddpctl)
 add_dependencies(ddpctl ddp-coordinator ddp-worker)
 
 if(DDP_PYTHON)

@@ -5,13 +5,13 @@
 
 #include <CLI/CLI.hpp>
 
-#include "client/commands.h"
-#include "client/completion.h"
-#include "common/files.h"
-#include "common/json.h"
-#include "common/rpc.h"
-#include "common/settings.h"
-#include "common/text.h"
+#include "client/commands/commands.h"
+#include "client/commands/completion.h"
+#include "common/base/text.h"
+#include "common/job/json.h"
+#include "common/os/files.h"
+#include "common/rpc/rpc.h"
+#include "common/rpc/settings.h"
 
 namespace ddp {
 namespace {

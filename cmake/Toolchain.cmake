@@ -17,7 +17,8 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 12 CACHE STRING "How many")
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
+      CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
 endif()
 
 # Only the source may decide where a multiply and an add fuse: that changes the result's bits.
@@ -40,12 +41,3 @@ if(DDP_SANITIZE STREQUAL thread)
   # With this macro, protobuf's headers lay out maps differently from Debian's library.
   add_compile_options(-U__SANITIZE_THREAD__)
 endif()
-
-# ddp_library(name SOURCES ... [PUBLIC ...] [PRIVATE ...]): a static library whose headers are
-# included by their path from the repository root.
-function(ddp_library name)
-  cmake_parse_arguments(ARG "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
-  add_library(${name} STATIC ${ARG_SOURCES})
-  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
-  target_link_libraries(${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
-endfunction()

@@ -1,10 +1,15 @@
-# The state machine. It needs the services' messages, but nothing of gRPC.
-ddp_library(ddp_cluster
-  SOURCES bottleneck.cc cluster.cc cluster_queries.cc history.cc job_commands.cc job_generations.cc
-          job_run.cc placement.cc scheduler.cc
-  PUBLIC ddp_common ddp_services)
+ddp_optimize_lightly()
 
-file(GLOB dashboard_files CONFIGURE_DEPENDS dashboard/*)
+# The state machine. It needs the services' messages, but nothing of gRPC.
+ddp_library(ddp_coordinator_core core HEADERS protobuf PUBLIC ddp_job ddp_net ddp_services)
+ddp_library(ddp_coordinator_store store HEADERS protobuf PUBLIC ddp_coordinator_core ddp_artifact PRIVATE SQLite::SQLite3)
+ddp_library(ddp_coordinator_host host HEADERS protobuf PUBLIC ddp_coordinator_store ddp_service)
+ddp_library(ddp_coordinator_rpc rpc HEADERS grpc PUBLIC ddp_coordinator_host)
+ddp_library(ddp_coordinator_http http HEADERS protobuf
+  PUBLIC ddp_coordinator_host
+  PRIVATE ${PROMETHEUS_LIBRARY} nlohmann_json::nlohmann_json)
+
+file(GLOB dashboard_files CONFIGURE_DEPENDS http/dashboard/*)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${dashboard_files})
 set(cases)
 foreach(path IN LISTS dashboard_files)
@@ -14,18 +19,17 @@ foreach(path IN LISTS dashboard_files)
 endforeach()
 file(CONFIGURE OUTPUT dashboard.cc @ONLY CONTENT [[
 #include <absl/strings/string_view.h>
-namespace ddp {
+namespace ddp::coordinator {
 absl::string_view DashboardFile(absl::string_view name) {
 @cases@  return {};
 }
 }
 ]])
 
-add_executable(ddp-coordinator
-  client_services.cc database.cc hub.cc keyring.cc listeners.cc main.cc metrics.cc openapi.cc
-  parcel_store.cc routes.cc rpc_guard.cc server.cc store.cc transfers.cc worker_gateway.cc
-  ${CMAKE_CURRENT_BINARY_DIR}/dashboard.cc)
+target_sources(ddp_coordinator_http PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/dashboard.cc)
 set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/dashboard.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+add_executable(ddp-coordinator listeners.cc main.cc server.cc)
 target_link_libraries(ddp-coordinator PRIVATE
-  ddp_cluster ddp_daemon ${GRPC_REFLECTION_LIBRARY} ${PROMETHEUS_LIBRARY}
-  nlohmann_json::nlohmann_json SQLite::SQLite3)
+  ddp_coordinator_http ddp_coordinator_rpc ${GRPC_REFLECTION_LIBRARY})
+ddp_use_headers(grpc ddp-coordinator)

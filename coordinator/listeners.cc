@@ -2,10 +2,10 @@
 
 #include <spdlog/spdlog.h>
 
-#include "common/secrets.h"
-#include "common/token_file.h"
+#include "common/auth/secrets.h"
+#include "common/auth/token_file.h"
 
-namespace ddp {
+namespace ddp::coordinator {
 namespace {
 
 absl::StatusOr<Endpoint> FreeEndpoint(const CoordinatorOptions& options, const std::string& flag,
@@ -54,4 +54,4 @@ absl::StatusOr<Listeners> Listeners::From(const CoordinatorOptions& options) {
   return listeners;
 }
 
-}  // namespace ddp
+}  // namespace ddp::coordinator

@@ -3,11 +3,11 @@
 #include <optional>
 #include <vector>
 
-#include "common/http_server.h"
+#include "common/service/http_server.h"
 #include "coordinator/server.h"
 #include "ddp/v1/token.pb.h"
 
-namespace ddp {
+namespace ddp::coordinator {
 
 // Where the coordinator listens, and what protects it there.
 struct Listeners {
@@ -20,4 +20,4 @@ struct Listeners {
   std::optional<std::vector<v1::StoredToken>> tokens;
 };
 
-}  // namespace ddp
+}  // namespace ddp::coordinator

@@ -1,11 +1,11 @@
 #include <CLI/CLI.hpp>
 
-#include "common/daemon_main.h"
-#include "common/endpoint.h"
+#include "common/net/endpoint.h"
+#include "common/service/daemon_main.h"
 #include "coordinator/server.h"
 
 int main(int argc, char** argv) {
-  ddp::CoordinatorOptions options = {
+  ddp::coordinator::CoordinatorOptions options = {
       .listen = ddp::DefaultCoordinator(),
       .http = ddp::Endpoint{"127.0.0.1", ddp::kDefaultHttpPort}.ToString()};
   CLI::App app("Keeps a ddpctl cluster's workers and jobs.", "ddp-coordinator");
@@ -36,5 +36,6 @@ int main(int argc, char** argv) {
       ->capture_default_str();
   app.add_option("--keep-bytes", options.keep_bytes, "Room for uploaded models and results")
       ->capture_default_str();
-  return ddp::DaemonMain(app, argc, argv, [&] { return ddp::RunCoordinator(options); });
+  return ddp::DaemonMain(app, argc, argv,
+                         [&] { return ddp::coordinator::RunCoordinator(options); });
 }

@@ -11,19 +11,19 @@
 #include <grpcpp/server_builder.h>
 #include <spdlog/spdlog.h>
 
-#include "common/files.h"
-#include "common/json.h"
-#include "common/rpc.h"
-#include "common/shipped_folder.h"
-#include "common/signals.h"
-#include "common/systemd.h"
-#include "common/text.h"
-#include "coordinator/client_services.h"
+#include "common/base/text.h"
+#include "common/job/json.h"
+#include "common/job/shipped_folder.h"
+#include "common/os/files.h"
+#include "common/os/signals.h"
+#include "common/rpc/rpc.h"
+#include "common/service/systemd.h"
+#include "coordinator/http/routes.h"
 #include "coordinator/listeners.h"
-#include "coordinator/routes.h"
-#include "coordinator/worker_gateway.h"
+#include "coordinator/rpc/client_services.h"
+#include "coordinator/rpc/worker_gateway.h"
 
-namespace ddp {
+namespace ddp::coordinator {
 namespace {
 
 constexpr char kNoState[] = ":memory:";
@@ -55,19 +55,19 @@ void Configure(grpc::ServerBuilder& builder) {
 }
 
 std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const Listeners& listeners,
-                                                        const Keyring& keyring) {
+                                                        const Authorizer& authorizer) {
   if (!listeners.tls) return grpc::InsecureServerCredentials();
   grpc::SslServerCredentialsOptions options;
   options.pem_key_cert_pairs.push_back({listeners.tls->key, listeners.tls->certificate});
   auto credentials = grpc::SslServerCredentials(options);
-  credentials->SetAuthMetadataProcessor(MakeDoorkeeper(keyring));
+  credentials->SetAuthMetadataProcessor(MakeAuthProcessor(authorizer));
   return credentials;
 }
 
-ParcelStore::Judge JudgeOfParcels(Hub& hub) {
-  return [&hub](const std::string& id, const std::string& job) {
-    return hub.Ask([&](const Cluster& cluster) {
-      using Need = ParcelStore::Need;
+ArtifactStore::Judge JudgeOfArtifacts(ClusterHost& cluster_host) {
+  return [&cluster_host](const std::string& id, const std::string& job) {
+    return cluster_host.Ask([&](const Cluster& cluster) {
+      using Need = ArtifactStore::Need;
       if (job.empty()) return cluster.NeedsUpload(id) ? Need::kMust : Need::kNone;
       return cluster.Find(job).ok() ? Need::kNice : Need::kNone;
     });
@@ -98,16 +98,16 @@ absl::Status Serve(Listeners& listeners, Backend& backend) {
   std::shared_ptr<HttpServer> http;
   if (listeners.web) {
     const bool only_local = !listeners.tokens && IsLoopback(listeners.web->host);
-    DDP_ASSIGN_OR_RETURN(
-        http, HttpServer::Start(*listeners.web, listeners.tls,
-                                MakeHttpHandler(backend.hub, backend.keyring, only_local)));
+    DDP_ASSIGN_OR_RETURN(http, HttpServer::Start(*listeners.web, listeners.tls,
+                                                 MakeHttpHandler(backend.cluster_host,
+                                                                 backend.authorizer, only_local)));
   }
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Configure(builder);
   const std::string address = listeners.rpc.ToString();
-  builder.AddListeningPort(address, CredentialsFor(listeners, backend.keyring),
+  builder.AddListeningPort(address, CredentialsFor(listeners, backend.authorizer),
                            &listeners.rpc.port);
   const auto services = MakeClientServices(backend);
   for (const auto& service : services) builder.RegisterService(service.get());
@@ -115,8 +115,9 @@ absl::Status Serve(Listeners& listeners, Backend& backend) {
   const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server == nullptr)
     return BadInput("cannot listen on ", address, ". Choose another address with --listen.");
-  backend.hub.Apply(
-      [](Cluster& cluster, Turn& turn) { cluster.OnTick(turn); });  // It is ready now.
+  backend.cluster_host.Apply([](Cluster& cluster, EventContext& context) {
+    cluster.OnTick(context);
+  });  // It is ready now.
   gateway.Start();
   for (const char* name : {"JobService", "ClusterService", "TokenService", "WorkerService"})
     server->GetHealthCheckService()->SetServingStatus(absl::StrCat("ddp.v1.", name), true);
@@ -126,11 +127,11 @@ absl::Status Serve(Listeners& listeners, Backend& backend) {
       pool->Patrol();
   });
   const Periodic sweep(absl::Minutes(1), [&] {
-    if (const absl::Status swept = backend.parcels.Sweep(); !swept.ok())
+    if (const absl::Status swept = backend.artifacts.Sweep(); !swept.ok())
       spdlog::warn("{}", Printable(swept.message()));
   });
   Announce(listeners);
-  const auto watchdog = FeedWatchdog([&] { return backend.hub.IsTicking(); });
+  const auto watchdog = FeedWatchdog([&] { return backend.cluster_host.IsTicking(); });
   AwaitStopSignal();
   TellSystemd("STOPPING=1");
   server->Shutdown(std::chrono::system_clock::now());
@@ -148,21 +149,22 @@ absl::Status RunCoordinator(const CoordinatorOptions& options) {
   DDP_ASSIGN_OR_RETURN(Listeners listeners, Listeners::From(options));
   const std::string state =
       options.state.empty() ? DefaultState(listeners.rpc.port) : options.state;
-  DDP_ASSIGN_OR_RETURN(Store store, Store::Open(state));
+  DDP_ASSIGN_OR_RETURN(StateStore store, StateStore::Open(state));
   DDP_ASSIGN_OR_RETURN(StoredCluster stored, store.Load());
   DDP_ASSIGN_OR_RETURN(const std::vector<v1::StoredToken> later_tokens, store.LoadTokens());
-  Hub hub(options.heartbeat_timeout, {options.keep_jobs, options.keep_days}, std::move(store),
-          std::move(stored));
+  ClusterHost cluster_host(options.heartbeat_timeout, {options.keep_jobs, options.keep_days},
+                           std::move(store), std::move(stored));
   if (listeners.tokens)
     listeners.tokens->insert(listeners.tokens->end(), later_tokens.begin(), later_tokens.end());
-  Keyring keyring = listeners.tokens
-                        ? Keyring(*listeners.tokens, std::bind_front(&Hub::SaveToken, &hub))
-                        : Keyring();
-  DDP_ASSIGN_OR_RETURN(
-      const auto parcels,
-      ParcelStore::Open(state == kNoState ? "" : state + ".files", *room, JudgeOfParcels(hub)));
-  Backend backend = {hub, keyring, *parcels};
+  Authorizer authorizer =
+      listeners.tokens
+          ? Authorizer(*listeners.tokens, std::bind_front(&ClusterHost::SaveToken, &cluster_host))
+          : Authorizer();
+  DDP_ASSIGN_OR_RETURN(const auto artifacts,
+                       ArtifactStore::Open(state == kNoState ? "" : state + ".files", *room,
+                                           JudgeOfArtifacts(cluster_host)));
+  Backend backend = {cluster_host, authorizer, *artifacts};
   return Serve(listeners, backend);
 }
 
-}  // namespace ddp
+}  // namespace ddp::coordinator

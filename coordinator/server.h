@@ -2,9 +2,9 @@
 
 #include <string>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
-namespace ddp {
+namespace ddp::coordinator {
 
 // ddp-coordinator's flags.
 struct CoordinatorOptions {
@@ -25,4 +25,4 @@ struct CoordinatorOptions {
 // line of JSON.
 absl::Status RunCoordinator(const CoordinatorOptions& options);
 
-}  // namespace ddp
+}  // namespace ddp::coordinator

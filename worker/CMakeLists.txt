@@ -1,16 +1,4 @@
-if(DDP_SANITIZE)
-  add_compile_options(-O1)  # Only the engine runs for long enough to repay it.
-endif()
-
-add_subdirectory(data)
-add_subdirectory(graph)
-add_subdirectory(collective)
-add_subdirectory(device)
-add_subdirectory(cpu)
-add_subdirectory(member)
-add_subdirectory(train)
+add_subdirectory(runtime)
+add_subdirectory(engine)
 add_subdirectory(launcher)
 add_subdirectory(daemon)
-if(DDP_HAS_CUDA)
-  add_subdirectory(cuda)
-endif()

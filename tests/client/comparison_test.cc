@@ -1,4 +1,4 @@
-#include "client/comparison.h"
+#include "client/ui/comparison.h"
 
 #include "tests/support/helpers.h"
 

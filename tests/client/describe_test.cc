@@ -1,4 +1,4 @@
-#include "client/describe.h"
+#include "client/ui/describe.h"
 
 #include "tests/support/helpers.h"
 

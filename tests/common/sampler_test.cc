@@ -1,4 +1,4 @@
-#include "common/sampler.h"
+#include "common/base/sampler.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,7 +6,7 @@
 #include <numeric>
 #include <set>
 
-#include "common/schedule.h"
+#include "common/job/schedule.h"
 #include "ddp/v1/job_spec.pb.h"
 #include "tests/support/helpers.h"
 

@@ -1,8 +1,8 @@
 #include <csignal>
 
-#include "common/cores.h"
-#include "common/endpoint.h"
-#include "common/subprocess.h"
+#include "common/net/endpoint.h"
+#include "common/os/cores.h"
+#include "common/os/subprocess.h"
 #include "tests/support/helpers.h"
 
 namespace ddp {

@@ -1,10 +1,10 @@
-#include "coordinator/bottleneck.h"
+#include "coordinator/core/bottleneck.h"
 
 #include <array>
 
 #include "tests/support/helpers.h"
 
-namespace ddp {
+namespace ddp::coordinator {
 namespace {
 
 // Each member's seconds computing, loading and waiting, and its micro-batches.
@@ -38,4 +38,4 @@ TEST(Bottleneck, IsWhatTakesTheTime) {
 }
 
 }  // namespace
-}  // namespace ddp
+}  // namespace ddp::coordinator

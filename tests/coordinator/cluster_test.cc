@@ -1,37 +1,37 @@
-#include "coordinator/cluster.h"
+#include "coordinator/core/cluster.h"
 
 #include "tests/support/helpers.h"
 #include "tests/support/messages.h"
 
-namespace ddp {
+namespace ddp::coordinator {
 namespace {
 
 // Its workers load and stop at once.
 class ClusterTest : public ::testing::Test {
  protected:
   void Answer() {
-    for (; answered_ < turn_.effects.sends.size(); ++answered_) {
-      const auto [connection, message] = turn_.effects.sends[answered_];
+    for (; answered_ < context_.effects.sends.size(); ++answered_) {
+      const auto [connection, message] = context_.effects.sends[answered_];
       if (message.command().has_stop())
-        cluster_.OnMessage(connection,
-                           ReportOf(tickets_[connection], ExitOf(v1::TrainerExit::stopped)), turn_);
+        cluster_.OnMessage(
+            connection, ReportOf(tickets_[connection], ExitOf(v1::TrainerExit::stopped)), context_);
       if (!message.command().has_prepare()) continue;
       v1::TrainerEvent ready;
       ready.set_ready("files");
       cluster_.OnMessage(
           connection, ReportOf(tickets_[connection] = message.command().prepare().ticket(), ready),
-          turn_);
+          context_);
     }
   }
 
   void Say(ConnectionId connection, const v1::TrainerEvent& event) {
-    cluster_.OnMessage(connection, ReportOf(tickets_[connection], event), turn_);
+    cluster_.OnMessage(connection, ReportOf(tickets_[connection], event), context_);
     Answer();
   }
 
   ConnectionId Attach(const v1::WorkerMessage& hello) {
-    turn_.now += 0.1;
-    cluster_.OnMessage(++last_connection_, hello, turn_);
+    context_.now += 0.1;
+    cluster_.OnMessage(++last_connection_, hello, context_);
     Answer();
     return last_connection_;
   }
@@ -41,7 +41,7 @@ class ClusterTest : public ::testing::Test {
   }
 
   std::string Submit(const v1::SubmitJobRequest& request) {
-    std::string id = cluster_.Submit(request, turn_).value().id();
+    std::string id = cluster_.Submit(request, context_).value().id();
     Answer();
     return id;
   }
@@ -49,16 +49,16 @@ class ClusterTest : public ::testing::Test {
   v1::Job Job(const std::string& id) const { return cluster_.Find(id).value()->job(); }
 
   void Pass(Seconds seconds, const std::vector<ConnectionId>& beating) {
-    for (const Seconds end = turn_.now + seconds; turn_.now < end;) {
-      turn_.now += 0.5;
-      for (const ConnectionId connection : beating) cluster_.OnMessage(connection, {}, turn_);
-      cluster_.OnTick(turn_);
+    for (const Seconds end = context_.now + seconds; context_.now < end;) {
+      context_.now += 0.5;
+      for (const ConnectionId connection : beating) cluster_.OnMessage(connection, {}, context_);
+      cluster_.OnTick(context_);
       Answer();
     }
   }
 
   Cluster cluster_{10, {}, 0};
-  Turn turn_;
+  EventContext context_;
   size_t answered_ = 0;
   std::map<ConnectionId, int64_t> tickets_;
   ConnectionId last_connection_ = 0;
@@ -85,12 +85,12 @@ TEST_F(ClusterTest, SaysWhichSideToUpgrade) {
     v1::WorkerMessage hello = HelloOf("a", "h");
     hello.mutable_hello()->set_protocol(protocol);
     Attach(hello);
-    EXPECT_THAT(turn_.effects.closes.back().reason.ToString(),
+    EXPECT_THAT(context_.effects.closes.back().reason.ToString(),
                 testing::HasSubstr(absl::StrCat("Upgrade the ", side)));
   }
   v1::SubmitJobRequest request = RequestOf(1, 1);
   ASSERT_TRUE(request.mutable_spec()->MergeFromString("\xf8\x7f\x01"));  // Field 2047.
-  EXPECT_THAT(cluster_.Submit(request, turn_).status().ToString(),
+  EXPECT_THAT(cluster_.Submit(request, context_).status().ToString(),
               testing::HasSubstr("Upgrade the coordinator"));
 }
 
@@ -98,7 +98,7 @@ TEST_F(ClusterTest, AJobTooLargeForTheClusterHoldsUpNobody) {
   Attach("a");
   const std::string large = Submit(5);
   EXPECT_EQ(Job(Submit(1)).state(), v1::Job::starting);
-  EXPECT_EQ(cluster_.Cancel(large, turn_).value().state(), v1::Job::cancelled);
+  EXPECT_EQ(cluster_.Cancel(large, context_).value().state(), v1::Job::cancelled);
 }
 
 TEST_F(ClusterTest, AnElasticJobShrinksForAnUrgentOneAndGrowsBack) {
@@ -106,14 +106,14 @@ TEST_F(ClusterTest, AnElasticJobShrinksForAnUrgentOneAndGrowsBack) {
   const std::string elastic = Submit(RequestOf(2, 4));
   const std::string patient = Submit(1);
   EXPECT_EQ(Job(elastic).members_size(), 4);
-  cluster_.Cancel(patient, turn_).IgnoreError();
+  cluster_.Cancel(patient, context_).IgnoreError();
   v1::SubmitJobRequest request = RequestOf(2, 2);
   request.mutable_spec()->set_priority(1);
   const std::string urgent = Submit(request);
   EXPECT_EQ(Job(urgent).members_size(), 2);
   EXPECT_EQ(Job(Submit(request)).state(), v1::Job::queued) << "no job goes below its minimum";
   EXPECT_EQ(Job(elastic).members_size(), 2);
-  for (const char* id : {"4", "3"}) cluster_.Cancel(id, turn_).IgnoreError();
+  for (const char* id : {"4", "3"}) cluster_.Cancel(id, context_).IgnoreError();
   Answer();
   EXPECT_EQ(Job(elastic).members_size(), 4);
 }
@@ -123,11 +123,11 @@ TEST_F(ClusterTest, KeepsAHostsRanksAdjacent) {
     Attach(name, std::string(1, name[0]));
   const v1::Job job = Job(Submit(RequestOf(2, 5)));
   std::vector<std::string> ranks;
-  for (const Effects::Send& send : turn_.effects.sends) {
-    const v1::Assignment& seat = send.message.command().assignment();
-    if (seat.world_size() == 0) continue;
-    ranks.push_back(absl::StrCat(job.members(seat.rank()).worker(), " ", seat.host_first_rank(),
-                                 "+", seat.host_size()));
+  for (const Effects::Send& send : context_.effects.sends) {
+    const v1::Assignment& info = send.message.command().assignment();
+    if (info.world_size() == 0) continue;
+    ranks.push_back(absl::StrCat(job.members(info.rank()).worker(), " ", info.host_first_rank(),
+                                 "+", info.host_size()));
   }
   EXPECT_THAT(ranks, ElementsAre("b1 0+3", "b2 0+3", "b3 0+3", "a1 3+2", "a2 3+2"));
 }
@@ -166,20 +166,20 @@ TEST_F(ClusterTest, GivesUpAfterBoundedRetriesAndShowsTheFirstCause) {
 TEST_F(ClusterTest, DropsASilentWorkerButNotForItsOwnSuspension) {
   const ConnectionId a = Attach("a");
   const ConnectionId b = Attach("b");
-  turn_.now = 3600;
-  cluster_.OnTick(turn_);
+  context_.now = 3600;
+  cluster_.OnTick(context_);
   Pass(10, {a});
-  EXPECT_TRUE(turn_.effects.closes.empty());
+  EXPECT_TRUE(context_.effects.closes.empty());
   Pass(0.5, {a});
-  ASSERT_EQ(turn_.effects.closes.size(), 1);
-  EXPECT_EQ(turn_.effects.closes[0].connection, b);
+  ASSERT_EQ(context_.effects.closes.size(), 1);
+  EXPECT_EQ(context_.effects.closes[0].connection, b);
   EXPECT_EQ(cluster_.Status().workers(1).state(), v1::Worker::lost);
 }
 
 TEST_F(ClusterTest, IgnoresReportsOfAnotherTrainerOrGeneration) {
   const ConnectionId a = Attach("a");
   const std::string id = Submit(1);
-  cluster_.OnMessage(a, ReportOf(tickets_[a] - 1, ExitOf(v1::TrainerExit::finished)), turn_);
+  cluster_.OnMessage(a, ReportOf(tickets_[a] - 1, ExitOf(v1::TrainerExit::finished)), context_);
   v1::TrainerEvent stale;
   stale.mutable_progress()->set_step(5);
   Say(a, stale);
@@ -193,10 +193,10 @@ TEST_F(ClusterTest, RefusesANamesakeButLetsAWorkerReconnect) {
   namesake.mutable_hello()->set_incarnation(7);
   const ConnectionId refused = Attach(namesake);
   Attach("a");
-  ASSERT_EQ(turn_.effects.closes.size(), 2);
-  EXPECT_EQ(turn_.effects.closes[0].connection, refused);
-  EXPECT_TRUE(absl::IsAlreadyExists(turn_.effects.closes[0].reason));
-  EXPECT_EQ(turn_.effects.closes[1].connection, first);
+  ASSERT_EQ(context_.effects.closes.size(), 2);
+  EXPECT_EQ(context_.effects.closes[0].connection, refused);
+  EXPECT_TRUE(absl::IsAlreadyExists(context_.effects.closes[0].reason));
+  EXPECT_EQ(context_.effects.closes[1].connection, first);
   EXPECT_EQ(cluster_.Status().workers_size(), 1);
 }
 
@@ -210,11 +210,11 @@ TEST_F(ClusterTest, ExplainsALoopbackAddressInAJobAcrossHosts) {
 }
 
 TEST_F(ClusterTest, RefusesWhatCannotRun) {
-  EXPECT_THAT(ErrorOf(cluster_.Submit({}, turn_)), HasSubstr("model is missing"));
+  EXPECT_THAT(ErrorOf(cluster_.Submit({}, context_)), HasSubstr("model is missing"));
   v1::SubmitJobRequest request = RequestOf(1, 1);
   request.mutable_spec()->set_device("cuda");
-  EXPECT_THAT(ErrorOf(cluster_.Submit(request, turn_)), HasSubstr("no worker has a GPU"));
-  EXPECT_THAT(ErrorOf(cluster_.Cancel("7", turn_)), HasSubstr("no job \"7\""));
+  EXPECT_THAT(ErrorOf(cluster_.Submit(request, context_)), HasSubstr("no worker has a GPU"));
+  EXPECT_THAT(ErrorOf(cluster_.Cancel("7", context_)), HasSubstr("no job \"7\""));
 }
 
 // Instances "a1" and "a2" are parts of GPU "a".
@@ -269,7 +269,7 @@ TEST_F(MigTest, ALostInstanceDoesNotRejoinBesideItsReplacement) {
   const ConnectionId lost = Attach(Instance("a1"));
   for (const char* name : {"a2", "b1"}) Attach(Instance(name));
   const std::string id = Submit(RequestOf(2, 3));
-  cluster_.OnDisconnect(lost, turn_);
+  cluster_.OnDisconnect(lost, context_);
   Answer();
   v1::WorkerMessage returning = Instance("a1");
   v1::Incumbent& trainer = *returning.mutable_hello()->mutable_incumbent();
@@ -308,4 +308,4 @@ TEST_F(MigTest, InstancesThatDoNotNameTheirGpuCountOnceAHost) {
 }
 
 }  // namespace
-}  // namespace ddp
+}  // namespace ddp::coordinator

@@ -4,13 +4,13 @@
 #include <cstdlib>
 #include <random>
 
-#include "common/digest.h"
-#include "common/job_check.h"
-#include "coordinator/cluster.h"
+#include "common/base/digest.h"
+#include "common/job/job_check.h"
+#include "coordinator/core/cluster.h"
 #include "tests/support/helpers.h"
 #include "tests/support/messages.h"
 
-namespace ddp {
+namespace ddp::coordinator {
 namespace {
 
 constexpr Seconds kTimeout = 10;
@@ -29,7 +29,7 @@ class Simulation {
     for (int job = 0; job < 2 * kJobs; ++job)
       After(Below(kEndOfFaults), [=, this] { Submit(job % kJobs); });
     for (int fault = 0; fault < 80; ++fault) After(Below(kEndOfFaults), [this] { Fault(); });
-    Every(0.25, [this] { Apply([&](Turn& turn) { cluster_->OnTick(turn); }); });
+    Every(0.25, [this] { Apply([&](EventContext& context) { cluster_->OnTick(context); }); });
     Every(1, [this] { Work(); });
     while (now_ < 1000 && !::testing::Test::HasFailure() &&
            (now_ <= kEndOfFaults || std::ssize(final_) < kJobs)) {
@@ -91,7 +91,7 @@ class Simulation {
         if (message.has_hello())
           tickets_[id] =
               tickets_.contains(id) ? tickets_[id] : message.hello().incumbent().ticket();
-        Apply([&](Turn& turn) { cluster_->OnMessage(id, message, turn); });
+        Apply([&](EventContext& context) { cluster_->OnMessage(id, message, context); });
       });
     }
   }
@@ -123,7 +123,8 @@ class Simulation {
     if (id == 0 || !std::exchange(link.open, false)) return;
     workers_[link.worker].connection = 0;
     After(Below(2), [this, index = link.worker] { Dial(index); });
-    if (coordinator_notices) Apply([&](Turn& turn) { cluster_->OnDisconnect(id, turn); });
+    if (coordinator_notices)
+      Apply([&](EventContext& context) { cluster_->OnDisconnect(id, context); });
   }
 
   void Receive(int index, const v1::CoordinatorMessage& message) {
@@ -168,8 +169,8 @@ class Simulation {
     request.set_request_id(absl::StrCat(number));
     request.mutable_spec()->set_priority(Pick(3));
     request.mutable_spec()->set_max_restarts(100);
-    Apply([&](Turn& turn) {
-      const std::string id = cluster_->Submit(request, turn).value().id();
+    Apply([&](EventContext& context) {
+      const std::string id = cluster_->Submit(request, context).value().id();
       EXPECT_EQ(ids_.emplace(number, id).first->second, id) << "a submit was lost or doubled";
     });
   }
@@ -178,9 +179,9 @@ class Simulation {
     const int index = Pick(workers_.size());
     Worker& worker = workers_[index];
     const std::string id = absl::StrCat(1 + Pick(kJobs));
-    const auto for_a_while = [this](const std::function<void(bool, Turn&)>& set) {
-      Apply([&](Turn& turn) { set(true, turn); });
-      After(Below(5), [=, this] { Apply([&](Turn& turn) { set(false, turn); }); });
+    const auto for_a_while = [this](const std::function<void(bool, EventContext&)>& set) {
+      Apply([&](EventContext& context) { set(true, context); });
+      After(Below(5), [=, this] { Apply([&](EventContext& context) { set(false, context); }); });
     };
     const int kind = Pick(30);
     if (kind == 0) {
@@ -198,33 +199,34 @@ class Simulation {
     } else if (kind < 24 && !worker.trainer.run_id().empty() && !worker.trainer.has_exit()) {
       Report(index, ExitOf(v1::TrainerExit::crashed));
     } else if (kind < 27) {
-      for_a_while(
-          [=, this](bool on, Turn& turn) { cluster_->SetPaused(id, on, turn).IgnoreError(); });
+      for_a_while([=, this](bool on, EventContext& context) {
+        cluster_->SetPaused(id, on, context).IgnoreError();
+      });
     } else {
       const int size = 1 + Pick(workers_.size());
-      Apply([&](Turn& turn) {
-        cluster_->Scale(id, RequestOf(size, size).spec().workers(), turn).IgnoreError();
+      Apply([&](EventContext& context) {
+        cluster_->Scale(id, RequestOf(size, size).spec().workers(), context).IgnoreError();
       });
     }
   }
 
-  void Apply(const std::function<void(Turn&)>& event) {
-    Turn turn = {now_};
-    event(turn);
-    for (const v1::StoredJob& row : turn.effects.stores) {
+  void Apply(const std::function<void(EventContext&)>& event) {
+    EventContext context = {now_};
+    event(context);
+    for (const v1::StoredJob& row : context.effects.stores) {
       disk_[std::stoll(row.job().id())] = row;
       const auto earlier = final_.find(row.job().id());
       if (earlier != final_.end())
         ADD_FAILURE() << "job " << earlier->first << " changed after its end";
       if (IsFinal(row.job().state())) final_.emplace(row.job().id(), row.job().state());
     }
-    CheckCommands(turn.effects);
-    for (const auto& [id, message] : turn.effects.sends) {
+    CheckCommands(context.effects);
+    for (const auto& [id, message] : context.effects.sends) {
       trace_.Add(absl::StrCat(id, message.SerializeAsString()));
       Carry(id, &Link::last_down,
             [this, index = links_[id].worker, message = message] { Receive(index, message); });
     }
-    for (const auto& close : turn.effects.closes) Cut(close.connection, false);
+    for (const auto& close : context.effects.closes) Cut(close.connection, false);
   }
 
   void CheckCommands(const Effects& effects) {
@@ -255,11 +257,11 @@ class Simulation {
       EXPECT_TRUE(stored.spec().workers().min() <= size && size <= stored.spec().workers().max());
       std::map<int, std::pair<int, int>> hosts;
       std::set<int> seen;
-      for (const auto& [host, seat] : ranks) {
-        const std::pair block(seat.host_first_rank(), seat.host_first_rank() + seat.host_size());
+      for (const auto& [host, info] : ranks) {
+        const std::pair block(info.host_first_rank(), info.host_first_rank() + info.host_size());
         EXPECT_EQ(hosts.emplace(host, block).first->second, block) << "a host's ranks are apart";
-        EXPECT_TRUE(block.first <= seat.rank() && seat.rank() < block.second &&
-                    seat.rank() < size && seen.insert(seat.rank()).second);
+        EXPECT_TRUE(block.first <= info.rank() && info.rank() < block.second &&
+                    info.rank() < size && seen.insert(info.rank()).second);
       }
     }
   }
@@ -299,4 +301,4 @@ TEST(Simulation, ReplaysASeed) {
 }
 
 }  // namespace
-}  // namespace ddp
+}  // namespace ddp::coordinator

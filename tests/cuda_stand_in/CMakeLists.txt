@@ -4,12 +4,14 @@ add_library(ddp_stand_in OBJECT
   cublas.cc cudnn.cc cudnn_attention.cc cudnn_math.cc kernel_host.cc kernels_on_host.cc machine.cc
   nccl.cc nvrtc.cc runtime.cc)
 set_target_properties(ddp_stand_in PROPERTIES UNITY_BUILD OFF)  # Each file plays another library.
+target_compile_options(ddp_stand_in PRIVATE -O2)
 set_source_files_properties(cudnn_math.cc PROPERTIES COMPILE_OPTIONS -O3)
 set_source_files_properties(nvrtc.cc PROPERTIES
   COMPILE_DEFINITIONS DDP_HOST_COMPILER="${CMAKE_CXX_COMPILER}")
 target_include_directories(ddp_stand_in SYSTEM PUBLIC ${DDP_CUDA_INCLUDES})
 find_package(Boost CONFIG REQUIRED COMPONENTS context)
-target_link_libraries(ddp_stand_in PUBLIC ddp_common Boost::context)
+target_link_libraries(ddp_stand_in PUBLIC ddp_os Boost::context)
+ddp_use_headers(base ddp_stand_in)
 
 add_library(ddp_cuda_stand_in MODULE)
 target_link_libraries(ddp_cuda_stand_in PRIVATE ddp_cuda_host ddp_stand_in)
@@ -43,6 +45,7 @@ target_link_libraries(ddp-gpu-fault-tests PRIVATE
   ddp_cuda_host ddp_stand_in ddp_train onnx_protos GTest::gmock_main)
 set_target_properties(ddp-gpu-fault-tests PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+ddp_use_headers(protobuf ddp-gpu-fault-tests ddp-stand-in-tests)
 gtest_discover_tests(ddp-gpu-fault-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
 
 set_target_properties(ddp_cuda_stand_in ddp_nvml_stand_in ddp-stand-in-tests PROPERTIES

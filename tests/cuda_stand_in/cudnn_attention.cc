@@ -115,7 +115,7 @@ struct Operation {
 
 float Rounded(float value) { return FromBfloat16(ToBfloat16(value)); }
 
-Operation Product(const Descriptor& source, const Descriptor* pack) {
+Operation Gemm(const Descriptor& source, const Descriptor* pack) {
   const Tensor a(source.Link(CUDNN_ATTR_OPERATION_MATMUL_ADESC), pack);
   const Tensor b(source.Link(CUDNN_ATTR_OPERATION_MATMUL_BDESC), pack);
   const Tensor c(source.Link(CUDNN_ATTR_OPERATION_MATMUL_CDESC), pack);
@@ -201,7 +201,7 @@ Operation Reshape(const Descriptor& source, const Descriptor* pack) {
 }
 
 Operation OperationOf(const Descriptor& source, const Descriptor* pack) {
-  if (source.type == CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR) return Product(source, pack);
+  if (source.type == CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR) return Gemm(source, pack);
   if (source.type == CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR) return Reduction(source, pack);
   if (source.type == CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR) return Reshape(source, pack);
   return Pointwise(source, pack);

@@ -157,7 +157,7 @@ std::vector<void*> Operations(const Descriptor& graph) {
   return graph.All<void*>(CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR);
 }
 
-bool HasProducts(const std::vector<void*>& operations) {
+bool HasGemms(const std::vector<void*>& operations) {
   return std::any_of(operations.begin(), operations.end(), [](void* operation) {
     return Descriptor::At(operation).type == CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR;
   });
@@ -168,7 +168,7 @@ bool HasProducts(const std::vector<void*>& operations) {
 std::function<void()> Interpret(const Descriptor& graph, const Descriptor* pack,
                                 bool tensor_cores) {
   const std::vector<void*> operations = Operations(graph);
-  if (HasProducts(operations)) return InterpretAttention(operations, pack);
+  if (HasGemms(operations)) return InterpretAttention(operations, pack);
   const Convolution convolution(Descriptor::Finalized(operations.at(0)), pack);
   Require(operations.size() == 1, "a graph that the stand-in lacks");
   return [=] { convolution.tensors[convolution.written].Write(convolution.Compute(tensor_cores)); };
@@ -176,7 +176,7 @@ std::function<void()> Interpret(const Descriptor& graph, const Descriptor* pack,
 
 bool IsGrouped(const Descriptor& graph) {
   const std::vector<void*> operations = Operations(graph);
-  if (HasProducts(operations)) return false;
+  if (HasGemms(operations)) return false;
   const Convolution convolution(Descriptor::At(operations[0]), nullptr);
   return convolution.tensors[kW].sizes[1] < convolution.tensors[kX].sizes[1];
 }

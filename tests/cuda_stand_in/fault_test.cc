@@ -5,14 +5,14 @@
 
 #include <onnx/onnx_pb.h>
 
-#include "common/job_file.h"
+#include "common/job/job_file.h"
 #include "tests/cuda_stand_in/forked_ranks.h"
 #include "tests/cuda_stand_in/machine.h"
 #include "tests/support/helpers.h"
-#include "worker/cuda/cuda_device.h"
-#include "worker/train/replica.h"
+#include "worker/engine/backend/cuda/cuda_device.h"
+#include "worker/engine/train/step_executor.h"
 
-namespace ddp {
+namespace ddp::engine {
 namespace {
 
 constexpr int kRanks = 3;
@@ -97,12 +97,12 @@ struct Beliefs {
 
 class Rank {
  public:
-  Rank(Membership membership, const Workload& workload, Strategy strategy)
+  Rank(runtime::Membership membership, const Workload& workload, Strategy strategy)
       : membership_(std::move(membership)),
         workload_(workload),
         strategy_(strategy),
         device_(cuda::OpenCudaDevice(membership_.rank, 90, {.kind = "cuda"}).value()),
-        replica_(*device_, workload) {}
+        executor_(*device_, workload) {}
 
   absl::Status Join() {
     ReportProgress();
@@ -114,32 +114,33 @@ class Rank {
 
   // Warms up, captures, and goes back to the initial state.
   absl::Status Prepare() {
-    DDP_RETURN_IF_ERROR(replica_.TakePlace(membership_.rank, kRanks, strategy_));
-    replica_.SetPieces(Pieces(replica_.InitialValues(workload_.state_size())));
-    return replica_.PlaceValues();
+    DDP_RETURN_IF_ERROR(executor_.TakePlace(membership_.rank, kRanks, strategy_));
+    executor_.SetPieces(StateShard(executor_.InitialValues(workload_.state_size())));
+    return executor_.PlaceValues();
   }
 
   // A roll call, a hand-over from each rank, some steps, and an evaluation.
   absl::Status Work(int steps, Beliefs& beliefs) {
     std::vector<float> values(kRanks, static_cast<float>(membership_.rank + 1));
     const std::span<std::byte> bytes = std::as_writable_bytes(std::span(values));
-    DDP_RETURN_IF_ERROR(replica_.AllGather(bytes));
+    DDP_RETURN_IF_ERROR(executor_.AllGather(bytes));
     beliefs.results.push_back(values);
     for (int from = 0; from < kRanks; ++from) {
       values.assign(kRanks, static_cast<float>(10 * from + membership_.rank));
-      DDP_RETURN_IF_ERROR(replica_.Spread(from, {(from + 1) % kRanks, (from + 2) % kRanks}, bytes));
+      DDP_RETURN_IF_ERROR(
+          executor_.Spread(from, {(from + 1) % kRanks, (from + 2) % kRanks}, bytes));
       beliefs.results.push_back(values);
     }
     DDP_RETURN_IF_ERROR(Train(steps, beliefs));
-    DDP_ASSIGN_OR_RETURN(const Score score,
-                         replica_.Evaluate(Phase::kTest, [](Range) { return absl::OkStatus(); }));
+    DDP_ASSIGN_OR_RETURN(const EvalMetrics score,
+                         executor_.Evaluate(Phase::kTest, [](Range) { return absl::OkStatus(); }));
     beliefs.results.push_back({static_cast<float>(score.loss), static_cast<float>(score.correct)});
     return absl::OkStatus();
   }
 
   // As a Trainer ends a generation, and then waits for the others to do so.
   void Leave(const absl::Status& status) {
-    EXPECT_TRUE(status.ok() || IsPeerLost(status)) << status;
+    EXPECT_TRUE(status.ok() || runtime::IsPeerLost(status)) << status;
     if (!status.ok()) device_->Leave();
     membership_.Barrier().IgnoreError();
     device_->Leave();
@@ -155,7 +156,7 @@ class Rank {
   }
 
   // The weights and the optimizer's vectors that it owns.
-  std::vector<float> State() { return replica_.ReadPieces().value().Release(); }
+  std::vector<float> State() { return executor_.ReadPieces().value().Release(); }
 
   // Only this rank hears of it. The others go on until they wait for it in vain.
   void EndGeneration() { over_.request_stop(); }
@@ -182,29 +183,29 @@ class Rank {
     for (int launched = 0; beliefs.steps < steps; ++beliefs.steps) {
       while (status.ok() &&
              launched < std::min(beliefs.steps + device_->traits().queue_depth, steps)) {
-        status = replica_.LaunchStep(launched).status();
+        status = executor_.LaunchStep(launched).status();
         if (status.ok()) ++launched;
       }
       if (launched == beliefs.steps) break;
-      DDP_ASSIGN_OR_RETURN(const Totals totals, device_->Collect());
-      beliefs.results.push_back({totals.loss, totals.correct});
+      DDP_ASSIGN_OR_RETURN(const BatchStats stats, device_->Collect());
+      beliefs.results.push_back({stats.loss, stats.correct});
     }
     return status;
   }
 
-  Membership membership_;
+  runtime::Membership membership_;
   const Workload& workload_;
   Strategy strategy_;
   std::stop_source over_;
   std::unique_ptr<Device> device_;
-  Replica replica_;
+  StepExecutor executor_;
 };
 
 class RankFault : public ::testing::TestWithParam<Variant> {
  protected:
   // `body` is told whether its rank is the one to fail.
   void OnEveryRank(const std::function<void(Rank&, bool)>& body) {
-    RunForkedRanks(kRanks, [&](const Membership& membership) {
+    RunForkedRanks(kRanks, [&](const runtime::Membership& membership) {
       setenv("DDP_STAND_IN_GPUS", "3", 1);
       Rank rank(membership, workload_, GetParam().strategy);
       body(rank, membership.rank == stand_in::Setting("SEED", 1) % kRanks);
@@ -279,7 +280,7 @@ TEST_P(RankFault, APeerMayDieAtAnyPointOfTheWarmUp) {
       }
       Beliefs beliefs;
       if (status.ok()) status = rank.Work(kSteps, beliefs);
-      EXPECT_TRUE(IsPeerLost(status)) << status;
+      EXPECT_TRUE(runtime::IsPeerLost(status)) << status;
       rank.Leave(status);
     });
   }
@@ -297,7 +298,7 @@ TEST_P(RankFault, APeerMayFreezeBeforeTheWarmUp) {
       };
       const absl::Status status = fails ? absl::OkStatus() : rank.Prepare();
       stand_in::OnNcclPoll() = nullptr;
-      EXPECT_EQ(IsPeerLost(status), !fails);
+      EXPECT_EQ(runtime::IsPeerLost(status), !fails);
       rank.Leave(status);
     }
   });
@@ -313,4 +314,4 @@ INSTANTIATE_TEST_SUITE_P(Layouts, RankFault,
                          ::testing::PrintToStringParamName());
 
 }  // namespace
-}  // namespace ddp
+}  // namespace ddp::engine

@@ -11,14 +11,14 @@
 
 #include <gtest/gtest.h>
 
-#include "common/files.h"
+#include "common/os/files.h"
 
 namespace ddp {
 namespace {
 
 constexpr unsigned kSecondsToHang = 30;
 
-struct SocketMailbox : Mailbox {
+struct SocketMailbox : runtime::Mailbox {
   // The first byte tells an empty letter from the peer's end.
   void Send(int peer, const std::string& content) override {
     send(sockets.at(peer).get(), ("!" + content).data(), content.size() + 1, MSG_NOSIGNAL);
@@ -27,7 +27,7 @@ struct SocketMailbox : Mailbox {
   absl::StatusOr<std::string> Receive(int peer) override {
     char letter[1024];
     const ssize_t size = recv(sockets.at(peer).get(), letter, sizeof letter, 0);
-    if (size <= 0) return GenerationOver();
+    if (size <= 0) return runtime::GenerationOver();
     return std::string(letter + 1, size - 1);
   }
 
@@ -36,7 +36,7 @@ struct SocketMailbox : Mailbox {
 
 }  // namespace
 
-void RunForkedRanks(int ranks, const std::function<void(const Membership&)>& body) {
+void RunForkedRanks(int ranks, const std::function<void(const runtime::Membership&)>& body) {
   std::vector<SocketMailbox> mailboxes(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     for (int peer = 0; peer < rank; ++peer) {

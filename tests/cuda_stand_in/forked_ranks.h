@@ -2,13 +2,13 @@
 
 #include <functional>
 
-#include "worker/collective/membership.h"
+#include "worker/runtime/comm/membership.h"
 
 namespace ddp {
 
 // Runs `body` in a process for each rank, since the stand-in is one GPU a process. It fails the
 // test if a rank's expectations fail, or if a rank crashes or hangs.
-void RunForkedRanks(int ranks, const std::function<void(const Membership&)>& body);
+void RunForkedRanks(int ranks, const std::function<void(const runtime::Membership&)>& body);
 
 // A rank that goes too long without calling this is taken to hang.
 void ReportProgress();

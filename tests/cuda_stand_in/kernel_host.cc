@@ -11,13 +11,13 @@
 namespace stand_in {
 namespace {
 
-constexpr unsigned kMostThreads = 1024;
+constexpr unsigned kMaxThreads = 1024;
 
 // A block's threads are fibers. Each runs to its next barrier before the following one starts,
 // so a missing barrier gives a wrong result every time.
 using Fiber = boost::context::fiber;
 
-char stacks[kMostThreads][(1 << 15) + 64];  // Odd, so that they spread over the cache.
+char stacks[kMaxThreads][(1 << 15) + 64];  // Odd, so that they spread over the cache.
 
 struct Stack {
   boost::context::stack_context allocate() const {
@@ -28,7 +28,7 @@ struct Stack {
 };
 
 Fiber* scheduler = nullptr;
-unsigned shuffles[kMostThreads];  // That each thread has made.
+unsigned shuffles[kMaxThreads];  // That each thread has made.
 
 void RunBlock(const std::function<void()>& body) {
   std::vector<Fiber> fibers;
@@ -78,7 +78,7 @@ void RequireNoHostPointer(std::span<const std::byte> arguments) {
 
 cudaError_t LaunchGrid(const cudaLaunchConfig_t& config, const void* kernel,
                        std::span<const std::byte> arguments, std::function<void()> thread) {
-  Require(config.gridDim.x > 0 && config.blockDim.x > 0 && config.blockDim.x <= kMostThreads,
+  Require(config.gridDim.x > 0 && config.blockDim.x > 0 && config.blockDim.x <= kMaxThreads,
           "an invalid grid");
   RequireNoHostPointer(arguments);
   LoadKernel(kernel);
@@ -101,7 +101,7 @@ void __syncthreads() {  // NOLINT(bugprone-reserved-identifier)
 // A thread may offer its next value before its partner has taken this one, so there are two slots.
 float __shfl_xor_sync(unsigned /*mask*/, float value,
                       unsigned apart) {  // NOLINT(bugprone-reserved-identifier)
-  static float offers[2][stand_in::kMostThreads];
+  static float offers[2][stand_in::kMaxThreads];
   const unsigned slot = stand_in::shuffles[threadIdx.x]++ % 2;
   if (apart >= 32 || blockDim.x % 32 != 0) stand_in::Require(false, "a shuffle leaves its warp");
   offers[slot][threadIdx.x] = value;

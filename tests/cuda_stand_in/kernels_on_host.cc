@@ -1,4 +1,4 @@
 #include "tests/cuda_stand_in/kernel_host.h"
 
 // The very source that nvcc compiles.
-#include "worker/cuda/kernels.cu"  // NOLINT(bugprone-suspicious-include)
+#include "worker/engine/backend/cuda/kernels/kernels.cu"  // NOLINT(bugprone-suspicious-include)

@@ -21,8 +21,8 @@
 #include <absl/strings/str_format.h>
 #include <nccl.h>
 
-#include "common/digest.h"
-#include "common/files.h"
+#include "common/base/digest.h"
+#include "common/os/files.h"
 #include "tests/cuda_stand_in/machine.h"
 
 using namespace stand_in;

@@ -14,8 +14,8 @@
 #include <absl/strings/str_split.h>
 #include <absl/strings/substitute.h>
 
-#include "common/files.h"
-#include "common/subprocess.h"
+#include "common/os/files.h"
+#include "common/os/subprocess.h"
 #include "tests/cuda_stand_in/kernel_host.h"
 #include "tests/cuda_stand_in/machine.h"
 

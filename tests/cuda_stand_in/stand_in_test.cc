@@ -2,16 +2,16 @@
 
 #include <unistd.h>
 
-#include "common/subprocess.h"
+#include "common/os/subprocess.h"
 #include "tests/cuda_stand_in/cudnn_descriptor.h"
 #include "tests/support/helpers.h"
-#include "worker/cpu/lower.h"
-#include "worker/cuda/conv.h"
-#include "worker/cuda/gpu.h"
-#include "worker/cuda/lower.h"
-#include "worker/cuda/matmul.h"
+#include "worker/engine/backend/cpu/lower.h"
+#include "worker/engine/backend/cuda/gpu.h"
+#include "worker/engine/backend/cuda/libraries/conv.h"
+#include "worker/engine/backend/cuda/libraries/matmul.h"
+#include "worker/engine/backend/cuda/lower/lower.h"
 
-namespace ddp::cuda {
+namespace ddp::engine::cuda {
 namespace {
 
 TEST(BackEnds, HaveKernelsForTheSameOperatorsButFusedAttention) {
@@ -30,7 +30,7 @@ class StandIn : public ::testing::Test {
 
   // Joins a forked twin as rank 0 or 1.
   static std::unique_ptr<NcclGroup> JoinTwin(int& rank) {
-    struct OneId : Mailbox {
+    struct OneId : runtime::Mailbox {
       void Send(int /*peer*/, const std::string& content) override {
         WriteAll(pipe.write.get(), "", content).IgnoreError();
       }
@@ -117,4 +117,4 @@ TEST_F(StandIn, RejectsUnmatchedSends) {
 }
 
 }  // namespace
-}  // namespace ddp::cuda
+}  // namespace ddp::engine::cuda

@@ -22,7 +22,7 @@ BIN = Path(os.environ.get("DDP_BUILD", ROOT / "build")) / "bin"
 STAND_IN = BIN.parent / "tests" / "cuda_stand_in"
 LIBRARY = BIN.parent / "lib" / "libddp_cuda.so"
 LENET = ROOT / "examples" / "lenet"
-SCRIPTS = Path(__file__).parent / "scripts"
+SCRIPTS = Path(__file__).parent / "programs"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 TORCHRUN += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
 # Stretches the limits on waiting, for programs that a sanitizer slows down.

@@ -2,9 +2,9 @@
 
 #include "ddp/v1/job_spec.pb.h"
 #include "tests/support/helpers.h"
-#include "worker/data/dataset.h"
+#include "worker/engine/data/dataset.h"
 
-namespace ddp {
+namespace ddp::engine {
 
 // For a model that takes any sample, flattened.
 inline absl::StatusOr<Dataset> LoadInputs(const std::string& path, const v1::DataSpec& spec = {},
@@ -22,4 +22,4 @@ inline std::vector<float> ValuesOf(const Dataset& data, size_t field) {
   return values;
 }
 
-}  // namespace ddp
+}  // namespace ddp::engine

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "common/endpoint.h"
+#include "common/net/endpoint.h"
 #include "ddp/v1/job_service.pb.h"
 #include "ddp/v1/worker.pb.h"
 

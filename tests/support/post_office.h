@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "worker/collective/membership.h"
+#include "worker/runtime/comm/membership.h"
 
 namespace ddp {
 
@@ -17,7 +17,7 @@ class PostOffice {
  public:
   // `hosts` gives the number of ranks on each pretended host. All of them listen on loopback.
   static void RunRanks(const std::vector<int>& hosts,
-                       const std::function<void(const Membership&)>& body) {
+                       const std::function<void(const runtime::Membership&)>& body) {
     PostOffice office;
     int size = 0;
     for (const int count : hosts) size += count;
@@ -35,19 +35,19 @@ class PostOffice {
   }
 
  private:
-  class Box : public Mailbox {
+  class Box : public runtime::Mailbox {
    public:
     Box(PostOffice& office, int rank) : office_(office), rank_(rank) {}
 
     void Send(int peer, const std::string& content) override {
       const std::lock_guard lock(office_.mutex_);
-      office_.letters_[{rank_, peer}].push_back(content);
+      office_.messages_[{rank_, peer}].push_back(content);
       office_.arrived_.notify_all();
     }
 
     absl::StatusOr<std::string> Receive(int peer) override {
       std::unique_lock lock(office_.mutex_);
-      std::deque<std::string>& queue = office_.letters_[{peer, rank_}];
+      std::deque<std::string>& queue = office_.messages_[{peer, rank_}];
       office_.arrived_.wait(lock, [&] { return !queue.empty(); });
       std::string content = queue.front();
       queue.pop_front();
@@ -61,7 +61,7 @@ class PostOffice {
 
   std::mutex mutex_;
   std::condition_variable arrived_;
-  std::map<std::pair<int, int>, std::deque<std::string>> letters_;
+  std::map<std::pair<int, int>, std::deque<std::string>> messages_;
 };
 
 }  // namespace ddp

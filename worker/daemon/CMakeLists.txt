@@ -1,5 +1,8 @@
-add_executable(ddp-worker courier.cc daemon.cc device_claim.cc elf_links.cc gpu_monitor.cc
-  identity.cc job_site.cc landlock.cc library_paths.cc main.cc roots.cc runner.cc session.cc
-  trainer_process.cc)
+ddp_optimize_lightly()
+
+ddp_library(ddp_daemon . HEADERS grpc SUBFOLDERS sandbox PUBLIC ddp_artifact ddp_service)
+
+add_executable(ddp-worker main.cc)
 target_link_libraries(ddp-worker PRIVATE ddp_daemon)
+ddp_use_headers(grpc ddp-worker)
 add_dependencies(ddp-worker ddp-launcher ddp-trainer)

@@ -4,12 +4,12 @@
 
 #include <spdlog/spdlog.h>
 
-#include "common/http_server.h"
-#include "common/process_tree.h"
-#include "common/rpc.h"
-#include "common/signals.h"
-#include "common/systemd.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/os/process_tree.h"
+#include "common/os/signals.h"
+#include "common/rpc/rpc.h"
+#include "common/service/http_server.h"
+#include "common/service/systemd.h"
 #include "worker/daemon/session.h"
 
 namespace ddp {
@@ -24,11 +24,11 @@ class Daemon {
   Daemon(Identity identity, Route route, Roots roots, double keep_days)
       : identity_(std::move(identity)),
         route_(std::move(route)),
-        runner_(identity_.trainer_command, identity_.launcher_command, route_, std::move(roots),
-                keep_days) {}
+        supervisor_(identity_.trainer_command, identity_.launcher_command, route_, std::move(roots),
+                    keep_days) {}
 
   HttpResponse AnswerProbe(const HttpRequest& request) {
-    const bool is_member = runner_.IsMember();
+    const bool is_member = supervisor_.IsMember();
     if (request.path != "/healthz" && request.path != "/readyz")
       return HttpResponse::Error(404, "a worker answers /healthz and /readyz.");
     if (request.path == "/readyz" && !is_member)
@@ -39,12 +39,12 @@ class Daemon {
   absl::Status Run() {
     const StopSignals signals([this](int) { Stop(); });
     TellSystemd("READY=1");  // Its coordinator may start later.
-    const auto watchdog = FeedWatchdog([this] { return runner_.IsMember(), true; });
+    const auto watchdog = FeedWatchdog([this] { return supervisor_.IsMember(), true; });
     auto pause = kFirstPause;
     std::string complaint;
     std::unique_lock lock(mutex_);
     while (!stopping_) {
-      Session& session = session_.emplace(identity_, runner_);
+      Session& session = session_.emplace(identity_, supervisor_);
       lock.unlock();
       const absl::Status ending = session.Run(DialCoordinator(route_));
       lock.lock();
@@ -71,7 +71,7 @@ class Daemon {
  private:
   void Stop() {
     TellSystemd("STOPPING=1");
-    runner_.Leave();
+    supervisor_.Leave();
     const std::lock_guard lock(mutex_);
     stopping_ = true;
     if (session_) session_->Cancel();
@@ -80,7 +80,7 @@ class Daemon {
 
   const Identity identity_;
   const Route route_;
-  Runner runner_;
+  Supervisor supervisor_;
   std::mutex mutex_;
   std::condition_variable stopped_;
   bool stopping_ = false;

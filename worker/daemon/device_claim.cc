@@ -6,9 +6,9 @@
 #include <absl/strings/match.h>
 #include <absl/strings/str_join.h>
 
-#include "common/cores.h"
-#include "common/gpu_probe.h"
-#include "common/unix_socket.h"
+#include "common/job/gpu_probe.h"
+#include "common/os/cores.h"
+#include "common/os/unix_socket.h"
 
 namespace ddp {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "common/files.h"
+#include "common/os/files.h"
 #include "worker/daemon/options.h"
 
 namespace ddp {

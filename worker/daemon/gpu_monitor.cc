@@ -2,12 +2,12 @@
 
 #include <thread>
 
-#include "common/nvml.h"
+#include "common/os/nvml.h"
 
 namespace ddp {
 namespace {
 
-constexpr int kMostXids = 8;
+constexpr int kMaxXids = 8;
 
 // A MIG instance has memory of its own. The other readings are its whole GPU's.
 class Sensors {
@@ -38,7 +38,7 @@ class Sensors {
     auto& xids = *health.mutable_xid_errors() = before.xid_errors();
     for (Event event = {};
          events_ != nullptr && gpu_.Call("nvmlEventSetWait_v2", events_, &event, 0U);) {
-      if (xids.size() == kMostXids) xids.erase(xids.begin());
+      if (xids.size() == kMaxXids) xids.erase(xids.begin());
       xids.Add(static_cast<int32_t>(event.data));
     }
     return health;

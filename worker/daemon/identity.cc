@@ -5,10 +5,10 @@
 #include <climits>
 #include <filesystem>
 
-#include "common/digest.h"
-#include "common/gpu_probe.h"
-#include "common/nvml.h"
-#include "common/text.h"
+#include "common/base/digest.h"
+#include "common/base/text.h"
+#include "common/job/gpu_probe.h"
+#include "common/os/nvml.h"
 #include "worker/daemon/device_claim.h"
 
 namespace ddp {

@@ -3,11 +3,11 @@
 #include <string>
 #include <vector>
 
-#include "common/files.h"
+#include "common/os/files.h"
 #include "ddp/v1/worker.pb.h"
 #include "worker/daemon/gpu_monitor.h"
 #include "worker/daemon/options.h"
-#include "worker/daemon/roots.h"
+#include "worker/daemon/sandbox/roots.h"
 
 namespace ddp {
 

@@ -1,7 +1,7 @@
 #include <CLI/CLI.hpp>
 
-#include "common/daemon_main.h"
-#include "common/settings.h"
+#include "common/rpc/settings.h"
+#include "common/service/daemon_main.h"
 #include "worker/daemon/daemon.h"
 
 int main(int argc, char** argv) {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "common/access.h"
+#include "common/rpc/access.h"
 
 namespace ddp {
 

@@ -3,8 +3,8 @@
 #include <absl/strings/str_replace.h>
 #include <spdlog/spdlog.h>
 
-#include "common/rpc.h"
-#include "common/systemd.h"
+#include "common/rpc/rpc.h"
+#include "common/service/systemd.h"
 
 namespace ddp {
 namespace {
@@ -33,7 +33,7 @@ absl::Status Session::Run(const std::shared_ptr<grpc::Channel>& channel) {
     TellSystemd("STATUS=in the cluster as " + identity_.hello.name());
     Serve(first.welcome());
   }
-  runner_.Disconnect();
+  supervisor_.Disconnect();
   const absl::Status ending = FromGrpc(stream_->Finish());
   return greeting.ok() || !absl::IsCancelled(ending) ? ending : greeting;
 }
@@ -47,7 +47,7 @@ absl::Status Session::SayHello() {
                          Within("cannot tell this host's address; give --advertise",
                                 OwnAddressToward(context_.peer())));
   }
-  runner_.Connect(hello, [this](const v1::WorkerMessage& message) { Send(message); });
+  supervisor_.Connect(hello, [this](const v1::WorkerMessage& message) { Send(message); });
   return absl::OkStatus();
 }
 
@@ -59,9 +59,9 @@ void Session::Serve(const v1::Welcome& welcome) {
           *heartbeat.mutable_gpu_health() = identity_.gpu_monitor->Latest();
         Send(heartbeat);
       });
-  runner_.OnWelcome(welcome);
+  supervisor_.OnWelcome(welcome);
   for (v1::CoordinatorMessage message; stream_->Read(&message);)
-    runner_.OnCommand(message.command());
+    supervisor_.OnCommand(message.command());
 }
 
 void Session::Send(const v1::WorkerMessage& message) {

@@ -5,14 +5,15 @@
 
 #include "ddp/v1/worker_service.grpc.pb.h"
 #include "worker/daemon/identity.h"
-#include "worker/daemon/runner.h"
+#include "worker/daemon/supervisor.h"
 
 namespace ddp {
 
 // One Attach stream: the worker's membership, from its hello to the stream's end.
 class Session {
  public:
-  Session(const Identity& identity, Runner& runner) : identity_(identity), runner_(runner) {}
+  Session(const Identity& identity, Supervisor& supervisor)
+      : identity_(identity), supervisor_(supervisor) {}
 
   // Returns why the stream ended. Call it on the main thread.
   absl::Status Run(const std::shared_ptr<grpc::Channel>& channel);
@@ -28,7 +29,7 @@ class Session {
   void Send(const v1::WorkerMessage& message);
 
   const Identity& identity_;
-  Runner& runner_;
+  Supervisor& supervisor_;
   grpc::ClientContext context_;
   std::mutex sending_;
   std::unique_ptr<grpc::ClientReaderWriter<v1::WorkerMessage, v1::CoordinatorMessage>> stream_;

@@ -7,8 +7,8 @@
 
 #include <csignal>
 
-#include "common/process_tree.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/os/process_tree.h"
 
 namespace ddp {
 namespace {

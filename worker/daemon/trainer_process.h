@@ -6,8 +6,8 @@
 #include <memory>
 #include <thread>
 
-#include "common/message_socket.h"
-#include "common/subprocess.h"
+#include "common/net/message_socket.h"
+#include "common/os/subprocess.h"
 #include "ddp/v1/trainer.pb.h"
 
 namespace ddp {

@@ -1,6 +1,7 @@
-ddp_library(ddp_launch
-  SOURCES command_output.cc environment.cc running_command.cc work_folder.cc
-  PUBLIC ddp_common)
+ddp_optimize_lightly()
 
-add_executable(ddp-launcher launcher.cc main.cc)
+ddp_library(ddp_launch . HEADERS protobuf PUBLIC ddp_job ddp_net)
+
+add_executable(ddp-launcher main.cc)
 target_link_libraries(ddp-launcher PRIVATE ddp_launch)
+ddp_use_headers(protobuf ddp-launcher)

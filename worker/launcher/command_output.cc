@@ -6,7 +6,7 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace ddp {
 namespace {
@@ -15,7 +15,7 @@ constexpr size_t kLongestPiece = 1800;  // The coordinator keeps lines of 2,000 
 constexpr size_t kLongestLine = 1 << 16;
 constexpr double kRedrawSeconds = 2;
 constexpr double kHoldSeconds = 5;
-constexpr size_t kMostHeldLines = 500;
+constexpr size_t kMaxHeldLines = 500;
 
 // Colours and cursor moves mean nothing in a log, and tabs would show as escapes.
 std::string AsPlainText(const std::string& line) {
@@ -81,7 +81,7 @@ void LineCutter::EmitLine() {
 
 void TracebackFilter::Take(const std::string& line) {
   const std::string text = WithoutRankLabel(line);
-  if (held_.size() == kMostHeldLines) Release();
+  if (held_.size() == kMaxHeldLines) Release();
   if (absl::EndsWith(text, "Traceback (most recent call last):")) {
     in_frames_ = true;
     since_held_ = {};

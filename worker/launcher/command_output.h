@@ -6,7 +6,7 @@
 
 #include <absl/strings/string_view.h>
 
-#include "common/stopwatch.h"
+#include "common/base/stopwatch.h"
 
 namespace ddp {
 

@@ -11,8 +11,8 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
-#include "common/cores.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/os/cores.h"
 
 namespace ddp {
 namespace {
@@ -36,52 +36,53 @@ std::string InterfaceOf(const std::string& address) {
   return name;
 }
 
-void AddTorchruns(const v1::Prepare& job, const v1::Assignment& seat, int port,
+void AddTorchruns(const v1::Prepare& job, const v1::Assignment& assignment, int port,
                   Subprocess::Environment& variables) {
   const std::pair<const char*, int64_t> numbers[] = {
-      {"RANK", seat.rank()},
-      {"ROLE_RANK", seat.rank()},
-      {"LOCAL_RANK", seat.rank() - seat.host_first_rank()},
-      {"GROUP_RANK", seat.place().host_rank()},
-      {"WORLD_SIZE", seat.world_size()},
-      {"ROLE_WORLD_SIZE", seat.world_size()},
-      {"LOCAL_WORLD_SIZE", seat.host_size()},
-      {"GROUP_WORLD_SIZE", seat.place().hosts()},
+      {"RANK", assignment.rank()},
+      {"ROLE_RANK", assignment.rank()},
+      {"LOCAL_RANK", assignment.rank() - assignment.host_first_rank()},
+      {"GROUP_RANK", assignment.place().host_rank()},
+      {"WORLD_SIZE", assignment.world_size()},
+      {"ROLE_WORLD_SIZE", assignment.world_size()},
+      {"LOCAL_WORLD_SIZE", assignment.host_size()},
+      {"GROUP_WORLD_SIZE", assignment.place().hosts()},
       {"MASTER_PORT", port},
-      {"TORCHELASTIC_RESTART_COUNT", seat.generation() - 1},
+      {"TORCHELASTIC_RESTART_COUNT", assignment.generation() - 1},
       {"TORCHELASTIC_MAX_RESTARTS", job.spec().max_restarts()}};
   for (const auto& [name, number] : numbers) variables[name] = absl::StrCat(number);
   variables["ROLE_NAME"] = "default";
-  variables["MASTER_ADDR"] = seat.place().first_address();
+  variables["MASTER_ADDR"] = assignment.place().first_address();
   variables["TORCHELASTIC_RUN_ID"] = job.run_id();
   variables["TORCHELASTIC_USE_AGENT_STORE"] = "False";  // Rank 0 serves the store.
   variables["TORCHELASTIC_ERROR_FILE"] = "/dev/null";   // We read the traceback itself.
   variables["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
   variables.emplace("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
   // Left alone, Gloo looks up the host's name, which often gives an address that peers cannot use.
-  if (const std::string interface = InterfaceOf(seat.address()); !interface.empty())
+  if (const std::string interface = InterfaceOf(assignment.address()); !interface.empty())
     variables.emplace("GLOO_SOCKET_IFNAME", interface);
 }
 
 }  // namespace
 
 Subprocess::Environment EnvironmentFor(const v1::Prepare& job, const WorkerDevice& device,
-                                       const v1::Assignment& seat, int port) {
+                                       const v1::Assignment& assignment, int port) {
   Subprocess::Environment variables = Subprocess::Inherited();
   for (const auto& [name, value] : job.spec().env()) variables[name] = value;
   variables["PWD"] = std::filesystem::current_path();
   variables.emplace("PYTHONUNBUFFERED", "1");
-  const int share = std::max(UsableCores() / std::max(seat.host_size(), 1), 1);
+  const int share = std::max(UsableCores() / std::max(assignment.host_size(), 1), 1);
   variables.emplace("OMP_NUM_THREADS", absl::StrCat(device.gpu.empty() ? device.threads : share));
-  if (seat.world_size() > 0) AddTorchruns(job, seat, port, variables);
+  if (assignment.world_size() > 0) AddTorchruns(job, assignment, port, variables);
 
   variables["DDP_DEVICE"] = "cpu";
   if (!device.gpu.empty()) {
     // The host's ranks must see each other's GPUs, for NCCL to use the links between them.
-    const bool seated = seat.world_size() > 0;
+    const bool seated = assignment.world_size() > 0;
     variables["CUDA_VISIBLE_DEVICES"] =
-        seated ? absl::StrJoin(seat.place().host_gpus(), ",") : device.gpu;
-    variables["DDP_DEVICE"] = absl::StrCat("cuda:", seat.rank() - seat.host_first_rank());
+        seated ? absl::StrJoin(assignment.place().host_gpus(), ",") : device.gpu;
+    variables["DDP_DEVICE"] =
+        absl::StrCat("cuda:", assignment.rank() - assignment.host_first_rank());
   } else if (job.spec().device() == "cpu") {
     variables["CUDA_VISIBLE_DEVICES"] = "";
   }

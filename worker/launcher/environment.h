@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/subprocess.h"
+#include "common/os/subprocess.h"
 #include "ddp/v1/trainer.pb.h"
 
 namespace ddp {
@@ -14,7 +14,7 @@ struct WorkerDevice {
 // The launcher's own variables, torchrun's, and the job's. A command that starts before it has a
 // seat gets no rank.
 Subprocess::Environment EnvironmentFor(const v1::Prepare& job, const WorkerDevice& device,
-                                       const v1::Assignment& seat, int port);
+                                       const v1::Assignment& assignment, int port);
 
 // The file that `word` names, by the environment's PATH if it has no slash.
 absl::StatusOr<std::string> FindProgram(const std::string& word,

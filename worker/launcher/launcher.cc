@@ -9,9 +9,9 @@
 
 #include <absl/strings/match.h>
 
-#include "common/digest.h"
-#include "common/text.h"
-#include "common/unix_socket.h"
+#include "common/base/digest.h"
+#include "common/base/text.h"
+#include "common/os/unix_socket.h"
 
 namespace ddp {
 namespace {
@@ -98,15 +98,16 @@ absl::StatusOr<std::string> Launcher::Download() {
 }
 
 absl::Status Launcher::Start() {
-  started_in_seat_ = true;
+  started_in_generation_ = true;
   attached_ = false;
   farewell_.reset();
-  job_.set_attached(seat_.world_size() == 0);  // To the script, that means that it starts late.
-  Subprocess::Environment environment = EnvironmentFor(job_, device_, seat_, port_);
+  job_.set_attached(assignment_.world_size() ==
+                    0);  // To the script, that means that it starts late.
+  Subprocess::Environment environment = EnvironmentFor(job_, device_, assignment_, port_);
   environment["DDP_LINK"] = link_name_;
   command_.emplace([this](const std::string& line, bool standard_error) {
     // Every rank of an attached script prints the same.
-    const bool is_first = seat_.world_size() > 0 && seat_.rank() == 0;
+    const bool is_first = assignment_.world_size() > 0 && assignment_.rank() == 0;
     if (standard_error || is_first || !(attached_ || job_.attached())) Log(line, standard_error);
   });
   const auto& words = job_.spec().command();
@@ -139,7 +140,7 @@ absl::Status Launcher::Advance() {
       OnEnding(*ending);
       script_.reset();
       command_.reset();
-    } else if (stopping_ ? !saving_ : !started_in_seat_) {
+    } else if (stopping_ ? !saving_ : !started_in_generation_) {
       command_->Terminate();
     } else {
       command_->errors().ReleaseIfOld();
@@ -154,20 +155,20 @@ absl::Status Launcher::Advance() {
     daemon_.Send(heartbeat_);
     since_heartbeat_ = {};
   }
-  if (stopping_ || seat_.world_size() == 0 || (command_ && !started_in_seat_))
+  if (stopping_ || assignment_.world_size() == 0 || (command_ && !started_in_generation_))
     return absl::OkStatus();
 
-  if (seat_.rank() == 0 && port_ == 0) {
+  if (assignment_.rank() == 0 && port_ == 0) {
     DDP_ASSIGN_OR_RETURN(port_, FreePort());
     v1::TrainerEvent event;
-    event.set_generation(seat_.generation());
+    event.set_generation(assignment_.generation());
     event.mutable_letter()->set_port(port_);
-    for (int peer = 1; peer < seat_.world_size(); ++peer) {
+    for (int peer = 1; peer < assignment_.world_size(); ++peer) {
       event.mutable_letter()->set_peer(peer);
       daemon_.Send(event);
     }
   }
-  return port_ != 0 && !started_in_seat_ ? Start() : absl::OkStatus();
+  return port_ != 0 && !started_in_generation_ ? Start() : absl::OkStatus();
 }
 
 void Launcher::OnCommand(const v1::TrainerCommand& command) {
@@ -181,13 +182,13 @@ void Launcher::OnCommand(const v1::TrainerCommand& command) {
     saving_ = command.stop().save() && script_;
     if (!saving_) return;
   } else if (command.has_assignment()) {
-    seat_ = command.assignment();
+    assignment_ = command.assignment();
     port_ = 0;
-    started_in_seat_ = attached_ && command_ && !command_->terminating();
+    started_in_generation_ = attached_ && command_ && !command_->terminating();
     backlog_.clear();
     heartbeat_.Clear();
   }
-  if (script_ && started_in_seat_) {
+  if (script_ && started_in_generation_) {
     script_->Send(command);
   } else {
     backlog_.push_back(command);
@@ -225,7 +226,7 @@ void Launcher::OnEnding(const absl::Status& ending) {
   if (!ending.ok()) return OnFailure(ending);
   command_->errors().Release();
   if (!attached_) {
-    heartbeat_.set_generation(seat_.generation());
+    heartbeat_.set_generation(assignment_.generation());
     heartbeat_.set_done(true);
     daemon_.Send(heartbeat_);
   } else if (!farewell_) {
@@ -244,8 +245,8 @@ void Launcher::OnFailure(const absl::Status& ending) {
                                          : explained              ? ": "
                                                                   : "; its last output: ",
                                          errors.summary());
-  if (!attached_ && seat_.world_size() > 1 && errors.blames_a_peer()) {
-    heartbeat_.set_generation(seat_.generation());
+  if (!attached_ && assignment_.world_size() > 1 && errors.blames_a_peer()) {
+    heartbeat_.set_generation(assignment_.generation());
     heartbeat_.set_stalled("lost a peer: " + error);
     return;
   }

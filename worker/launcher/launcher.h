@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/message_socket.h"
+#include "common/net/message_socket.h"
 #include "worker/launcher/environment.h"
 #include "worker/launcher/running_command.h"
 #include "worker/launcher/work_folder.h"
@@ -41,9 +41,9 @@ class Launcher {
   v1::Prepare job_;
   std::optional<WorkFolder> folder_;
 
-  v1::Assignment seat_;
+  v1::Assignment assignment_;
   int port_ = 0;                             // Of this generation, once it is known.
-  bool started_in_seat_ = false;             // Otherwise what runs is from an earlier generation.
+  bool started_in_generation_ = false;       // Otherwise what runs is from an earlier generation.
   std::vector<v1::TrainerCommand> backlog_;  // For a script that has yet to attach.
   bool stopping_ = false;
   bool saving_ = false;  // The script stops by itself.

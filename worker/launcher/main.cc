@@ -8,7 +8,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/strip.h>
 
-#include "common/process_tree.h"
+#include "common/os/process_tree.h"
 #include "worker/launcher/launcher.h"
 
 int main(int argc, char** argv) {

@@ -6,7 +6,7 @@
 
 #include <csignal>
 
-#include "common/process_tree.h"
+#include "common/os/process_tree.h"
 #include "worker/launcher/environment.h"
 
 namespace ddp {

@@ -3,7 +3,7 @@
 #include <array>
 #include <optional>
 
-#include "common/subprocess.h"
+#include "common/os/subprocess.h"
 #include "worker/launcher/command_output.h"
 
 namespace ddp {

@@ -5,8 +5,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/digest.h"
-#include "common/shipped_folder.h"
+#include "common/base/digest.h"
+#include "common/job/shipped_folder.h"
 
 namespace ddp {
 namespace {

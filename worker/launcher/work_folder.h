@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "common/files.h"
+#include "common/os/files.h"
 #include "ddp/v1/job_spec.pb.h"
 
 namespace ddp {

@@ -9,7 +9,7 @@ import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from ddpctl import _core
-from ddpctl._outcome import Outcome, Tally, means_of, parts_of, tally_of
+from ddpctl._outcome import Outcome, WeightedMetrics, means_of, parts_of, weighted
 from ddpctl._replica import Replica
 from ddpctl._team import Team
 from ddpctl._tensors import digest_of
@@ -64,13 +64,13 @@ class Gradients:
         pieces, (ranks, place) = len(work.sizes), self._team.seat
         shares = [_core.even_share(pieces, ranks, each) for each in range(ranks)]
         roots: list[tuple[tuple[int, int], Sums]] = []
-        tallies: list[Tally] = []
+        metrics: list[WeightedMetrics] = []
         for piece in range(*shares[place]):
             self._team.check_generation()
-            tally, sums = self._leaf(work, piece)
-            if work.audit and not tallies:
-                self._audit(work, piece, tally, sums)
-            tallies.append(tally)
+            own, sums = self._leaf(work, piece)
+            if work.audit and not metrics:
+                self._audit(work, piece, own, sums)
+            metrics.append(own)
             run = (piece, piece + 1)
             while roots and _core.are_siblings(roots[-1][0], run, pieces):
                 (first, _), left = roots.pop()
@@ -78,21 +78,21 @@ class Gradients:
             roots.append((run, sums))
 
         touched = sum(1 << at for at in set().union(*(sums for _, sums in roots)))
-        times = [time.perf_counter() - start - self._loading, self._loading, len(tallies)]
-        answers = self._team.gather("job.backward", (f"{touched:x}", tallies, times))
+        times = [time.perf_counter() - start - self._loading, self._loading, len(metrics)]
+        answers = self._team.gather("job.backward", (f"{touched:x}", metrics, times))
         for theirs, _, _ in answers:
             touched |= int(theirs, 16)
-        tallies = [tally for _, theirs, _ in answers for tally in theirs]
-        count, samples = sum(count for count, _ in tallies), sum(work.sizes)
+        metrics = [own for _, theirs, _ in answers for own in theirs]
+        count, samples = sum(count for count, _ in metrics), sum(work.sizes)
         factors = {
             at: 1 / (count if at < len(self._parameters) else samples)
             for at in range(touched.bit_length())
             if touched >> at & 1
         }
         sums = self._finish([sums for _, sums in roots] or [{}], shares, factors)
-        return Result(sums, means_of(tallies), [times for _, _, times in answers])
+        return Result(sums, means_of(metrics), [times for _, _, times in answers])
 
-    def _leaf(self, work: Work, piece: int) -> tuple[Tally, Sums]:
+    def _leaf(self, work: Work, piece: int) -> tuple[WeightedMetrics, Sums]:
         start = time.perf_counter()
         data = work.prepare(piece)
         self._loading += time.perf_counter() - start
@@ -108,7 +108,7 @@ class Gradients:
             raise _core.Error(
                 "the loss depends on no parameter that is trained. Check for no_grad."
             )
-        return tally_of(count, values), self._take_gradients() | self._take_changes(
+        return weighted(count, values), self._take_gradients() | self._take_changes(
             work.sizes[piece]
         )
 
@@ -144,11 +144,11 @@ class Gradients:
                 now.copy_(before)
         return sums
 
-    def _audit(self, work: Work, piece: int, tally: Tally, sums: Sums) -> None:
-        def outline(tally: Tally, sums: Sums) -> str:
-            return digest_of((f"{at} {tally[0]}", each) for at, each in sums.items())
+    def _audit(self, work: Work, piece: int, own: WeightedMetrics, sums: Sums) -> None:
+        def outline(own: WeightedMetrics, sums: Sums) -> str:
+            return digest_of((f"{at} {own[0]}", each) for at, each in sums.items())
 
-        if outline(tally, sums) != outline(*self._leaf(work, piece)):
+        if outline(own, sums) != outline(*self._leaf(work, piece)):
             raise _core.Error(
                 "the loss function gave two gradients for one micro-batch, so the result would "
                 "depend on the workers. It must keep no state outside buffers, and draw only from "

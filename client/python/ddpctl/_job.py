@@ -14,16 +14,16 @@ import torch
 
 from ddpctl import _core, _setup
 from ddpctl._checks import LARGEST_BATCH, LARGEST_SEED, length_of, whole_number
-from ddpctl._course import Course
 from ddpctl._gradients import Gradients, Work
 from ddpctl._journal import Journal
 from ddpctl._modes import in_mode
-from ddpctl._outcome import Outcome, means_of, number, parts_of, tally_of
+from ddpctl._outcome import Outcome, means_of, number, parts_of, weighted
 from ddpctl._random import Use, seed_all
 from ddpctl._replica import Models, Optimizers, Replica
 from ddpctl._samples import Batch, Collate, Feed, Reader, load_all
 from ddpctl._team import Team
 from ddpctl._tensors import copy_to
+from ddpctl._train_loop import TrainLoop
 
 USUAL_PIECES = 4
 NO_EPOCH = 1 << 63
@@ -134,24 +134,24 @@ class Job:
         self._team = Team(link, description)
         chosen = _setup.choose_output(job, output, resume)
         self._journal = Journal(self._team, chosen, math, plan, fingerprint)
-        self._course = Course(self._replica, self._team, self._journal, schedule, self._seed)
+        self._loop = TrainLoop(self._replica, self._team, self._journal, schedule, self._seed)
         self._gradients = Gradients(self._replica, self._team)
         self._result: dict[str, Any] | None = None
         if link or chosen.path:
             atexit.register(self._at_exit, os.getpid())
         # One that starts late enters at its loop, so that the others train on until then.
         self._team.alone = bool(job.get("attached"))
-        self._course.reseed() if self._team.alone else self._course.enter()
+        self._loop.reseed() if self._team.alone else self._loop.enter()
 
     @property
     def step(self) -> int:
         """The number of batches that the loop has been given."""
-        return self._course.at.step
+        return self._loop.at.step
 
     @property
     def leads(self) -> bool:
         """True on one rank, for things that should happen once. It moves as workers come and go."""
-        return self._team.leads and not self._course.repeats
+        return self._team.leads and not self._loop.repeats
 
     def track(self, *objects: Any) -> None:
         """Has checkpoints and new workers get these too: dictionaries, or objects with
@@ -165,15 +165,15 @@ class Job:
 
     def epochs(self, count: int) -> Iterator[int]:
         """The epochs from the job's present one to before `count`."""
-        return self._course.epochs(whole_number("the count of epochs", count, 0, 10**9))
+        return self._loop.epochs(whole_number("the count of epochs", count, 0, 10**9))
 
     def batches(self) -> Iterator[Batch]:
         """What is left of the present epoch."""
-        return self._course.batches()
+        return self._loop.batches()
 
     def steps(self, count: int) -> Iterator[Batch]:
         """Batches, across epochs, until the job has had `count`."""
-        return self._course.steps(whole_number("the count of steps", count, 0, 10**12))
+        return self._loop.steps(whole_number("the count of steps", count, 0, 10**12))
 
     def backward(
         self, loss_of: Callable[[Any], Outcome], batch: Batch, *, scaler: Any = None
@@ -185,14 +185,14 @@ class Job:
         "loss", perhaps "count", and other means to log. It may run more than once for a
         micro-batch, and on any rank. `scaler` is a `torch.amp.GradScaler`.
         """
-        if batch is not self._course.batch:
+        if batch is not self._loop.batch:
             raise _core.Error("job.backward takes the batch that the job's loop gave last.")
-        start, place = time.perf_counter(), self._course.next_call()
+        start, place = time.perf_counter(), self._loop.next_call()
         self._replica.check_parameters()
         if scaler is not None and not any(scaler is each for each in self._replica.tracked):
             raise _core.Error("the scaler would be lost with a worker. Call job.track(scaler).")
-        if "loss" not in self._journal.history.latest and not self._course.carries_gradients:
-            self._course.carries_gradients = any(
+        if "loss" not in self._journal.history.latest and not self._loop.carries_gradients:
+            self._loop.carries_gradients = any(
                 each.grad is not None for each in self._replica.parameters
             )
 
@@ -207,7 +207,7 @@ class Job:
         work = Work(loss_of, sizes, prepare, scale, audit=self._exact and self.step == 1)
         result = self._gradients.compute(work)
         self._journal.record(result.means, result.times, time.perf_counter() - start)
-        self._course.reseed()
+        self._loop.reseed()
         return torch.tensor(result.means["loss"])
 
     def evaluate(
@@ -234,22 +234,22 @@ class Job:
         def attempt() -> dict[str, float]:
             share = range(*_core.even_share(-(-len(samples) // size), *self._team.seat))
             requests = ((NO_EPOCH, list(samples[piece * size :][:size])) for piece in share)
-            tallies = []
+            metrics = []
             for piece, data in zip(
                 share, load_all(reader, requests, self._loader_workers), strict=True
             ):
                 self._team.check_generation()
                 seed_all(self._seed, Use.EVALUATION, piece)
                 outcome = function(copy_to(self.device, data))
-                tallies.append(tally_of(*parts_of(outcome, len(samples[piece * size :][:size]))))
-            answers = self._team.gather(f"job.evaluate with {len(samples)} samples", tallies)
-            return means_of(tally for theirs in answers for tally in theirs)
+                metrics.append(weighted(*parts_of(outcome, len(samples[piece * size :][:size]))))
+            answers = self._team.gather(f"job.evaluate with {len(samples)} samples", metrics)
+            return means_of(own for theirs in answers for own in theirs)
 
         with in_mode(self._replica.model, training=False), torch.no_grad():
             means = self._team.together(attempt)
         self.log(**{f"{name}_{key}": value for key, value in means.items()})
-        self._course.next_call()
-        self._course.reseed()
+        self._loop.next_call()
+        self._loop.reseed()
         return means
 
     def log(self, **values: SupportsFloat) -> None:
@@ -280,11 +280,11 @@ class Job:
         if self._result is not None:
             return
         team, journal = self._team, self._journal
-        self._course.reach_the_end()
+        self._loop.reach_the_end()
         result = journal.result(state="succeeded", weights_digest=self.digest())
 
         def attempt() -> None:
-            self._course.compare_replicas("the end of the script")
+            self._loop.compare_replicas("the end of the script")
             journal.follow_team()
             journal.report()
             journal.write_end(result, self._replica.tensors())

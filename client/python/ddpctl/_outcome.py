@@ -10,7 +10,7 @@ import torch
 from ddpctl._core import Error
 
 Outcome = torch.Tensor | tuple[torch.Tensor, SupportsFloat] | Mapping[str, SupportsFloat]
-Tally = tuple[float, dict[str, float]]  # A count, and means over it.
+WeightedMetrics = tuple[float, dict[str, float]]  # A count, and means over it.
 
 
 def parts_of(outcome: Any, samples: int) -> tuple[float, dict[str, Any]]:
@@ -37,15 +37,15 @@ def number(value: Any) -> float:
     return float(value.item() if isinstance(value, torch.Tensor) else value)
 
 
-def tally_of(count: float, values: dict[str, Any]) -> Tally:
+def weighted(count: float, values: dict[str, Any]) -> WeightedMetrics:
     return count, {name: number(value) for name, value in values.items()}
 
 
-def means_of(tallies: Iterable[Tally]) -> dict[str, float]:
-    """The tallies come in the order of their micro-batches, so the sums are the same anywhere."""
+def means_of(metrics: Iterable[WeightedMetrics]) -> dict[str, float]:
+    """The metrics come in the order of their micro-batches, so the sums are the same anywhere."""
     sums: dict[str, float] = defaultdict(float)
     counts: dict[str, float] = defaultdict(float)
-    for count, values in tallies:
+    for count, values in metrics:
         for name, value in values.items():
             sums[name] += count * value if count else 0.0
             counts[name] += count

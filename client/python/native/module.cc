@@ -8,13 +8,13 @@
 #include <google/protobuf/util/json_util.h>
 
 #include "client/python/native/script_link.h"
-#include "common/digest.h"
-#include "common/json.h"
-#include "common/sampler.h"
-#include "common/schedule.h"
-#include "common/text.h"
-#include "worker/collective/sum_tree.h"
-#include "worker/member/checkpoint_file.h"
+#include "common/base/digest.h"
+#include "common/base/sampler.h"
+#include "common/base/text.h"
+#include "common/job/json.h"
+#include "common/job/schedule.h"
+#include "worker/runtime/checkpoint/checkpoint_file.h"
+#include "worker/runtime/comm/reduction_tree.h"
 
 namespace ddp {
 namespace {
@@ -90,7 +90,7 @@ void Sum(ScriptLink& link, std::vector<int> ranks, const std::vector<Run>& runs,
     for (const py::capsule& capsule : capsules[i]) roots[i].push_back(MemoryOf<T>(capsule));
   }
   const py::gil_scoped_release unlocked;
-  Raise(SumInPlace(link.PartyOf(std::move(ranks)), shares, roots, factors, link.chunk()));
+  Raise(AllReduce(link.PartyOf(std::move(ranks)), shares, roots, factors, link.chunk()));
 }
 
 void BindMath(py::module_& module) {

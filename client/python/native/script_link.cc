@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "common/unix_socket.h"
+#include "common/os/unix_socket.h"
 
 namespace ddp {
 
@@ -31,13 +31,13 @@ const v1::TrainerCommand& ScriptLink::NextOrder() {
 }
 
 absl::StatusOr<std::string> ScriptLink::Join() {
-  DDP_ASSIGN_OR_RETURN(group_, HostGroup::Join(daemon_.MembershipFor(order_)));
+  DDP_ASSIGN_OR_RETURN(group_, HostProcessGroup::Join(daemon_.MembershipFor(order_)));
   return group_->Describe();
 }
 
 Party ScriptLink::PartyOf(std::vector<int> ranks) {
   return {std::move(ranks), order_.command.assignment().rank(),
-          [this](std::span<const HostTransfer> sends, std::span<const HostTransfer> receives) {
+          [this](std::span<const PeerBuffer> sends, std::span<const PeerBuffer> receives) {
             absl::Status status = group_ ? group_->Exchange(sends, receives) : GenerationOver();
             if (!status.ok()) group_ = nullptr;
             return status;
@@ -46,9 +46,10 @@ Party ScriptLink::PartyOf(std::vector<int> ranks) {
 
 // Within a host a chunk should stay in the cache; between hosts it should outweigh a round trip.
 int64_t ScriptLink::chunk() const {
-  const v1::Assignment& seat = order_.command.assignment();
-  return seat.host_size() == seat.world_size() ? 1 << 15
-                                               : std::max((1 << 21) / seat.world_size(), 1 << 12);
+  const v1::Assignment& assignment = order_.command.assignment();
+  return assignment.host_size() == assignment.world_size()
+             ? 1 << 15
+             : std::max((1 << 21) / assignment.world_size(), 1 << 12);
 }
 
 }  // namespace ddp

@@ -1,9 +1,11 @@
 #pragma once
 
-#include "worker/collective/host_sum.h"
-#include "worker/member/daemon_link.h"
+#include "worker/runtime/comm/all_reduce.h"
+#include "worker/runtime/elastic/daemon_link.h"
 
 namespace ddp {
+
+using namespace runtime;  // NOLINT
 
 // A PyTorch script's line to its launcher, and to the other ranks. Its threads run until the
 // process ends, so it is never destroyed.
@@ -32,7 +34,7 @@ class ScriptLink {
   DaemonLink daemon_;
   v1::Prepare job_;
   DaemonLink::Order order_;
-  std::unique_ptr<HostGroup> group_;
+  std::unique_ptr<HostProcessGroup> group_;
 };
 
 }  // namespace ddp

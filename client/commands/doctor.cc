@@ -1,0 +1,87 @@
+#include "client/commands/commands.h"
+#include "common/base/text.h"
+#include "common/job/gpu_probe.h"
+#include "common/job/job_file.h"
+#include "common/os/cores.h"
+#include "ddp/v1/model_tools.pb.h"
+
+namespace ddp {
+namespace {
+
+std::string Version(const char* what, const std::string& version) {
+  return version.empty() ? "" : absl::StrCat(what, Printable(version), "\n");
+}
+
+std::string DescribeDiagnosis(const v1::Diagnosis& diagnosis) {
+  const v1::GpuInventory& cuda = diagnosis.cuda();
+  std::string text = absl::StrCat(
+      diagnosis.cpu().description(), ": ready\n", Version("driver:   up to CUDA ", cuda.driver()),
+      Version("toolkit:  CUDA ", cuda.toolkit()), Version("cuDNN:    ", cuda.cudnn()),
+      Version("cuBLASLt: ", cuda.cublas()), Version("NCCL:     ", cuda.nccl()));
+  if (cuda.gpus().empty()) absl::StrAppend(&text, "no GPU: ", Printable(cuda.problem()), ".\n");
+  for (const v1::Diagnosis::SelfTest& test : diagnosis.self_tests()) {
+    const v1::Gpu& gpu = cuda.gpus(test.gpu());
+    absl::StrAppend(&text, "cuda:", gpu.index(), " ", Printable(gpu.name()), ", ",
+                    FormatBytes(gpu.memory_bytes()), ", ", gpu.uuid(), ": ",
+                    test.passed() ? "agrees with the CPU" : "FAILED: " + Printable(test.output()),
+                    "\n");
+  }
+  return text;
+}
+
+std::string DescribeChoice(const v1::GpuPlanReport::Choice& choice) {
+  const std::string heading = absl::StrCat(choice.node(), ": ", choice.problem(), "\n  ");
+  if (choice.engine().empty()) return absl::StrCat(heading, "REFUSED: ", choice.refusal(), "\n");
+  return absl::StrCat(heading, "engine ", choice.engine(),
+                      choice.last_resort() ? " (a last resort)" : "", ", workspace ",
+                      FormatBytes(choice.workspace_bytes()), "\n");
+}
+
+std::string DescribeGpuPlan(const v1::GpuPlanReport& report) {
+  std::string text = absl::StrCat(report.gpu(), ", cuDNN ", report.cudnn(), "\n");
+  for (const auto& choice : report.convolutions()) text += DescribeChoice(choice);
+  for (const auto& choice : report.attention()) text += DescribeChoice(choice);
+  absl::StrAppend(&text, Count(report.kernels(), "generated kernel"), " compiled.\n");
+  for (const std::string& warning : report.warnings()) absl::StrAppend(&text, warning, "\n");
+  for (const std::string& note : report.notes()) absl::StrAppend(&text, note, "\n");
+  return text;
+}
+
+absl::StatusOr<int> PlanForGpu(const CommandLine& line) {
+  DDP_ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobFile(line.job_file, line.overrides));
+  if (spec.model().empty())
+    return BadInput(line.job_file, " has no model. --plan is for the engine's jobs, not scripts.");
+  DDP_ASSIGN_OR_RETURN(
+      const std::string answer,
+      Subprocess::Output({TrainerPath(), "gpu-plan", line.gpu}, spec.SerializeAsString()));
+  v1::GpuPlanReport report;
+  if (!report.ParseFromString(answer)) return BadInput(TrainerPath(), " gave no plan.");
+  Print(line, report, DescribeGpuPlan(report));
+  const auto refused = [](const auto& conv) { return conv.engine().empty(); };
+  return std::ranges::any_of(report.convolutions(), refused) ? 1 : 0;
+}
+
+}  // namespace
+
+// Having no GPU is no failure. Having one that does not work is.
+absl::StatusOr<int> Doctor(const CommandLine& line) {
+  if (!line.job_file.empty()) return PlanForGpu(line);
+  v1::Diagnosis diagnosis;
+  DDP_ASSIGN_OR_RETURN(*diagnosis.mutable_cpu(),
+                       DescribeDevice(absl::StrCat("cpu:", UsableCores())));
+  *diagnosis.mutable_cuda() = ProbeGpus();
+  bool healthy = true;
+  for (const v1::Gpu& gpu : diagnosis.cuda().gpus()) {
+    const absl::StatusOr<std::string> output =
+        Subprocess::Output({TrainerPath(), "self-test", absl::StrCat("cuda:", gpu.index())});
+    v1::Diagnosis::SelfTest& test = *diagnosis.add_self_tests();
+    test.set_gpu(gpu.index());
+    test.set_passed(output.ok());
+    test.set_output(output.ok() ? *output : Printable(output.status().message()));
+    healthy &= output.ok();
+  }
+  Print(line, diagnosis, DescribeDiagnosis(diagnosis));
+  return healthy ? 0 : 1;
+}
+
+}  // namespace ddp

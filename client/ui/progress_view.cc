@@ -1,0 +1,89 @@
+#include "client/ui/progress_view.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "client/ui/describe.h"
+#include "common/base/text.h"
+#include "common/os/files.h"
+
+namespace ddp {
+namespace {
+
+constexpr auto kLineInterval = std::chrono::seconds(2);
+
+bool IsCapableTerminal(int fd) {
+  const char* kind = std::getenv("TERM");
+  return isatty(fd) != 0 && (kind == nullptr || std::string(kind) != "dumb");
+}
+
+// The progress line stands for the rest of a trainer's log.
+bool IsAlwaysShown(const std::string& text) {
+  return text.starts_with("warning: ") || text.starts_with("validation after step ");
+}
+
+int Columns(int fd) {
+  winsize size = {};
+  return ioctl(fd, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+}  // namespace
+
+ProgressView::ProgressView(int fd) : output_fd_(fd), fd_(fd), terminal_(IsCapableTerminal(fd)) {}
+
+void ProgressView::Show(const v1::Job& job,
+                        const google::protobuf::RepeatedPtrField<v1::LogLine>& log) {
+  const bool is_command = !job.spec().command().empty();
+  if (is_command) fd_ = STDERR_FILENO, terminal_ = IsCapableTerminal(fd_);
+  for (const v1::LogLine& line : log) {
+    if (is_command && line.has_rank()) {
+      Write("");
+      WriteAll(line.standard_error() ? STDERR_FILENO : output_fd_, "the log",
+               absl::StrCat("[rank ", line.rank(), "] ", Printable(line.text()), "\n"))
+          .IgnoreError();
+      continue;
+    }
+    const bool is_news =
+        (plan_shown_ || started_) && !line.has_rank() && line.time() != job.end_time();
+    if (is_news || IsAlwaysShown(line.text())) Write(Printable(line.text()) + "\n");
+    started_ |= is_command && line.text().starts_with("generation ");
+  }
+  if (std::exchange(waiting_for_, job.waiting_for()) != job.waiting_for() &&
+      !waiting_for_.empty()) {
+    Write(Printable(absl::StrCat("job ", job.id(), " is waiting for ", waiting_for_)) + "\n");
+  }
+  if (job.has_plan() && !std::exchange(plan_shown_, true)) Write(DescribePlan(job));
+  if (job.progress().step() == step_shown_) return;
+  const auto now = std::chrono::steady_clock::now();
+  if (terminal_) {
+    DrawBar(job);
+  } else if (now >= next_line_time_) {
+    Write(ProgressLine(job) + "\n");
+    next_line_time_ = now + kLineInterval;
+  }
+  step_shown_ = job.progress().step();
+}
+
+// A line that wraps cannot be redrawn, so the bar takes only what room the figures leave.
+void ProgressView::DrawBar(const v1::Job& job) {
+  const int room = Columns(fd_) - 1;
+  const std::string figures = ProgressLine(job).substr(0, room);
+  const int width = std::min(room - static_cast<int>(figures.size()) - 3, 30);
+  const double done =
+      static_cast<double>(job.progress().step()) / static_cast<double>(job.plan().total_steps());
+  std::string bar;
+  for (int cell = 0; cell < width; ++cell) bar += cell < done * width ? '#' : '-';
+  Write(bar.empty() ? figures : absl::StrCat("[", bar, "] ", figures));
+  bar_drawn_ = true;
+}
+
+void ProgressView::Write(const std::string& text) {
+  // A closed pipe is no reason to stop the job.
+  WriteAll(fd_, "progress", (std::exchange(bar_drawn_, false) ? "\r\x1b[K" : "") + text)
+      .IgnoreError();
+}
+
+}  // namespace ddp

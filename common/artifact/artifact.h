@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <set>
+
+#include "common/auth/secrets.h"
+#include "common/os/files.h"
+#include "ddp/v1/parcel.pb.h"
+
+// Files that travel as a stream of chunks, with checksums from the first reader to the last writer.
+
+namespace ddp {
+
+inline constexpr int64_t kMaxArtifactBytes =
+    4'500'000'000;  // A model at ONNX's limit, in two forms.
+inline constexpr int kMaxArtifactFiles = 2000;
+
+struct ArtifactFile {
+  std::string name;
+  OpenFile file;
+};
+
+// Stops early, without an error, once `send` returns false.
+absl::Status SendArtifact(const std::vector<ArtifactFile>& files,
+                          const std::function<bool(const v1::FileChunk&)>& send);
+
+// Checks names, limits and checksums.
+class ArtifactInspector {
+ public:
+  absl::Status Add(const v1::FileChunk& chunk);
+  absl::StatusOr<v1::ParcelReceipt> Finish() const;
+
+ private:
+  v1::ParcelReceipt receipt_;
+  std::set<std::string> names_;
+  std::optional<Sha256> open_file_;
+  int64_t bytes_ = 0;
+  bool whole_ = false;
+};
+
+// Writes a parcel's files into a folder, which should be new.
+class ArtifactUnpacker {
+ public:
+  explicit ArtifactUnpacker(std::string folder) : folder_(std::move(folder)) {}
+
+  absl::Status Add(const v1::FileChunk& chunk);
+  absl::StatusOr<v1::ParcelReceipt> Finish() const { return inspector_.Finish(); }
+
+ private:
+  std::string folder_;
+  ArtifactInspector inspector_;
+  UniqueFd file_;
+};
+
+}  // namespace ddp

@@ -1,0 +1,61 @@
+#include <filesystem>
+#include <set>
+
+#include <absl/strings/match.h>
+#include <google/protobuf/descriptor.h>
+
+#include "common/job/checker.h"
+
+namespace ddp {
+namespace {
+
+constexpr size_t kLargestCommand = 128 << 10;  // The kernel's limit for one argument.
+
+bool IsPassable(const std::string& text) { return IsUtf8(text) && !absl::StrContains(text, '\0'); }
+
+// The script, where an interpreter runs one.
+std::string NameFor(const v1::JobSpec& spec) {
+  const auto& words = spec.command();
+  const auto script = std::find_if(words.begin(), words.end(),
+                                   [](const std::string& word) { return word.ends_with(".py"); });
+  const bool is_module = words.size() > 2 && words[1] == "-m";
+  const std::filesystem::path path = is_module               ? words[2]
+                                     : script != words.end() ? *script
+                                                             : words[0];
+  return Printable(path.filename().string().substr(0, 50));
+}
+
+}  // namespace
+
+void CheckCommand(Checker& check, v1::JobSpec& spec) {
+  static const std::set<std::string> kKeys = {
+      "name",   "command", "env",      "workdir",          "ship",         "workers",   "device",
+      "output", "resume",  "priority", "mix_fingerprints", "max_restarts", "checkpoint"};
+  std::vector<const google::protobuf::FieldDescriptor*> given;
+  spec.GetReflection()->ListFields(spec, &given);
+  for (const auto* field : given) {
+    check.Require(kKeys.contains(field->name()), field->name(),
+                  "is for a job with a model, and this one has a command. Remove it, and set it in "
+                  "the script.");
+  }
+  check.Require(!spec.command(0).empty(), "command", "begins with an empty word. Name a program.");
+  size_t bytes = 0;
+  for (const std::string& word : spec.command()) {
+    check.Require(IsPassable(word), "command", "holds ", Quoted(word),
+                  ". Use UTF-8 text without zero bytes.");
+    bytes += word.size() + 1;
+  }
+  for (const auto& [name, value] : spec.env()) {
+    check.Require(!name.empty() && Printable(name) == name && !absl::StrContains(name, '=') &&
+                      IsPassable(value),
+                  "env", "has the variable ", Quoted(name),
+                  ". Use a name without =, and UTF-8 text without zero bytes.");
+    bytes += name.size() + value.size() + 2;
+  }
+  check.Require(bytes <= kLargestCommand, "command", "and env hold more than ",
+                FormatBytes(kLargestCommand), ". Put the settings in a file.");
+  check.Path("workdir", spec.workdir(), "the folder to run in");
+  if (spec.name().empty()) spec.set_name(NameFor(spec));
+}
+
+}  // namespace ddp

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+
+#include "common/base/status.h"
+
+namespace ddp {
+
+namespace v1 {
+class ShippedFolder;
+}
+
+inline constexpr int64_t kLargestShippedFolder = 32'000'000;
+inline constexpr int kMaxShippedFiles = 10'000;
+// Of a request with such a folder, names included.
+inline constexpr int kLargestRequest = 48'000'000;
+
+// Refuses paths that would lead out of the folder.
+absl::Status CheckShippedFolder(const v1::ShippedFolder& folder);
+
+}  // namespace ddp

@@ -1,0 +1,56 @@
+#include "common/os/process_tree.h"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <map>
+#include <sstream>
+#include <thread>
+#include <vector>
+
+#include <absl/strings/numbers.h>
+
+#include "common/base/stopwatch.h"
+#include "common/os/files.h"
+
+namespace ddp {
+
+namespace {
+
+std::vector<pid_t> Descendants() {
+  std::multimap<pid_t, pid_t> children;
+  for (const std::string& name : ListFolder("/proc")) {
+    pid_t pid = 0;
+    if (!absl::SimpleAtoi(name, &pid)) continue;
+    // "pid (name) state parent", where the name may hold anything.
+    const std::string stat = ReadSystemFile("/proc/" + name + "/stat");
+    std::istringstream rest(stat.substr(stat.rfind(')') + 1));
+    char state = 0;
+    if (pid_t parent = 0; rest >> state >> parent) children.emplace(parent, pid);
+  }
+  std::vector<pid_t> found = {getpid()};
+  for (size_t next = 0; next < found.size(); ++next) {
+    while (const auto child = children.extract(found[next])) found.push_back(child.mapped());
+  }
+  return {found.begin() + 1, found.end()};
+}
+
+}  // namespace
+
+void AdoptOrphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+
+void KillDescendants() {
+  constexpr double kPatienceSeconds = 5;  // One that is stuck in the kernel may never end.
+  for (const Stopwatch watch; watch.Seconds() < kPatienceSeconds;) {
+    pid_t reaped = 0;
+    while ((reaped = waitpid(-1, nullptr, WNOHANG)) > 0) {
+    }
+    if (reaped < 0) return;
+    for (const pid_t pid : Descendants()) kill(pid, SIGKILL);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+}  // namespace ddp

@@ -1,0 +1,371 @@
+#include "coordinator/core/cluster.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "common/base/text.h"
+#include "common/job/job_check.h"
+#include "common/job/shipped_folder.h"
+#include "common/net/endpoint.h"
+#include "coordinator/core/scheduler.h"
+
+namespace ddp::coordinator {
+namespace {
+
+constexpr size_t kMaxUnfinishedJobs = 1000;
+constexpr Seconds kDay = 86'400;
+constexpr int64_t kMaxFolderBytes = 512'000'000;
+constexpr size_t kMaxLostWorkers = 100;
+constexpr size_t kLargestHello = 4096;
+
+// Ticks further apart than this mean that the coordinator itself was suspended.
+constexpr Seconds kLongestTick = 1;
+
+// Workers that join in a crowd are scheduled together, which keeps the cost of a crowd linear.
+constexpr Seconds kShortestScheduleGap = 0.05;
+
+void Tell(v1::Event::Kind kind, const std::string& worker, const std::string& what,
+          EventContext& context) {
+  const std::string text = Printable(absl::StrCat("worker ", worker, " ", what));
+  context.effects.notes.push_back(text);
+  context.Announce(kind, "", worker, text);
+}
+
+absl::Status CheckHello(const v1::Hello& hello) {
+  if (hello.name().empty() || hello.host_id().empty() || hello.device().kind().empty() ||
+      hello.ByteSizeLong() > kLargestHello) {
+    return BadInput("a worker must first send a Hello with its name, host and device, in at most ",
+                    kLargestHello, " bytes");
+  }
+  if (hello.protocol() == kWorkerProtocol) return absl::OkStatus();
+  return BadInput("the worker speaks protocol ", hello.protocol(),
+                  ", and the coordinator (" DDP_VERSION ") speaks ", kWorkerProtocol,
+                  ". Upgrade the ",
+                  hello.protocol() < kWorkerProtocol ? "worker." : "coordinator.");
+}
+
+// A key that only a later release knows must not be dropped silently.
+absl::Status CheckAllKnown(v1::JobSpec& spec) {
+  const size_t bytes = spec.ByteSizeLong();
+  spec.DiscardUnknownFields();
+  if (spec.ByteSizeLong() == bytes) return absl::OkStatus();
+  return absl::FailedPreconditionError("the job has a key that this coordinator (" DDP_VERSION
+                                       ") does not know. Upgrade the coordinator.");
+}
+
+}  // namespace
+
+Cluster::Cluster(Seconds heartbeat_timeout, StoredCluster stored, Seconds now, Retention retention)
+    : heartbeat_timeout_(heartbeat_timeout),
+      retention_(retention),
+      cordoned_(std::move(stored.cordoned)),
+      newcomers_(true) {
+  for (v1::StoredJob& row : stored.jobs) {
+    const int64_t number = std::atoll(row.job().id().c_str());
+    std::string folder = std::move(stored.folders[row.job().id()]);
+    JobRun& run =
+        jobs_.try_emplace(number, std::move(row), std::move(folder), now + heartbeat_timeout)
+            .first->second;
+    if (!IsFinal(run.job().state())) unfinished_.push_back(&run);
+    run.ArchiveIfOld(std::numeric_limits<Seconds>::max());
+  }
+}
+
+void Cluster::OnMessage(ConnectionId connection, const v1::WorkerMessage& message,
+                        EventContext& context) {
+  const auto found = workers_.find(connection);
+  if (found == workers_.end()) {
+    const absl::Status admitted = Admit(connection, message.hello(), context);
+    if (!admitted.ok()) context.effects.closes.push_back({connection, admitted});
+    return;
+  }
+  Worker& worker = found->second;
+  worker.last_seen = context.now;
+  if (message.has_gpu_health()) worker.gpu_health = message.gpu_health();
+  if (message.has_report()) OnReport(worker, message.report(), context);
+  if (message.leaving()) {
+    worker.leaving = true;
+    if (worker.job != nullptr) worker.job->Dismiss(connection, context);
+    Reschedule(context);
+  }
+}
+
+absl::Status Cluster::Admit(ConnectionId connection, const v1::Hello& hello,
+                            EventContext& context) {
+  DDP_RETURN_IF_ERROR(CheckHello(hello));
+  const bool replaces = by_name_.contains(hello.name());
+  if (replaces) {
+    const ConnectionId old = by_name_.at(hello.name());
+    if (workers_.at(old).info.hello.incarnation() != hello.incarnation()) {
+      return absl::AlreadyExistsError(absl::StrCat(
+          "another worker is called ", Quoted(hello.name()), ". Choose another --name"));
+    }
+    context.effects.closes.push_back({old, absl::AbortedError("the worker connected again")});
+    Drop(old, "its connection broke", context);
+  }
+  for (const auto& [id, other] : workers_) {
+    // Containers on one host do not see each other's locks.
+    if (hello.device().uuid().empty()) break;
+    if (other.info.hello.device().uuid() != hello.device().uuid()) continue;
+    return absl::AlreadyExistsError(absl::StrCat("worker ", other.info.hello.name(),
+                                                 " already owns ", hello.device().uuid(),
+                                                 ". Run one worker a GPU"));
+  }
+  Worker& worker = workers_[connection] = {.info = {connection, hello, hello.incumbent().ticket()},
+                                           .last_seen = context.now};
+  by_name_[hello.name()] = connection;
+  std::erase_if(lost_, [&](const v1::Worker& lost) { return lost.name() == hello.name(); });
+  v1::CoordinatorMessage welcome;
+  welcome.mutable_welcome()->set_heartbeat_timeout_seconds(heartbeat_timeout_);
+  const size_t welcome_at = context.effects.sends.size();
+  context.effects.sends.push_back({connection, welcome});
+  bool concerns_a_job = false;
+  for (JobRun* run : unfinished_) {
+    concerns_a_job |=
+        run->awaits_its_workers() || run->stored().run_id() == hello.incumbent().run_id();
+    if (run->Adopt(worker.info, IsUsable(worker), context)) worker.job = run;
+  }
+  context.effects.sends[welcome_at].message.mutable_welcome()->set_keep_trainer(worker.job !=
+                                                                                nullptr);
+  Tell(v1::Event::joined, hello.name(),
+       absl::StrCat("joined from ", hello.address(), " with ", hello.device().description()),
+       context);
+  newcomers_ = true;
+  if (context.now - last_schedule_ >= kShortestScheduleGap) {
+    Reschedule(context);
+  } else if (concerns_a_job || replaces) {
+    Reconcile(context);
+  }
+  return absl::OkStatus();
+}
+
+void Cluster::OnReport(Worker& worker, const v1::Report& report, EventContext& context) {
+  JobRun* run = worker.job;
+  if (run == nullptr || report.ticket() != worker.info.ticket) return;
+  const v1::TrainerEvent& event = report.event();
+  for (const ConnectionId culprit : run->OnEvent(worker.info.connection, event, context)) {
+    Cordon(workers_.at(culprit), v1::Worker::quarantined, context);
+  }
+  if (event.has_exit()) worker.job = nullptr;
+  // An elastic job should get all of an ending job's workers, not just the first to leave it.
+  const bool frees_a_worker = event.has_exit() && run->stored().outcome() == v1::Job::unknown;
+  if (frees_a_worker || event.has_dispute()) return Reschedule(context);
+  run->Reconcile(context);
+  if (IsFinal(run->job().state())) Reschedule(context);
+}
+
+void Cluster::Cordon(Worker& worker, v1::Worker::State state, EventContext& context) {
+  cordoned_[worker.info.hello.name()] = state;
+  context.effects.cordons.emplace_back(worker.info.hello.name(), state);
+  Tell(v1::Event::changed, worker.info.hello.name(), "is " + v1::Worker::State_Name(state),
+       context);
+  if (worker.job != nullptr) worker.job->Dismiss(worker.info.connection, context);
+}
+
+void Cluster::OnDisconnect(ConnectionId connection, EventContext& context) {
+  if (!workers_.contains(connection)) return;
+  Drop(connection, "its connection closed", context);
+  Reschedule(context);
+}
+
+void Cluster::OnTick(EventContext& context) {
+  const bool was_suspended = context.now - std::exchange(last_tick_, context.now) > kLongestTick;
+  std::vector<ConnectionId> silent;
+  for (auto& [connection, worker] : workers_) {
+    if (was_suspended) worker.last_seen = context.now;
+    if (context.now - worker.last_seen > heartbeat_timeout_) silent.push_back(connection);
+  }
+  for (const ConnectionId connection : silent) {
+    const std::string how = "it sent no heartbeat for " + FormatSeconds(heartbeat_timeout_);
+    context.effects.closes.push_back(
+        {connection, absl::DeadlineExceededError("dropped because " + how)});
+    Drop(connection, how, context);
+  }
+  for (JobRun* run : unfinished_) {
+    newcomers_ |= run->awaits_its_workers();
+    run->OnTick(context);
+  }
+  !silent.empty() || newcomers_ ? Reschedule(context) : Reconcile(context);
+  if (context.now - last_sweep_ >= 1) ForgetOldJobs(context);
+}
+
+void Cluster::Drop(ConnectionId connection, const std::string& how, EventContext& context) {
+  const Worker& worker = workers_.at(connection);
+  by_name_.erase(worker.info.hello.name());
+  if (!worker.leaving) {
+    if (lost_.size() == kMaxLostWorkers) lost_.pop_front();
+    lost_.push_back(Describe(worker));
+    lost_.back().set_state(v1::Worker::lost);
+    lost_.back().clear_job_id();
+  }
+
+  Tell(worker.leaving ? v1::Event::left : v1::Event::lost, worker.info.hello.name(),
+       worker.leaving ? "has left" : "is lost: " + how, context);
+  if (worker.job != nullptr) worker.job->OnLost(connection, how, context);
+  workers_.erase(connection);
+}
+
+absl::Status Cluster::CheckRoomFor(const v1::JobSpec& spec, int64_t folder_bytes) const {
+  const auto has_gpu = [](const auto& entry) {
+    return entry.second.info.hello.device().kind() == "cuda";
+  };
+  if (spec.device() == "cuda" && std::none_of(workers_.begin(), workers_.end(), has_gpu)) {
+    return absl::FailedPreconditionError(
+        "device is cuda, but no worker has a GPU. Start a worker on one, or set device to auto or "
+        "cpu.");
+  }
+  const auto allows = [](const auto& entry) { return entry.second.info.hello.allows_commands(); };
+  if (!spec.command().empty() && !workers_.empty() &&
+      std::none_of(workers_.begin(), workers_.end(), allows)) {
+    return absl::FailedPreconditionError(
+        "no worker runs commands. Start one with --allow-commands, or run with --local N.");
+  }
+  for (const JobRun* run : unfinished_) {
+    folder_bytes += run->folder_bytes();
+    if (!spec.resume() || spec.output().empty() || run->job().spec().output() != spec.output())
+      continue;
+    return absl::FailedPreconditionError(absl::StrCat("output: job ", run->job().id(),
+                                                      " is still using ", spec.output(),
+                                                      ". Cancel it first, or let it finish."));
+  }
+  if (folder_bytes > kMaxFolderBytes) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the queue is full at ", FormatBytes(kMaxFolderBytes),
+                     " of shipped folders. Cancel some jobs, or wait."));
+  }
+  if (unfinished_.size() < kMaxUnfinishedJobs) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the queue is full at ", WithCommas(kMaxUnfinishedJobs), " jobs. Cancel some, or wait."));
+}
+
+absl::StatusOr<v1::Job> Cluster::Submit(const v1::SubmitJobRequest& request, EventContext& context,
+                                        const std::string& owner) {
+  if (request.request_id().size() > kLargestHello)
+    return BadInput("request_id is longer than ", kLargestHello, " bytes.");
+  for (const auto& [number, run] : jobs_) {
+    if (!request.request_id().empty() && run.stored().request_id() == request.request_id() &&
+        run.job().owner() == owner)
+      return run.job();
+  }
+  v1::StoredJob row;
+  v1::Job& job = *row.mutable_job();
+  v1::JobSpec& spec = *job.mutable_spec() = request.spec();
+  DDP_RETURN_IF_ERROR(CheckAllKnown(spec));
+  if (const std::optional<JobProblem> problem = CheckJob(spec)) return BadInput(problem->message);
+  if ((spec.ship() && !spec.command().empty()) != request.has_folder())
+    return BadInput("a request has a folder if, and only if, its job has ship and a command.");
+  if (!request.upload_id().empty() && (!spec.ship() || !spec.command().empty()))
+    return BadInput("upload_id is for a job with ship and a model.");
+  DDP_RETURN_IF_ERROR(CheckShippedFolder(request.folder()));
+  std::string folder = request.folder().SerializeAsString();
+  DDP_RETURN_IF_ERROR(CheckRoomFor(spec, std::ssize(folder)));
+
+  const int64_t number = jobs_.empty() ? 1 : jobs_.rbegin()->first + 1;
+  job.set_id(absl::StrCat(number));
+  job.set_state(v1::Job::queued);
+  job.set_submit_time(context.now);
+  job.set_exact(spec.reduction() == "exact");
+  job.set_owner(owner);
+  row.set_upload_id(request.upload_id());
+  row.set_request_id(request.request_id());
+  row.set_run_id(absl::StrCat(number, ".", static_cast<int64_t>(context.now * 1e6)));
+  if (!folder.empty()) context.effects.folders.emplace_back(job.id(), folder);
+  JobRun& run =
+      jobs_.try_emplace(number, std::move(row), std::move(folder), context.now).first->second;
+  run.Log(std::nullopt, "submitted as " + run.job().spec().name(), context);
+  unfinished_.push_back(&run);
+  Reschedule(context);
+  return run.job();
+}
+
+absl::StatusOr<JobRun*> Cluster::FindUnfinished(const std::string& id) {
+  DDP_ASSIGN_OR_RETURN(const JobRun* run, Find(id));
+  const auto found = std::find(unfinished_.begin(), unfinished_.end(), run);
+  if (found != unfinished_.end()) return *found;
+  return absl::FailedPreconditionError(
+      absl::StrCat("job ", id, run->job().state() == v1::Job::cancelled ? " was " : " has already ",
+                   v1::Job::State_Name(run->job().state()), "."));
+}
+
+absl::StatusOr<v1::Job> Cluster::Cancel(const std::string& id, EventContext& context) {
+  DDP_ASSIGN_OR_RETURN(const JobRun* found, Find(id));
+  if (found->job().state() == v1::Job::cancelled) return found->job();
+  DDP_ASSIGN_OR_RETURN(JobRun * run, FindUnfinished(id));
+  run->Cancel(context);
+  Reschedule(context);
+  return run->job();
+}
+
+absl::StatusOr<v1::Job> Cluster::Scale(const std::string& id, const v1::WorkerRange& workers,
+                                       EventContext& context) {
+  DDP_ASSIGN_OR_RETURN(JobRun * run, FindUnfinished(id));
+  v1::JobSpec spec = run->job().spec();
+  *spec.mutable_workers() = workers;
+  if (const std::optional<JobProblem> problem = CheckJob(spec)) return BadInput(problem->message);
+  run->Scale(spec.workers(), context);
+  Reschedule(context);
+  return run->job();
+}
+
+absl::StatusOr<v1::Job> Cluster::SetPaused(const std::string& id, bool paused,
+                                           EventContext& context) {
+  DDP_ASSIGN_OR_RETURN(JobRun * run, FindUnfinished(id));
+  run->SetPaused(paused, context);
+  Reschedule(context);
+  return run->job();
+}
+
+absl::StatusOr<v1::Worker> Cluster::Drain(const std::string& name, bool undo,
+                                          EventContext& context) {
+  if (!by_name_.contains(name)) {
+    return absl::NotFoundError(
+        absl::StrCat("there is no worker ", Quoted(name), ". `ddpctl workers` lists the names."));
+  }
+  Worker& worker = workers_.at(by_name_.at(name));
+  if (undo) {
+    cordoned_.erase(name);
+    context.effects.cordons.emplace_back(name, v1::Worker::idle);
+  } else if (!cordoned_.contains(name)) {
+    Cordon(worker, v1::Worker::drained, context);
+  }
+  Reschedule(context);
+  return Describe(worker);
+}
+
+void Cluster::Reschedule(EventContext& context) {
+  newcomers_ = false;
+  last_schedule_ = context.now;
+  const auto wants_more = [](const JobRun* run) {
+    return run->active() && run->size() < run->most_workers();
+  };
+  if (std::any_of(unfinished_.begin(), unfinished_.end(), wants_more)) {
+    std::vector<Offer> offers;
+    for (auto& [connection, worker] : workers_) {
+      if (IsUsable(worker)) offers.push_back({&worker.info, &worker.job});
+    }
+    ScheduleJobs(unfinished_, offers, context);
+  }
+  Reconcile(context);
+}
+
+void Cluster::Reconcile(EventContext& context) {
+  for (JobRun* run : unfinished_) run->Reconcile(context);
+  newcomers_ |=
+      std::erase_if(unfinished_, [](const JobRun* run) { return IsFinal(run->job().state()); }) > 0;
+}
+
+// The newest job always stays, so that no id is used twice.
+void Cluster::ForgetOldJobs(EventContext& context) {
+  last_sweep_ = context.now;
+  int64_t excess = std::ssize(jobs_) - std::ssize(unfinished_) - retention_.jobs;
+  for (auto entry = jobs_.begin(); entry != jobs_.end();) {
+    entry->second.ArchiveIfOld(context.now);
+    const v1::Job& job = entry->second.job();
+    const bool goes = IsFinal(job.state()) && entry->first != jobs_.rbegin()->first &&
+                      (excess-- > 0 || context.now - job.end_time() > retention_.days * kDay);
+    if (goes) context.effects.forgotten_jobs.push_back(entry->first);
+    entry = goes ? jobs_.erase(entry) : std::next(entry);
+  }
+}
+
+}  // namespace ddp::coordinator

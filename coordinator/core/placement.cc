@@ -1,0 +1,83 @@
+#include "coordinator/core/placement.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "common/job/taken_gpus.h"
+#include "common/net/endpoint.h"
+
+namespace ddp::coordinator {
+namespace {
+
+using WorkerList = std::vector<const WorkerInfo*>;
+
+// Enough workers first, then GPUs, then more workers.
+auto Merit(const v1::JobSpec& spec, const WorkerList& pool) {
+  const int64_t workers = std::ssize(OneOfEachGpu(pool));
+  const bool enough = workers >= spec.workers().min();
+  return std::tuple(enough, enough && pool[0]->hello.device().kind() == "cuda", workers);
+}
+
+}  // namespace
+
+WorkerList BestPool(const v1::JobSpec& spec, const WorkerList& candidates) {
+  std::map<std::string, WorkerList> pools;
+  for (const WorkerInfo* info : candidates) {
+    const v1::Device& device = info->hello.device();
+
+    // Even a mix stays within one kind, since the kinds have different collectives.
+    pools[spec.mix_fingerprints() ? device.kind() : device.fingerprint()].push_back(info);
+  }
+  WorkerList best;
+  for (auto& [key, pool] : pools) {
+    if (best.empty() || Merit(spec, pool) > Merit(spec, best)) best = std::move(pool);
+  }
+  return best;
+}
+
+WorkerList OneOfEachGpu(const WorkerList& workers) {
+  TakenGpus gpus;
+  WorkerList kept;
+  for (const WorkerInfo* info : workers) {
+    if (gpus.Take(info->hello.device(), info->hello.host())) kept.push_back(info);
+  }
+  return kept;
+}
+
+WorkerList Place(const v1::JobSpec& spec, const WorkerList& candidates) {
+  WorkerList workers = OneOfEachGpu(BestPool(spec, candidates));
+  OrderRanks(workers, "", "");
+  return workers;
+}
+
+void OrderRanks(WorkerList& workers, const std::string& first_name,
+                const std::string& first_host_id) {
+  std::map<absl::string_view, int> on_host;
+  for (const WorkerInfo* info : workers) ++on_host[info->hello.host_id()];
+  std::map<std::tuple<bool, int, absl::string_view, absl::string_view, bool, absl::string_view>,
+           const WorkerInfo*>
+      ordered;
+  for (const WorkerInfo* info : workers) {
+    const v1::Hello& hello = info->hello;
+    ordered[{hello.host_id() != first_host_id, -on_host[hello.host_id()], hello.host(),
+             hello.host_id(), hello.name() != first_name, hello.name()}] = info;
+  }
+  std::transform(ordered.begin(), ordered.end(), workers.begin(),
+                 [](const auto& entry) { return entry.second; });
+}
+
+absl::Status CheckReachable(const WorkerList& workers) {
+  const auto is_local = [](const WorkerInfo* info) { return IsLoopback(info->hello.address()); };
+  const auto local = std::find_if(workers.begin(), workers.end(), is_local);
+  if (local == workers.end()) return absl::OkStatus();
+  for (const WorkerInfo* other : workers) {
+    if (is_local(other) || other->hello.host_id() == (*local)->hello.host_id()) continue;
+    return BadInput("worker ", (*local)->hello.name(), " advertises ", (*local)->hello.address(),
+                    ", which worker ", other->hello.name(), " cannot reach from another host. ",
+                    "Start it with --advertise and its host's network address.");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ddp::coordinator

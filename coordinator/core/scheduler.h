@@ -1,0 +1,20 @@
+#pragma once
+
+#include <vector>
+
+#include "coordinator/core/job.h"
+
+namespace ddp::coordinator {
+
+// A worker that may be given work, and the job that it has now.
+struct Offer {
+  WorkerInfo* info = nullptr;
+  JobRun** job = nullptr;
+};
+
+// Shares workers out among `jobs`, which are in the order of submission: first every job's
+// minimum, by priority, and then what is left over to the elastic ones.
+void ScheduleJobs(std::vector<JobRun*> jobs, const std::vector<Offer>& offers,
+                  EventContext& context);
+
+}  // namespace ddp::coordinator

@@ -1,0 +1,106 @@
+#include "coordinator/rpc/transfers.h"
+
+#include <thread>
+
+#include "common/auth/secrets.h"
+#include "common/job/job_check.h"
+
+namespace ddp::coordinator {
+namespace {
+
+constexpr char kModelPrefix[] = "model-";
+// A worker hands in the results just after the job's end, and tries every second.
+constexpr Seconds kTimeToHandIn = 10;
+
+using Alive = StreamPool::Alive;
+
+std::string ResultsOf(const v1::StoredJob& row) { return "results-" + row.run_id(); }
+
+absl::Status Send(Backend& backend, const std::string& id, ChunkWriter& writer,
+                  const Alive& alive) {
+  return backend.artifacts.Send(
+      id, [&](const v1::FileChunk& chunk) { return alive(), writer.Write(chunk); });
+}
+
+absl::Status CheckDownloadable(const v1::Job& job) {
+  const std::string problem =
+      !IsFinal(job.state()) ? "has not ended. Wait for it with `ddpctl logs --follow`."
+      : !job.has_result() || job.spec().output().empty() ? "ended without results."
+      : !job.spec().ship() ? "has ship: false, so its results are only in " + job.spec().output() +
+                                 " on the workers."
+                           : "";
+  return problem.empty()
+             ? absl::OkStatus()
+             : absl::FailedPreconditionError(absl::StrCat("job ", job.id(), " ", problem));
+}
+
+}  // namespace
+
+absl::Status CheckUpload(Backend& backend, const std::string& id) {
+  if (id.starts_with(kModelPrefix) && backend.artifacts.Has(id)) return absl::OkStatus();
+  return absl::NotFoundError(
+      "the coordinator does not have the job's uploaded model. Submit the job again.");
+}
+
+absl::Status ReceiveModel(Backend& backend, grpc::ServerContext& context,
+                          grpc::ServerReader<v1::FileChunk>& reader, v1::ParcelReceipt& receipt) {
+  return backend.user_transfers.Serve(context, [&](const Caller&, const Alive& alive) {
+    const auto read = [&](v1::FileChunk& chunk) { return alive(), reader.Read(&chunk); };
+    DDP_ASSIGN_OR_RETURN(receipt,
+                         backend.artifacts.Receive(kModelPrefix + RandomHex(16), "", read));
+    return absl::OkStatus();
+  });
+}
+
+absl::Status SendModel(Backend& backend, grpc::ServerContext& context, const std::string& id,
+                       ChunkWriter& writer) {
+  DDP_RETURN_IF_ERROR(CheckUpload(backend, id));
+  return backend.worker_transfers.Serve(
+      context, [&](const Caller&, const Alive& alive) { return Send(backend, id, writer, alive); });
+}
+
+absl::Status ReceiveResults(Backend& backend, grpc::ServerContext& context,
+                            grpc::ServerReader<v1::ResultChunk>& reader,
+                            v1::ParcelReceipt& receipt) {
+  return backend.worker_transfers.Serve(context, [&](const Caller&, const Alive& alive) {
+    v1::ResultChunk message;
+    bool unread = reader.Read(&message);
+    DDP_ASSIGN_OR_RETURN(const v1::StoredJob row, backend.cluster_host.FindJob(message.job_id()));
+    if (row.run_id() != message.run_id() || !row.job().spec().ship())
+      return absl::NotFoundError("no job awaits these results.");
+    const auto read = [&](v1::FileChunk& chunk) {
+      alive();
+      const bool more = std::exchange(unread, false) || reader.Read(&message);
+      chunk.Swap(message.mutable_chunk());
+      return more;
+    };
+    DDP_ASSIGN_OR_RETURN(receipt, backend.artifacts.Receive(ResultsOf(row), row.job().id(), read));
+    return absl::OkStatus();
+  });
+}
+
+absl::Status SendResults(Backend& backend, grpc::ServerContext& context, const std::string& job_id,
+                         ChunkWriter& writer) {
+  return backend.user_transfers.Serve(context, [&](const Caller& caller, const Alive& alive) {
+    DDP_ASSIGN_OR_RETURN(const v1::StoredJob row, backend.cluster_host.FindJob(job_id));
+    const v1::Job& job = row.job();
+    DDP_RETURN_IF_ERROR(CheckOwns(caller, job));
+    DDP_RETURN_IF_ERROR(CheckDownloadable(job));
+    const std::string id = ResultsOf(row);
+    while (!context.IsCancelled() &&
+           (backend.artifacts.IsArriving(id) ||
+            (!backend.artifacts.Has(id) &&
+             backend.cluster_host.Now() < job.end_time() + kTimeToHandIn))) {
+      alive();
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
+    if (backend.artifacts.Has(id)) return Send(backend, id, writer, alive);
+    return absl::NotFoundError(
+        absl::StrCat("the coordinator does not have job ", job.id(),
+                     "'s results: they never arrived, or newer ones took their room. ",
+                     "The job's log says where they were written",
+                     job.members().empty() ? "" : " on " + job.members(0).host(), "."));
+  });
+}
+
+}  // namespace ddp::coordinator

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <grpcpp/support/sync_stream.h>
+
+#include "coordinator/rpc/backend.h"
+#include "ddp/v1/worker_service.grpc.pb.h"
+
+// The RPCs that move parcels.
+
+namespace ddp::coordinator {
+
+using ChunkWriter = grpc::ServerWriter<v1::FileChunk>;
+
+absl::Status ReceiveModel(Backend& backend, grpc::ServerContext& context,
+                          grpc::ServerReader<v1::FileChunk>& reader, v1::ParcelReceipt& receipt);
+absl::Status SendModel(Backend& backend, grpc::ServerContext& context, const std::string& id,
+                       ChunkWriter& writer);
+absl::Status ReceiveResults(Backend& backend, grpc::ServerContext& context,
+                            grpc::ServerReader<v1::ResultChunk>& reader,
+                            v1::ParcelReceipt& receipt);
+absl::Status SendResults(Backend& backend, grpc::ServerContext& context, const std::string& job_id,
+                         ChunkWriter& writer);
+
+absl::Status CheckUpload(Backend& backend, const std::string& id);
+
+}  // namespace ddp::coordinator

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include "coordinator/core/cluster.h"
+#include "coordinator/store/database.h"
+
+namespace ddp::coordinator {
+
+// What the coordinator must remember. Each change is on disk when its call returns.
+class StateStore {
+ public:
+  static absl::StatusOr<StateStore> Open(const std::string& path);
+
+  // Without the histories of finished jobs.
+  absl::StatusOr<StoredCluster> Load();
+  absl::StatusOr<JobHistory> LoadHistory(const std::string& id);
+
+  // In one transaction.
+  absl::Status Apply(const Effects& effects);
+
+  absl::StatusOr<std::vector<v1::StoredToken>> LoadTokens();
+  absl::Status SaveToken(const v1::StoredToken& token);
+
+ private:
+  absl::Status Damaged(const std::string& what) const;
+
+  Database database_;
+};
+
+}  // namespace ddp::coordinator

@@ -1,0 +1,186 @@
+#include "worker/engine/parallel/step_builder.h"
+
+#include <array>
+#include <deque>
+#include <random>
+
+#include "tests/support/helpers.h"
+
+namespace ddp::engine {
+namespace {
+
+constexpr int64_t kSumsSize = 3 * 64 + kStatsSize;
+
+// The design's tree, written the plain way.
+std::string TreeOver(int64_t first, int64_t end) {
+  if (end - first == 1) return absl::StrCat(first);
+  int64_t half = 1;
+  while (2 * half < end - first) half *= 2;
+  return absl::StrCat("(", TreeOver(first, first + half), "+", TreeOver(first + half, end), ")");
+}
+
+struct NoProgram : Program {
+  int64_t workspace_floats() const override { return 1; }
+};
+
+// Runs all ranks' scripts on formulas instead of floats. Streams advance in a random order that
+// keeps only to the commands' stated dependencies, so a missing one shows as a wrong formula.
+class StepSimulation {
+ public:
+  StepSimulation(BatchSplit split, const std::vector<double>& costs, std::mt19937& random,
+                 Reduction reduction = Reduction::kExact)
+      : split_(split), shares_(split.ShareOut(costs)), random_(random) {
+    std::vector<Range> buckets = {{0, kSumsSize}};
+    if (random() % 2 == 0) buckets = {{128, kSumsSize}, {0, 128}};
+    const int64_t window = std::array<int64_t, 3>{0, 16, 256}[random() % 3];
+    for (int rank = 0; rank < std::ssize(costs); ++rank) {
+      StepRecipe recipe = {.split = split,
+                           .rank = rank,
+                           .shares = shares_,
+                           .streams = static_cast<int>(random() % 4) + 1,
+                           .buckets = buckets,
+                           .sum_window = window,
+                           .update = Update{}};
+      recipe.reduction = reduction;
+      for (int64_t size = 1; size <= split.micro_batch; ++size) recipe.programs[size] = &program_;
+      Rank& added = ranks_.emplace_back(Rank{BuildStep(recipe)});
+      added.memory.resize(added.list.end);
+      added.progress.resize(added.list.commands.size());
+    }
+  }
+
+  // Returns the gradient that each rank's update saw.
+  std::vector<std::vector<std::string>> Run() {
+    for (std::vector<std::pair<int, int>> ready; !(ready = Ready()).empty();) {
+      const auto [rank, index] = ready[random_() % ready.size()];
+      Step(rank, index);
+    }
+    std::vector<std::vector<std::string>> gradients;
+    gradients.reserve(ranks_.size());
+    for (const Rank& rank : ranks_) gradients.push_back(rank.gradient);
+    return gradients;
+  }
+
+  int64_t floats_sent() const { return floats_sent_; }
+
+ private:
+  enum Progress { kWaiting, kSent, kDone };
+  using Block = std::vector<std::string>;
+
+  struct Rank {
+    CommandList list;
+    Block memory;
+    std::vector<Progress> progress;
+    Block gradient;
+  };
+
+  bool CanReceive(int rank, const Exchange& exchange) {
+    std::map<int, size_t> wanted;
+    return std::all_of(exchange.receives.begin(), exchange.receives.end(),
+                       [&](const Transfer& transfer) {
+                         return ++wanted[transfer.peer] <= wires_[{transfer.peer, rank}].size();
+                       });
+  }
+
+  std::vector<std::pair<int, int>> Ready() {
+    std::vector<std::pair<int, int>> ready;
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+      const std::vector<Progress>& progress = ranks_[rank].progress;
+      std::set<int> busy;
+      for (int index = 0; index < std::ssize(progress); ++index) {
+        const Command& command = ranks_[rank].list.commands[index];
+        if (progress[index] == kDone || !busy.insert(command.stream).second) continue;
+        if (std::all_of(command.after.begin(), command.after.end(),
+                        [&](int other) { return progress[other] == kDone; }) &&
+            (progress[index] == kWaiting || CanReceive(rank, std::get<Exchange>(command.work)))) {
+          ready.emplace_back(rank, index);
+        }
+      }
+    }
+    return ready;
+  }
+
+  void Step(int number, int index) {
+    Rank& rank = ranks_[number];
+    const auto at = [&](Address address) { return rank.memory.begin() + address; };
+    const Command::Work& work = rank.list.commands[index].work;
+    const Progress before = std::exchange(rank.progress[index], kDone);
+    if (const auto* run = std::get_if<RunProgram>(&work)) {
+      const int64_t share = shares_[number].first;
+      std::fill_n(at(run->sums + run->part.first), run->part.size(), absl::StrCat(run->piece));
+      EXPECT_EQ(run->piece, share + run->first_sample / split_.micro_batch);
+    } else if (const auto* add = std::get_if<AddVectors>(&work)) {
+      std::transform(at(add->left), at(add->left + add->count), at(add->right), at(add->out),
+                     [](const auto& left, const auto& right) {
+                       return absl::StrCat("(", left, "+", right, ")");
+                     });
+    } else if (const auto* update = std::get_if<Update>(&work)) {
+      rank.gradient.assign(at(update->sums), at(rank.list.stats + kStatsSize));
+    } else if (before == kWaiting) {
+      for (const auto& [peer, data, count] : std::get<Exchange>(work).sends) {
+        wires_[{number, peer}].emplace_back(at(data), at(data + count));
+        floats_sent_ += count;
+      }
+      rank.progress[index] = kSent;
+    } else {
+      for (const auto& [peer, data, count] : std::get<Exchange>(work).receives) {
+        std::deque<Block>& wire = wires_[{peer, number}];
+        ASSERT_EQ(std::ssize(wire.front()), count);
+        std::copy_n(wire.front().begin(), count, at(data));
+        wire.pop_front();
+      }
+    }
+  }
+
+  BatchSplit split_;
+  std::vector<Range> shares_;
+  std::mt19937& random_;
+  NoProgram program_;
+  std::vector<Rank> ranks_;
+  std::map<std::pair<int, int>, std::deque<Block>> wires_;
+  int64_t floats_sent_ = 0;
+};
+
+TEST(StepBuilder, AddsInOneTreeOnAnyNumberOfRanksAndStreams) {
+  std::mt19937 random(1);
+  for (int64_t pieces = 1; pieces <= 21; ++pieces) {
+    const std::vector<std::string> expected(kSumsSize, TreeOver(0, pieces));
+    for (int world_size = 1; world_size <= 9; ++world_size) {
+      const BatchSplit split = {3 * pieces - static_cast<int64_t>(random() % 3), 3};
+      std::vector<double> costs(world_size);
+      for (double& cost : costs) cost = static_cast<double>(1 + random() % 4);
+      for (const auto& gradient : StepSimulation(split, costs, random).Run()) {
+        ASSERT_EQ(gradient, expected) << pieces << " pieces on " << world_size << " ranks";
+      }
+    }
+  }
+}
+
+TEST(StepBuilder, WithoutExactnessAddsEveryPieceWhicheverRanksAreIdle) {
+  std::mt19937 random(3);
+  std::string all;
+  for (int64_t pieces = 1; pieces <= 9; ++pieces) {
+    absl::StrAppend(&all, pieces > 1 ? "+" : "", pieces - 1);
+    for (int world_size = 1; world_size <= 9; ++world_size) {
+      std::vector<double> costs(world_size);
+      for (double& cost : costs) cost = static_cast<double>(1 + random() % 8);
+      for (auto gradient : StepSimulation({pieces, 1}, costs, random, Reduction::kRankSums).Run()) {
+        for (std::string& sum : gradient)
+          std::erase_if(sum, [](char sign) { return sign == '(' || sign == ')'; });
+        ASSERT_EQ(gradient, std::vector(kSumsSize, all)) << world_size << " ranks";
+      }
+    }
+  }
+}
+
+TEST(StepBuilder, SendsNoMoreThanARingAllReduceAtPowersOfTwo) {
+  std::mt19937 random(2);
+  for (const int world_size : {2, 4, 8}) {
+    StepSimulation simulation({32, 1}, std::vector<double>(world_size, 1), random);
+    simulation.Run();
+    EXPECT_EQ(simulation.floats_sent(), 2 * kSumsSize * (world_size - 1));
+  }
+}
+
+}  // namespace
+}  // namespace ddp::engine

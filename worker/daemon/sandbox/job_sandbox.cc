@@ -1,0 +1,139 @@
+#include "worker/daemon/sandbox/job_sandbox.h"
+
+#include <sys/stat.h>
+
+#include <filesystem>
+
+#include <absl/strings/str_replace.h>
+
+#include "common/base/text.h"
+
+namespace ddp {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path OwnFolder(const char* name) { return fs::absolute(StateFolder()) / name; }
+
+bool Exists(const std::string& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+void Expire(const fs::path& parent, double days) {
+  std::error_code ignored;
+  for (const std::string& name : ListFolder(parent)) {
+    auto latest = fs::last_write_time(parent / name, ignored);
+    for (const std::string& entry : ListFolder(parent / name))
+      latest = std::max(latest, fs::last_write_time(parent / name / entry, ignored));
+    if (latest < fs::file_time_type::clock::now() -
+                     std::chrono::duration<double, std::chrono::days::period>(days))
+      fs::remove_all(parent / name, ignored);
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<JobSandbox>> JobSandbox::Create(const v1::Prepare& job,
+                                                               const Roots& roots,
+                                                               double keep_days) {
+  for (const char* name : {"models", "outputs", "tmp"}) Expire(OwnFolder(name), keep_days);
+  const auto sandbox = std::make_shared<JobSandbox>(job, roots);
+  const absl::Status made = sandbox->MakeFolders();
+  if (made.ok()) return sandbox;
+  return BadInput(made.message(),
+                  ". Point the worker's XDG_STATE_HOME at a folder that it may write to.");
+}
+
+absl::Status JobSandbox::MakeFolders() {
+  const v1::JobSpec& spec = job_.spec();
+  if (!job_.upload_id().empty()) {
+    DDP_ASSIGN_OR_RETURN(model_, ScratchFolder::Create(OwnFolder("models/")));
+  }
+  if (!roots_.confines()) return absl::OkStatus();
+  DDP_ASSIGN_OR_RETURN(temporary_, ScratchFolder::Create(OwnFolder("tmp/")));
+  environment_["XDG_STATE_HOME"] = fs::absolute(StateFolder()).parent_path();
+  environment_["HOME"] = environment_["TMPDIR"] = temporary_->path();
+  std::vector<std::string> writable = {temporary_->path()};
+  if (spec.ship() && !spec.resume() && !spec.output().empty() &&
+      !roots_.ClaimsForWriting(spec.output()))
+    writable.push_back(own_output_ = OwnFolder("outputs") / fs::path(job_.run_id()).filename());
+  if (spec.ship() && !spec.command().empty()) writable.push_back(OwnFolder("work"));
+  landlock_ = roots_.ToLandlock();
+  if (landlock_ && landlock_->fd() < 0) return SystemError("cannot confine a trainer");
+  for (const std::string& folder : writable) {
+    std::error_code ignored;
+    fs::create_directories(folder, ignored);
+    if (chmod(folder.c_str(), 0700) != 0) return SystemError("cannot create " + folder);
+    if (landlock_) landlock_->Allow(folder, true);
+  }
+  if (landlock_ && model_) landlock_->Allow(model_->path(), false);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Prepare> JobSandbox::Provision(const ArtifactClient& artifacts,
+                                                  const std::stop_token& stop) const {
+  v1::JobSpec theirs = job_.spec();  // Only the paths that stay as the job has them.
+  v1::Prepare job = job_;
+  v1::JobSpec& spec = *job.mutable_spec();
+  if (model_) {
+    DDP_RETURN_IF_ERROR(
+        Within("cannot fetch the model", artifacts.Fetch(job_.upload_id(), model_->path(), stop)));
+    const auto take = [&](std::string& path, std::string& left) {
+      if (!path.empty() && IsPlainRelativePath(path.substr(1)) && Exists(model_->path() + path))
+        path.insert(0, model_->path()), left.clear();
+    };
+    take(*spec.mutable_model(), *theirs.mutable_model());
+    take(*spec.mutable_init(), *theirs.mutable_init());
+  }
+  if (!own_output_.empty()) spec.set_output(own_output_), theirs.clear_output();
+  DDP_RETURN_IF_ERROR(roots_.Check(theirs));
+  for (const auto& [key, path] : DataPathsOf(spec)) {
+    if (spec.ship() && !Exists(path)) {
+      return BadInput(key, ": ", path,
+                      " does not exist on this worker. Data is not uploaded: put it on shared ",
+                      "storage, or under the same path on every host.");
+    }
+  }
+  return job;
+}
+
+void JobSandbox::Translate(v1::TrainerEvent& event) const {
+  const auto restore = [&](std::string& text) {
+    if (model_) absl::StrReplaceAll({{model_->path(), ""}}, &text);
+  };
+  if (event.has_log()) restore(*event.mutable_log());
+  if (event.has_exit()) restore(*event.mutable_exit()->mutable_error());
+  if (!event.has_plan()) return;
+  for (std::string& warning : *event.mutable_plan()->mutable_warnings()) restore(warning);
+  if (own_output_.empty()) return;
+  event.mutable_plan()->add_warnings(Printable(absl::StrCat(
+      "output is outside the workers' --write-root, so rank 0 keeps it in ", own_output_,
+      ". The results come through the coordinator; the checkpoints stay on that host.")));
+}
+
+void JobSandbox::RemoveScratch() const {
+  std::error_code ignored;
+  for (const auto* folder : {&model_, &temporary_}) {
+    if (*folder) fs::remove_all((*folder)->path(), ignored);
+  }
+}
+
+// This process is not confined, so each file is judged by where it turned out to be.
+void JobSandbox::HandIn(ArtifactClient& artifacts) const {
+  if (!job_.spec().ship() || job_.spec().output().empty()) return;
+  std::error_code ignored;
+  const fs::path output =
+      fs::canonical(own_output_.empty() ? job_.spec().output() : own_output_, ignored);
+  if (own_output_.empty() && !roots_.MayWrite(output)) return;
+  std::vector<ArtifactFile> files;
+  for (const std::string& name : ListFolder(output)) {
+    absl::StatusOr<OpenFile> file = OpenRegularFile(output / name);
+    if (file.ok() && IsUtf8(name) &&
+        fs::read_symlink(absl::StrCat("/proc/self/fd/", file->fd.get()), ignored) == output / name)
+      files.push_back({name, *std::move(file)});
+  }
+  if (!files.empty()) artifacts.HandIn(job_.job_id(), job_.run_id(), std::move(files));
+}
+
+}  // namespace ddp

@@ -1,0 +1,132 @@
+#include "worker/daemon/sandbox/roots.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include <absl/strings/str_join.h>
+#include <spdlog/spdlog.h>
+
+#include "worker/daemon/sandbox/library_paths.h"
+
+namespace ddp {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The part that does not exist yet is taken as it is spelled. Empty if it cannot be resolved.
+std::string Resolved(const std::string& path) {
+  std::error_code ignored;
+  return fs::weakly_canonical(path, ignored);
+}
+
+}  // namespace
+
+std::vector<std::pair<std::string, std::string>> DataPathsOf(const v1::JobSpec& spec) {
+  std::vector<std::pair<std::string, std::string>> paths;
+  const auto add = [&](const std::string& key, const std::string& path) {
+    const size_t member = path.rfind('#');
+    std::error_code ignored;
+    if (!path.empty())
+      paths.emplace_back(key, fs::exists(path, ignored) ? path : path.substr(0, member));
+  };
+  const v1::DataSpec& data = spec.data();
+  for (const auto& [split, files] : {std::pair("train", &data.train()),
+                                     {"validation", &data.validation()},
+                                     {"test", &data.test()}}) {
+    for (const std::string& path : files->inputs())
+      add(absl::StrCat("data.", split, ".inputs"), path);
+    add(absl::StrCat("data.", split, ".labels"), files->labels());
+  }
+  return paths;
+}
+
+absl::StatusOr<Roots> Roots::From(const WorkerOptions& options, bool has_token) {
+  Roots roots;
+  for (const bool writable : {false, true}) {
+    for (const std::string& path : writable ? options.write_roots : options.read_roots) {
+      if (std::error_code ignored; !fs::is_directory(path, ignored))
+        return BadInput(writable ? "--write-root " : "--read-root ", path,
+                        " is not a folder. Create it, or check the path.");
+      roots.roots_.push_back(
+          {fs::absolute(path).lexically_normal(), Resolved(fs::absolute(path)), writable});
+    }
+  }
+  roots.confines_ = has_token || !roots.roots_.empty();
+  if (const std::string& file = options.coordinator.token_file; !file.empty()) {
+    const fs::path real = Resolved(fs::absolute(file));
+    if (roots.Allows(real, false))
+      return BadInput("--token-file ", file, " lies in a root, where jobs could read it. Move it.");
+    roots.secret_folder_ = real.parent_path();
+  }
+  if (roots.confines_ && !Landlock::IsAvailable()) {
+    spdlog::warn(
+        "this kernel has no Landlock 2, so only the paths in job files are held to the roots, "
+        "and not the links inside folders or what commands do");
+  }
+  return roots;
+}
+
+bool Roots::Allows(const std::string& real, bool writing) const {
+  return !real.empty() && std::any_of(roots_.begin(), roots_.end(), [&](const Root& root) {
+    return (root.writable || !writing) && IsWithin(real, root.real);
+  });
+}
+
+bool Roots::MayWrite(const std::string& real) const { return !confines_ || Allows(real, true); }
+
+bool Roots::ClaimsForWriting(const std::string& path) const {
+  return MayWrite(Resolved(path)) ||
+         std::any_of(roots_.begin(), roots_.end(), [&](const Root& root) {
+           return root.writable && IsWithin(path, root.spelled);
+         });
+}
+
+absl::Status Roots::CheckPath(const std::string& key, const std::string& path, bool writing) const {
+  if (Allows(Resolved(path), writing)) return absl::OkStatus();
+  std::vector<std::string> allowed;
+  for (const Root& root : roots_) {
+    if (root.writable || !writing) allowed.push_back(root.spelled);
+  }
+  return BadInput(
+      key, ": ", path, " is outside the folders that this worker lets jobs ",
+      writing ? "write" : "read", " (", allowed.empty() ? "none" : absl::StrJoin(allowed, ", "),
+      "), once links are followed. ",
+      key.starts_with("data.") ? "Data is not uploaded: put it in one" : "Use one",
+      " of them, or start the workers with ", writing ? "--write-root." : "--read-root.");
+}
+
+absl::Status Roots::Check(const v1::JobSpec& spec) const {
+  if (!confines_) return absl::OkStatus();
+  auto paths = DataPathsOf(spec);
+  paths.insert(paths.end(), {{"model", spec.model()},
+                             {"init", spec.init()},
+                             {"workdir", spec.ship() ? "" : spec.workdir()},
+                             {"output", spec.output()}});
+  for (const auto& [key, path] : paths) {
+    if (!path.empty()) DDP_RETURN_IF_ERROR(CheckPath(key, path, key == "output"));
+  }
+  return absl::OkStatus();
+}
+
+bool Roots::JobsCanAlter(const std::string& path) const {
+  fs::path above;
+  for (const fs::path& part : fs::path(path)) {
+    if (Allows(Resolved(above /= part), true)) return true;
+    std::error_code no_link;
+    const fs::path target = fs::read_symlink(above, no_link);
+    if (!no_link && JobsCanAlter(above.parent_path() / target)) return true;
+  }
+  return false;
+}
+
+std::optional<Landlock> Roots::ToLandlock() const {
+  if (!confines_ || !Landlock::IsAvailable()) return std::nullopt;
+  Landlock rules(secret_folder_);
+  // Otherwise a job could leave a link or a setting that opens any file to the next.
+  const auto trusted = [this](const std::string& path) { return !JobsCanAlter(path); };
+  for (const std::string& path : LibraryPaths(trusted)) rules.AllowSystem(path);
+  for (const Root& root : roots_) rules.Allow(root.real, root.writable);
+  return rules;
+}
+
+}  // namespace ddp

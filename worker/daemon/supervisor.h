@@ -1,0 +1,71 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "ddp/v1/worker.pb.h"
+#include "worker/daemon/sandbox/job_sandbox.h"
+#include "worker/daemon/trainer_process.h"
+
+namespace ddp {
+
+// Keeps the worker's trainer, which outlives any one connection to the coordinator.
+// Call Leave from any thread, and the rest from the main one: a trainer dies with the thread that
+// started it.
+class Supervisor {
+ public:
+  using Send = std::function<void(const v1::WorkerMessage&)>;
+
+  // Without a `launcher`, it refuses jobs that have a command.
+  Supervisor(std::vector<std::string> engine, std::vector<std::string> launcher, const Route& route,
+             Roots roots, double keep_days)
+      : engine_(std::move(engine)),
+        launcher_(std::move(launcher)),
+        roots_(std::move(roots)),
+        keep_days_(keep_days),
+        artifacts_(route) {}
+  ~Supervisor() { Discard(); }
+
+  // Sends `hello` with the news of the trainer, and then every event until Disconnect.
+  void Connect(v1::Hello hello, Send send);
+  void Disconnect();
+
+  void OnWelcome(const v1::Welcome& welcome);
+  void OnCommand(const v1::TrainerCommand& command);
+
+  // Lets the coordinator move the work elsewhere, and returns once the trainer is gone.
+  void Leave();
+
+  // From any thread. It hangs if the runner does.
+  bool IsMember();
+
+ private:
+  void Start(const v1::TrainerCommand& command);
+  void Provision(const std::stop_token& stop);
+  void Discard();
+  void OnEvent(v1::TrainerEvent event);
+
+  const std::vector<std::string> engine_;
+  const std::vector<std::string> launcher_;
+  const Roots roots_;
+  const double keep_days_;
+  ArtifactClient artifacts_;
+  TrainerProcess::Clock::duration patience_{};
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Send send_;
+  v1::Incumbent incumbent_;
+  bool running_ = false;
+  bool told_to_stop_ = false;
+  bool leaving_ = false;
+  bool welcomed_ = false;
+  std::string refusal_;  // Why the trainer never got its job.
+  std::shared_ptr<JobSandbox> sandbox_;
+  std::shared_ptr<TrainerProcess> trainer_;
+  std::jthread provisioning_;
+};
+
+}  // namespace ddp

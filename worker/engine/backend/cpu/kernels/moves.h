@@ -1,0 +1,21 @@
+#pragma once
+
+#include "worker/engine/graph/graph.h"
+
+// Kernels that move and add, as the operators of graph.h say.
+namespace ddp::engine::cpu {
+
+// `out` may be one of the inputs.
+void Add(const float* a, const float* b, int64_t count, float* out);
+
+// The two views have been coalesced together.
+void PlacePart(const Strided& source, const float* from, const Strided& target, bool adds,
+               float* to);
+void SumSlab(const Slab& slab, const float* x, float* y);
+void ResampleSlab(const Slab& slab, const Taps& taps, const float* x, float* y);
+void GatherSlab(const Slab& slab, const Strided& picks, const float* table, const float* indices,
+                float* y);
+void ScatterSlab(const Slab& slab, const Strided& picks, const float* dy, const float* indices,
+                 float* dtable);
+
+}  // namespace ddp::engine::cpu

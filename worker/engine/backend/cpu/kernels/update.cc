@@ -1,0 +1,92 @@
+#include "worker/engine/backend/cpu/kernels/update.h"
+
+#include <numeric>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "worker/engine/backend/cpu/kernels/update.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "worker/engine/backend/cpu/kernels/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ddp::engine::cpu::HWY_NAMESPACE {
+
+float SumOfSquares(const float* sums, const UpdateChunk& chunk, float divisor) {
+  constexpr int64_t kSums = 16;  // The widest vector's lanes.
+  if (chunk.is_statistic != 0) return 0;
+  sums += chunk.offset;
+  float partial[kSums] = {};
+  for (int64_t first = 0; first < chunk.count; first += kSums) {
+    ForEachFloat(std::min(kSums, chunk.count - first), [&](auto tag, int64_t i) HWY_ATTR {
+      const auto gradient = hn::LoadU(tag, sums + first + i) / hn::Set(tag, divisor);
+      hn::StoreU(hn::LoadU(tag, partial + i) + gradient * gradient, tag, partial + i);
+    });
+  }
+  return std::accumulate(std::begin(partial), std::end(partial), 0.0F);
+}
+
+void UpdateWeights(const Update& update, const UpdateChunk& chunk, const StepValues& values,
+                   float divisor, float clip, float* memory) {
+  float* weights = memory + update.weights + chunk.offset;
+  float* firsts = memory + update.first_moment + chunk.offset;
+  float* seconds = memory + update.second_moment + chunk.offset;
+  const float* sums = memory + update.sums + chunk.offset;
+  const UpdateRule rule = update.rule;
+  if (chunk.is_statistic != 0) {
+    for (int32_t i = 0; i < chunk.count; ++i) weights[i] += sums[i] / rule.samples;
+    return;
+  }
+  const float rate = chunk.learning_rate * values.rate_factor;
+  const bool decoupled = rule.optimizer == Optimizer::kAdamW;
+  const auto apply = [&, shrink = decoupled ? 1 - rate * chunk.weight_decay : 1,
+                      decay = decoupled ? 0 : chunk.weight_decay](const auto& change) HWY_ATTR {
+    ForEachFloat(chunk.count, [=](auto tag, int64_t i) HWY_ATTR {
+      const auto weight = hn::LoadU(tag, weights + i);
+      const auto gradient = hn::LoadU(tag, sums + i) / hn::Set(tag, divisor) * hn::Set(tag, clip) +
+                            hn::Set(tag, decay) * weight;
+      hn::StoreU(weight * hn::Set(tag, shrink) - change(tag, i, gradient), tag, weights + i);
+    });
+  };
+  if (rule.optimizer == Optimizer::kSgd) {
+    return apply([=](auto tag, int64_t i, auto gradient) HWY_ATTR {
+      if (rule.momentum == 0) return hn::Set(tag, rate) * gradient;
+      const auto momentum = hn::Set(tag, rule.momentum);
+      const auto velocity = momentum * hn::LoadU(tag, firsts + i) + gradient;
+      hn::StoreU(velocity, tag, firsts + i);
+      return hn::Set(tag, rate) * (rule.nesterov != 0 ? gradient + momentum * velocity : velocity);
+    });
+  }
+  apply([=, size = rate / values.first_correction, boost = 1 / values.second_correction](
+            auto tag, int64_t i, auto gradient) HWY_ATTR {
+    const auto first = hn::Set(tag, rule.momentum) * hn::LoadU(tag, firsts + i) +
+                       hn::Set(tag, rule.one_minus_momentum) * gradient;
+    const auto second = hn::Set(tag, rule.beta) * hn::LoadU(tag, seconds + i) +
+                        hn::Set(tag, rule.one_minus_beta) * gradient * gradient;
+    hn::StoreU(first, tag, firsts + i);
+    hn::StoreU(second, tag, seconds + i);
+    return hn::Set(tag, size) * first /
+           (hn::Sqrt(second) * hn::Set(tag, boost) + hn::Set(tag, rule.epsilon));
+  });
+}
+
+}  // namespace ddp::engine::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ddp::engine::cpu {
+
+HWY_EXPORT(SumOfSquares);
+HWY_EXPORT(UpdateWeights);
+
+float SumOfSquares(const float* sums, const UpdateChunk& chunk, float divisor) {
+  return HWY_DYNAMIC_DISPATCH(SumOfSquares)(sums, chunk, divisor);
+}
+
+void UpdateWeights(const Update& update, const UpdateChunk& chunk, const StepValues& values,
+                   float divisor, float clip, float* memory) {
+  HWY_DYNAMIC_DISPATCH(UpdateWeights)(update, chunk, values, divisor, clip, memory);
+}
+
+}  // namespace ddp::engine::cpu
+#endif

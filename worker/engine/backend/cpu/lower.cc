@@ -1,0 +1,187 @@
+#include "worker/engine/backend/cpu/lower.h"
+
+#include <cstring>
+
+#include "common/base/stopwatch.h"
+#include "worker/engine/backend/cpu/kernels/layer_norm.h"
+#include "worker/engine/backend/cpu/kernels/layout.h"
+#include "worker/engine/backend/cpu/kernels/loss.h"
+#include "worker/engine/backend/cpu/kernels/map.h"
+#include "worker/engine/backend/cpu/kernels/moves.h"
+#include "worker/engine/backend/cpu/kernels/pool.h"
+#include "worker/engine/backend/cpu/kernels/wide_pool.h"
+#include "worker/engine/backend/cpu/kernels/winograd.h"
+
+namespace ddp::engine::cpu {
+namespace {
+
+using Buffers = float* const*;
+
+void LowerLoad(ProgramBuilder& builder, const Node& node) {
+  const Graph& graph = builder.graph();
+  const bool lanes = std::any_of(graph.nodes.begin(), graph.nodes.end(), [&](const Node& reader) {
+    return UsesLanes(graph, reader) && reader.inputs[0] == node.outputs[0];
+  });
+  builder.OnNode(
+      node,
+      [lanes, field = node.field](const Context& context, Buffers out) {
+        const Stopwatch watch;
+        (lanes ? LoadSamples : LoadRows)(context.table->columns[field], context.samples, out[0]);
+        *context.load_seconds += watch.Seconds();
+      },
+      {}, lanes ? Layout::kLanes : Layout::kRows);
+}
+
+// Spare lanes must stay finite, and their gradients zero. Sums and ReLUs see to that.
+bool StaysInLanes(const ProgramBuilder& builder, const Node& node) {
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    if (!builder.graph().ReadsFlat(node, i)) return false;
+  }
+  const auto is_safe = [](const FusedExpr::Step& step) {
+    return step.fn == Fn::kInput || step.fn == Fn::kAdd || step.fn == Fn::kRelu ||
+           step.fn == Fn::kGate;
+  };
+  return std::all_of(node.expr.steps.begin(), node.expr.steps.end(), is_safe) &&
+         std::any_of(node.inputs.begin(), node.inputs.end(),
+                     [&](ValueId id) { return builder.LayoutOf(id) == Layout::kLanes; });
+}
+
+void LowerMap(ProgramBuilder& builder, const Node& node) {
+  const bool lanes = StaysInLanes(builder, node);
+  int64_t count = builder.value(node.outputs[0]).size;
+  std::vector<Strided> views = node.views;
+  if (lanes) {
+    count = count / builder.samples() * builder.lanes();
+    views.assign(views.size(), Strided::Contiguous({count}));
+  }
+  builder.OnNode(
+      node,
+      [plan = MapPlan(node.expr, views, count)](const Context& context, Buffers buffers) {
+        RunMap(plan, context.key, buffers);
+      },
+      {}, lanes ? Layout::kLanes : Layout::kRows);
+}
+
+void LowerAssemble(ProgramBuilder& builder, const Node& node) {
+  const int output = builder.Out(node.outputs[0]);
+  if (node.overlapping) {
+    builder.Once([size = builder.value(node.outputs[0]).size](
+                     const Context&, float* y) { std::fill_n(y, size, 0.0F); },
+                 output);
+  }
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    builder.Once([views = Coalesced({node.views[i], node.targets[i]}), adds = node.overlapping](
+                     const Context&, const float* part,
+                     float* y) { PlacePart(views[0], part, views[1], adds, y); },
+                 builder.In(node.inputs[i]), output);
+  }
+}
+
+void LowerMaxPool(ProgramBuilder& builder, const Node& node) {
+  if (node.window.channels_last) {
+    return builder.OnNode(node, [node](const Context&, Buffers b) {
+      WideMaxPool(node.window, b[0], node.relu, b[1], b[2]);
+    });
+  }
+  builder.OnNode(
+      node,
+      [pool = LanePool(node.window), relu = node.relu](const Context&, Buffers b) {
+        MaxPoolForward(pool, b[0], relu, b[1], b[2]);
+      },
+      {}, Layout::kLanes);
+}
+
+void LowerMaxPoolGradient(ProgramBuilder& builder, const Node& node) {
+  if (node.window.channels_last) {
+    return builder.OnNode(node, [node](const Context&, Buffers b) {
+      WideMaxPoolGradient(node.window, b[0], b[1], b[2]);
+    });
+  }
+  builder.OnNode(
+      node,
+      [pool = LanePool(node.window)](const Context&, Buffers b) {
+        MaxPoolGradient(pool, b[0], b[1], b[2]);
+      },
+      {}, Layout::kLanes);
+}
+
+// For a kernel that needs nothing but the node and its buffers.
+template <void (*kKernel)(const Node&, Buffers)>
+void Plain(ProgramBuilder& builder, const Node& node) {
+  builder.OnNode(node, [node](const Context&, Buffers buffers) { kKernel(node, buffers); });
+}
+
+void RunSum(const Node& n, Buffers b) { SumSlab(n.slab, b[0], b[1]); }
+void RunResample(const Node& n, Buffers b) { ResampleSlab(n.slab, *n.taps, b[0], b[1]); }
+void RunGather(const Node& n, Buffers b) { GatherSlab(n.slab, n.views[0], b[0], b[1], b[2]); }
+void RunScatter(const Node& n, Buffers b) { ScatterSlab(n.slab, n.views[0], b[0], b[1], b[2]); }
+void RunSoftmax(const Node& n, Buffers b) { SoftmaxRows(n.slab, n.logarithm, b[0], b[1]); }
+void RunSoftmaxGradient(const Node& n, Buffers b) {
+  SoftmaxGradient(n.slab, n.logarithm, b[0], b[1], b[2]);
+}
+
+void RunCrossEntropy(const Node& n, Buffers b) {
+  const BatchStats stats = CrossEntropy(n.slab, n.loss, b[0], b[1], b[2], b[4]);
+  std::memcpy(b[3], &stats, sizeof stats);
+}
+
+}  // namespace
+
+bool UsesLanes(const Graph& graph, const Node& node) {
+  // Packing the weights for the other kernel pays only once they outgrow the cache.
+  constexpr int64_t kMaxWeights = 128 * int64_t{1024};
+  if (node.op >= Op::kLinear && node.op <= Op::kLinearWeightGradient)
+    return node.dense.rows == graph.samples && node.dense.in * node.dense.out <= kMaxWeights;
+  return node.op >= Op::kConv && node.op <= Op::kMaxPoolGradient && !node.window.channels_last;
+}
+
+const std::map<Op, Kernel>& KernelTable() {
+  static const std::map<Op, Kernel> table = {
+      {Op::kLoad, {"load", LowerLoad}},
+      {Op::kMap, {"formula", LowerMap}},
+      {Op::kAssemble, {"assemble", LowerAssemble}},
+      {Op::kSum, {"sum", Plain<RunSum>}},
+      {Op::kResample, {"resample", Plain<RunResample>}},
+      {Op::kGather, {"gather", Plain<RunGather>}},
+      {Op::kScatter, {"scatter", Plain<RunScatter>}},
+      {Op::kMatMul, {"matrix product", LowerMatMul}},
+      {Op::kLinear, {"linear", LowerLinear}},
+      {Op::kLinearInputGradient, {"linear input gradient", LowerLinearInputGradient}},
+      {Op::kLinearWeightGradient, {"linear weight gradient", LowerLinearWeightGradient}},
+      {Op::kConv, {"conv", LowerConv}},
+      {Op::kConvInputGradient, {"conv input gradient", LowerConvInputGradient}},
+      {Op::kConvWeightGradient, {"conv weight gradient", LowerConvWeightGradient}},
+      {Op::kMaxPool, {"max pool", LowerMaxPool}},
+      {Op::kMaxPoolGradient, {"max pool gradient", LowerMaxPoolGradient}},
+      {Op::kSoftmax, {"softmax", Plain<RunSoftmax>}},
+      {Op::kSoftmaxGradient, {"softmax gradient", Plain<RunSoftmaxGradient>}},
+      {Op::kLayerNorm, {"layer norm", Plain<LayerNormRows>}},
+      {Op::kLayerNormGradient, {"layer norm gradient", Plain<LayerNormGradient>}},
+      {Op::kBatchNorm, {"batch norm", LowerBatchNorm}},
+      {Op::kBatchNormGradient, {"batch norm gradient", LowerBatchNormGradient}},
+      {Op::kCrossEntropy, {"cross entropy", Plain<RunCrossEntropy>}},
+  };
+  return table;
+}
+
+std::unique_ptr<CpuProgram> Lower(const Graph& graph) {
+  ProgramBuilder builder(graph);
+  for (const Node& node : graph.nodes) {
+    if (&node - graph.nodes.data() == graph.first_backward_node) builder.BeginBackward();
+    const Kernel& kernel = KernelTable().at(node.op);
+    const bool is_conv = node.op >= Op::kConv && node.op <= Op::kConvWeightGradient;
+    const char* kind = UsesLanes(graph, node)                  ? "narrow "
+                       : is_conv && SuitsWinograd(node.window) ? "Winograd "
+                       : IsDepthwise(node.window)              ? "depthwise "
+                                                               : "";
+    builder.Label(std::string(kind) + kernel.name, 2 * static_cast<double>(MultiplyAdds(node)));
+    kernel.lower(builder, node);
+    for (const ValueId id : node.outputs) {
+      if (id != kNoValue && graph.values[id].storage != Storage::kWorkspace)
+        builder.In(id, Layout::kRows);
+    }
+  }
+  return std::move(builder).Finish();
+}
+
+}  // namespace ddp::engine::cpu

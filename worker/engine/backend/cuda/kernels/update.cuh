@@ -1,0 +1,82 @@
+#pragma once
+
+#include "worker/engine/backend/cuda/kernels/common.cuh"
+
+// The end of a step.
+namespace ddp::engine::cuda {
+
+inline Grid GridFor(const Conclude& /*p*/) { return {1, 1}; }
+inline Grid GridFor(const Stamp& /*p*/) { return {1, 1}; }
+inline Grid GridFor(const SquareChunks& p) { return {p.chunk_count, kBlock}; }
+inline Grid GridFor(const UpdateChunks& p) { return {p.gradient.chunk_count, kLargestBlock}; }
+
+__device__ inline uint64_t Nanoseconds() {
+#ifdef __CUDACC__
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+#else
+  return HostNanoseconds();
+#endif
+}
+
+__device__ inline void Run(const Stamp& p) { *p.clock = Nanoseconds(); }
+
+// A branch that this launch did not use has an older time, which changes no maximum.
+__device__ inline void Run(const Conclude& p) {
+  uint64_t computed = 0;
+  for (int i = 0; i < p.clock_count; ++i)
+    computed = p.clocks[i] > computed ? p.clocks[i] : computed;
+  *p.outcome = {{p.stats[0], p.stats[1], p.stats[2], p.stats[3], p.stats[4]},
+                1e-9F * static_cast<float>(computed - p.clocks[0]),
+                1e-9F * static_cast<float>(Nanoseconds() - computed),
+                *p.failed == 0};
+}
+
+__device__ inline float GradientAt(const SquareChunks& p, int at) {
+  return p.sums[at] / DivisorFor(p.stats[1]);
+}
+
+__device__ inline void Run(const SquareChunks& p) {
+  const UpdateChunk chunk = p.chunks[blockIdx.x];
+  const float sum = SumRow(chunk.is_statistic ? 0 : chunk.count, [&](int i) {
+    return GradientAt(p, chunk.offset + i) * GradientAt(p, chunk.offset + i);
+  });
+  if (threadIdx.x == 0) p.squares[blockIdx.x] = sum;
+}
+
+__device__ inline void Run(const UpdateChunks& p) {
+  if (!p.outcome->whole) return;
+  const UpdateChunk chunk = p.gradient.chunks[blockIdx.x];
+  const UpdateRule& rule = p.rule;
+  const float clip = ClipFactor(rule.largest_norm, p.gradient.squares[0]);
+  const float rate = chunk.learning_rate * p.step->rate_factor;
+  ForRow(chunk.count, [&](int index) {
+    const int i = chunk.offset + index;
+    float& weight = p.weights[i];
+    if (chunk.is_statistic) {
+      weight += p.gradient.sums[i] / rule.samples;
+      return;
+    }
+    float gradient = GradientAt(p.gradient, i) * clip;
+    if (rule.optimizer == Optimizer::kAdamW) {
+      weight *= 1 - rate * chunk.weight_decay;
+    } else {
+      gradient += chunk.weight_decay * weight;
+    }
+    if (rule.optimizer != Optimizer::kSgd) {
+      const float first = p.first_moment[i] =
+          rule.momentum * p.first_moment[i] + rule.one_minus_momentum * gradient;
+      const float second = p.second_moment[i] =
+          rule.beta * p.second_moment[i] + rule.one_minus_beta * gradient * gradient;
+      gradient = first / p.step->first_correction /
+                 (sqrtf(second) / p.step->second_correction + rule.epsilon);
+    } else if (rule.momentum != 0) {
+      const float velocity = p.first_moment[i] = rule.momentum * p.first_moment[i] + gradient;
+      gradient = rule.nesterov ? gradient + rule.momentum * velocity : velocity;
+    }
+    weight -= rate * gradient;
+  });
+}
+
+}  // namespace ddp::engine::cuda

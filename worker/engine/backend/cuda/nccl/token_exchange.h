@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "worker/engine/backend/cuda/handles.h"
+#include "worker/engine/backend/cuda/kernels/commit.h"
+
+namespace ddp::engine::cuda {
+
+class Gpu;
+
+// Proof that transfers were whole. An aborted NCCL kernel skips its copies but tells its peers
+// that their data has come, and the kernels behind it send on whatever their buffers hold. So a
+// transfer's end proves nothing, even to a rank that has not aborted.
+//
+// After its transfers, a rank writes a token for each peer, but only if its abort flag is still
+// down. The flag goes up before NCCL's own, so a right token shows that nothing which that rank
+// sent or received before it was cut short. Tokens travel directly, and none is used twice.
+class TokenExchange {
+ public:
+  // For the communicator that `gpu` has just joined.
+  static absl::StatusOr<std::unique_ptr<TokenExchange>> Open(Gpu& gpu, int rank, int ranks);
+
+  explicit TokenExchange(Gpu& gpu) : gpu_(gpu) {}
+
+  // Both queue a round on the main stream, which sets the GPU's `failed` flag unless it succeeds.
+  // The peers must do the same. This one can be captured. A rank that is alone is its own peer.
+  absl::Status EnqueueWithAll();
+  // This one first waits for the stream.
+  absl::Status EnqueueWith(const std::vector<int32_t>& peers);
+
+ private:
+  absl::Status Enqueue(const std::vector<int32_t>& peers, const DeviceMemory& list);
+
+  Gpu& gpu_;
+  int32_t rank_ = 0;
+  std::vector<int32_t> all_;
+  DeviceMemory slots_;
+  DeviceMemory list_of_all_;
+  DeviceMemory list_of_some_;
+};
+
+}  // namespace ddp::engine::cuda

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "worker/engine/backend/device.h"
+
+namespace ddp::engine {
+
+struct GpuInfo {
+  std::string uuid;  // As nvidia-smi writes it: "GPU-..." or "MIG-...".
+  std::string name;
+  int64_t memory_bytes = 0;
+  std::string problem;  // Why it cannot be used, if so.
+};
+
+struct CudaInventory {
+  std::string driver;  // The newest CUDA version that the driver supports.
+  std::string toolkit;
+  std::string cudnn;
+  std::string cublas;
+  std::string nccl;
+  std::vector<GpuInfo> gpus;  // By CUDA's device number.
+  std::string problem;        // Why there are none, and what to do.
+};
+
+struct NodePlan {
+  std::string node;
+  std::string problem;
+  std::string engine;  // Empty if cuDNN refuses.
+  bool last_resort = false;
+  int64_t workspace_bytes = 0;
+  std::string refusal;
+};
+
+// What a GPU would run, found without one.
+struct GpuPlan {
+  std::string gpu;
+  std::string cudnn;
+  std::vector<NodePlan> convolutions;
+  std::vector<NodePlan> attention;
+  int64_t kernels = 0;  // Those that we generate.
+  std::string compiler_warnings;
+};
+
+// A job's graphs for a device with these traits.
+using GraphsFor = std::function<absl::StatusOr<std::vector<Graph>>(const DeviceTraits&)>;
+
+// What libddp_cuda.so exports, as `ddp_cuda_plugin`. It passes C++ types, so the library and the
+// trainer must come from one version.
+struct CudaPlugin {
+  const char* version;
+  CudaInventory (*take_inventory)();
+  absl::StatusOr<std::unique_ptr<Device>> (*open)(int index);
+  // For a GPU that `open` accepts. Returns a line for people.
+  absl::StatusOr<std::string> (*test_nccl)(int index);
+  // `gpu` is "h100" or "a100". It needs no driver.
+  absl::StatusOr<GpuPlan> (*plan)(const std::string& gpu, const GraphsFor& graphs);
+};
+
+}  // namespace ddp::engine

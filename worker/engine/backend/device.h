@@ -1,0 +1,137 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "common/base/status.h"
+#include "worker/engine/backend/command_list.h"
+#include "worker/engine/data/table.h"
+#include "worker/engine/graph/graph.h"
+#include "worker/runtime/comm/membership.h"
+
+namespace ddp::engine {
+
+// A Graph as one device's kernel calls. It has no state, so several streams may run it at once.
+class Program {
+ public:
+  virtual ~Program() = default;
+  virtual int64_t workspace_floats() const = 0;
+};
+
+// A Table where a device can read it.
+class Feed {
+ public:
+  virtual ~Feed() = default;
+};
+
+// A CommandList made ready to replay.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+
+  // Queues one run on these rows of the script's feed. Runs happen in launch order.
+  virtual absl::Status Launch(std::span<const int64_t> rows, const StepValues& values) = 0;
+};
+
+struct DeviceTraits {
+  std::string kind;
+  std::string description;
+  std::string fingerprint;
+  // How many micro-batches can run side by side.
+  int streams = 1;
+  // How many launches may await Collect.
+  int queue_depth = 1;
+  // How many floats a rank sums at a time, so that they stay in its cache. 0 is all.
+  int64_t sum_window = 0;
+  // Whether it can run a program in stages, and move one stage's sums during the next.
+  bool overlaps_transfers = false;
+  bool has_all_reduce = false;
+  // Otherwise it computes in float32 whatever a graph asks for.
+  bool has_reduced_precision = false;
+  // Whether it has kAttention and its gradient, which exist only in bf16.
+  bool has_fused_attention = false;
+};
+
+// Where a device's time has gone, in seconds.
+struct DeviceTimes {
+  double compute = 0;
+  double load = 0;  // Gathering samples.
+  double wait = 0;  // For other ranks, with the transfers.
+  int64_t sent_bytes = 0;
+};
+
+// Something that a stream did. Times are seconds since 1970.
+struct Activity {
+  const char* name = "";
+  int stream = 0;
+  double start = 0;
+  double end = 0;
+};
+
+using Timeline = std::function<void(const Activity&)>;
+
+struct KernelCost {
+  int64_t calls = 0;
+  double seconds = 0;
+  double flops = 0;
+};
+
+// By the kernel's name.
+using Profile = std::map<std::string, KernelCost>;
+
+// A back end: kernels, memory and the links to the other ranks. The host never sees its memory,
+// and never waits for it except in Read and Collect. One thread uses a Device, and what it
+// creates must not outlive it.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const DeviceTraits& traits() const = 0;
+
+  // Connects to the other ranks' devices. Returns how data will travel, for people.
+  virtual absl::StatusOr<std::string> Join(const runtime::Membership& membership) = 0;
+
+  // Drops the connections and the routines that use them. Memory keeps its content.
+  virtual void Leave() = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<Program>> Compile(const Graph& graph) = 0;
+
+  // The library's engine for each problem in the programs so far. Two devices give the same bits
+  // only if they agree on the problems that they share.
+  virtual std::map<std::string, std::string> Engines() const { return {}; }
+
+  // `table` must outlive the feed. A launch names at most `most_rows` of its rows, and has read
+  // them when it returns.
+  virtual absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Table& table, int64_t most_rows) = 0;
+
+  // The most that Reserve could take now.
+  virtual absl::StatusOr<int64_t> FreeBytes() = 0;
+
+  // Makes the addresses below `end` valid and zero. Earlier routines become invalid.
+  virtual absl::Status Reserve(Address end) = 0;
+
+  // These three act after every earlier launch, and return when they are done.
+  virtual absl::Status Write(Address to, std::span<const float> values) = 0;
+  virtual absl::Status Read(Address from, std::span<float> values) = 0;
+
+  virtual absl::Status Transfer(const Exchange& exchange) = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<Executable>> Record(const CommandList& list) = 0;
+
+  // Waits for the oldest launch that was not yet collected, and returns its batch's totals.
+  // A launch that fails has changed no weight, and neither has any later one.
+  virtual absl::StatusOr<BatchStats> Collect() = 0;
+
+  // Of the launches collected since the previous call.
+  virtual DeviceTimes TakeTimes() = 0;
+
+  // From now on, tells `timeline` of each launch's commands, if the device can time them.
+  virtual void Trace(const Timeline& /*timeline*/) {}
+
+  // Adds the launches' kernels to `profile` until it is given null, if the device can time them.
+  virtual void ProfileInto(Profile* /*profile*/) {}
+};
+
+}  // namespace ddp::engine

@@ -1,0 +1,253 @@
+// Dataset::Load: fits what the files hold to what the model takes.
+
+#include <cmath>
+
+#include "common/base/digest.h"
+#include "common/base/text.h"
+#include "ddp/v1/job_spec.pb.h"
+#include "worker/engine/data/dataset.h"
+#include "worker/engine/data/image_folder.h"
+#include "worker/engine/data/spill.h"
+
+namespace ddp::engine {
+namespace {
+
+// [1, 28, 28] or [784] for [28, 28]. Open sizes come from the data.
+std::optional<Shape> Fitted(const Shape& stored, Shape shape) {
+  if (shape.size() == 1 && shape[0] < 0) shape[0] = Volume(stored);
+  for (size_t back = 1; back <= shape.size(); ++back) {
+    int64_t& size = shape[shape.size() - back];
+    if (size < 0) size = back <= stored.size() ? stored[stored.size() - back] : 1;
+  }
+  const bool flattens = shape.size() == 1 || stored.size() == 1;
+  if (flattens ? Volume(shape) == Volume(stored) : WithoutOnes(shape) == WithoutOnes(stored))
+    return shape;
+  return std::nullopt;
+}
+
+// Image libraries keep [height, width, channels].
+void PutChannelsFirst(Array& array, const Shape& wanted) {
+  if (array.shape.size() != 4 || wanted.size() != 3 || array.shape[1] == wanted[0] ||
+      array.shape[3] != wanted[0])
+    return;
+  for (Shape* sizes : {&array.shape, &array.strides})
+    std::rotate(sizes->begin() + 1, sizes->begin() + 3, sizes->end());
+}
+
+// Single numbers are cheap to convert once, and then need no loader at every step.
+Array AsPlainFloats(const Array& array) {
+  Spill floats;
+  for (int64_t row = 0; row < array.rows(); ++row) {
+    float value = 0;
+    array.ReadRow(row, &value);
+    floats.Append(std::span(&value, 1));
+  }
+  return Array::Within(array.name, floats.Finish(), 0, kFloatType, array.shape);
+}
+
+Array OnesLike(Array array) {
+  static constexpr std::byte kOne{1};
+  array.start = &kOne;
+  array.type = kByteType;
+  array.strides.assign(array.shape.size(), 0);
+  return array;
+}
+
+std::vector<float> PerChannel(const google::protobuf::RepeatedField<double>& given,
+                              absl::string_view key, float fallback, int64_t channels) {
+  if (given.size() <= 1)
+    return std::vector<float>(channels, given.empty() ? fallback : static_cast<float>(given[0]));
+  Require(given.size() == channels, key, " has ", given.size(),
+          " values, but the model's input has ", Count(channels, "channel"),
+          ". Give one value, or one a channel.");
+  return {given.begin(), given.end()};
+}
+
+}  // namespace
+
+class DatasetFitter {
+ public:
+  DatasetFitter(const std::string& key, const Request& request, Source source)
+      : key_(key),
+        request_(request),
+        spec_(request.spec),
+        source_(data_.source_ = std::move(source)) {}
+
+  Dataset Run(const std::vector<Slot>& slots, bool model_takes_labels) {
+    CheckCounts();
+    const size_t provided = source_.inputs.size() + (source_.images ? 1 : 0);
+    Require(provided <= slots.size(), key_, ".inputs has ", provided,
+            " entries, but the model has ", Count(std::ssize(slots), "input"),
+            ". Give one for each.");
+    for (size_t i = 0; i < slots.size(); ++i) {
+      const Slot& slot = slots[i];
+      if (i == 0 && source_.images) {
+        AddImages(slot);
+      } else if (i < provided) {
+        AddInput(".inputs", source_.inputs[i], slot);
+      } else if (spec_.has_tokens() && slot.name == "attention_mask") {
+        AddInput(".inputs", OnesLike(source_.inputs[0]), slot);
+      } else {
+        Require(model_takes_labels && source_.labels && i + 1 == slots.size(), key_,
+                ".inputs has nothing for the model's input ", Quoted(slot.name),
+                ". List a file for each input, or give an NPZ file with arrays of their names.");
+        AddInput(".labels", *source_.labels, slot);
+      }
+    }
+    if (request_.labelled && !model_takes_labels) {
+      Require(source_.labels.has_value(), key_, ".labels is missing. Give the path of the labels.");
+      Field& field = Add(".labels", *source_.labels);
+      FollowFirstInput(field);
+    }
+    Fingerprint();
+    if (spec_.has_tokens())
+      data_.overlap_ = (spec_.tokens().context() - 1) / spec_.tokens().stride();
+    return std::move(data_);
+  }
+
+ private:
+  void CheckCounts() {
+    const int64_t count = source_.images ? source_.images->size() : source_.inputs[0].rows();
+    const std::string& name = source_.images ? key_ : source_.inputs[0].name;
+    Require(count <= kMaxSamples, key_, ": ", name, " has ", Count(count, "sample"),
+            "; the limit is ", WithCommas(kMaxSamples), ".");
+    const auto check = [&](const Array& other, const char* noun) {
+      Require(other.rows() == count, key_, ": ", name, " has ", Count(count, "sample"), ", but ",
+              other.name, " has ", Count(other.rows(), noun), ". Give files that belong together.");
+    };
+    for (const Array& input : source_.inputs) check(input, "sample");
+    if (source_.labels) check(*source_.labels, "label");
+    data_.size_ = data_.stored_rows_ = count;
+  }
+
+  Field& Add(const char* role, const Array& array) {
+    Field& field = data_.fields_.emplace_back();
+    field.name = absl::StrCat(key_, role, ": ", array.name);
+    field.array = array.row_size() == 1 && !array.IsPlain() ? AsPlainFloats(array) : array;
+    field.shape = array.row_shape();
+    field.column.size = array.row_size();
+    field.column.is_bytes = field.array.type == kByteType;
+    return field;
+  }
+
+  void Frame(Field& field, int64_t planes, Size picture, Blend blend) const {
+    const Size size = data_.transform_.size();
+    field.planes = planes;
+    field.picture = picture;
+    field.blend = blend;
+    field.column.size = planes * size.height * size.width;
+    Require(field.column.size <= kLargestSample, field.name, ": a sample would have more than ",
+            WithCommas(kLargestSample), " values. Resize or crop it.");
+    if (field.shape.size() < 2) field.shape = {planes, 0, 0};
+    field.shape[field.shape.size() - 2] = size.height;
+    field.shape.back() = size.width;
+  }
+
+  static Size SizeOf(const Shape& shape) {
+    return shape.size() < 2 ? Size{-1, -1} : Size{shape[shape.size() - 2], shape.back()};
+  }
+
+  // A mask or a target image must be cut and flipped along with its input.
+  void FollowFirstInput(Field& field) const {
+    const Size picture = data_.fields_[0].picture;
+    if (data_.fields_[0].planes == 0 || SizeOf(field.shape) != picture) return;
+    Frame(field, Volume(field.shape) / picture.height / picture.width, picture,
+          field.array.type.kind == 'f' ? Blend::kFloats : Blend::kNone);
+  }
+
+  void AddImages(const Slot& slot) {
+    Field& field = data_.fields_.emplace_back();
+    field.name = absl::StrCat(key_, ".inputs: ", source_.images->Path(0));
+    const int64_t channels = slot.shape.size() == 2                        ? 1
+                             : slot.shape.size() == 3 && slot.shape[0] > 0 ? slot.shape[0]
+                                                                           : 3;
+    Require(channels == 1 || channels == 3, field.name,
+            ": images have 1 or 3 channels, but the model takes ", FormatShape(slot.shape),
+            ". Export it with an example of [batch, 3, height, width].");
+    data_.transform_ = Inside(key_, [&] {
+      return ImageTransform(spec_, {-1, -1}, SizeOf(slot.shape));
+    });
+    Frame(field, channels, {}, Blend::kBytes);
+    Fit(field, slot, true);
+  }
+
+  void AddInput(const char* role, Array array, const Slot& slot) {
+    PutChannelsFirst(array, slot.shape);
+    const bool first = data_.fields_.empty();
+    Field& field = Add(role, array);
+    if (first && ImageTransform::IsAskedFor(spec_)) {
+      if (field.shape.size() < 2) field.shape = Fitted(field.shape, slot.shape).value_or(Shape());
+      Require(field.shape.size() >= 2, field.name, " has samples of the shape ",
+              FormatShape(array.row_shape()),
+              ", which are no images. Remove data.resize, data.crop and data.augment.");
+      const Size picture = SizeOf(field.shape);
+      data_.transform_ = ImageTransform(spec_, picture, SizeOf(slot.shape));
+      Frame(field, Volume(field.shape) / picture.height / picture.width, picture,
+            field.column.is_bytes ? Blend::kBytes : Blend::kFloats);
+    } else if (!first) {
+      FollowFirstInput(field);
+    }
+    Fit(field, slot, first);
+  }
+
+  void Fit(Field& field, const Slot& slot, bool first) const {
+    const std::optional<Shape> fitted = Fitted(field.shape, slot.shape);
+    const bool swapped =
+        !fitted && source_.labels && Fitted(source_.labels->row_shape(), slot.shape);
+    Require(fitted.has_value(), field.name, ": its samples have the shape ",
+            FormatShape(field.shape), ", but the model's input ", Quoted(slot.name), " takes ",
+            FormatShape(slot.shape), ". ",
+            swapped ? "Inputs and labels look swapped: exchange them."
+                    : "Export the model with an example of the data's shape.");
+    field.shape = *fitted;
+    if (!first) return;
+    const v1::Normalization& normalize = spec_.normalize();
+    const int values = std::max(normalize.mean_size(), normalize.std_size());
+    Require(slot.is_float || values == 0, "data.normalize is given, but the model's input ",
+            Quoted(slot.name), " takes whole numbers. Remove it.");
+    if (slot.is_float && field.column.is_bytes) field.column.full_scale = 255;
+    const int64_t channels = values <= 1 || field.shape.empty() ? 1 : field.shape[0];
+    field.column.mean = PerChannel(normalize.mean(), "data.normalize.mean", 0, channels);
+    field.column.deviation = PerChannel(normalize.std(), "data.normalize.std", 1, channels);
+  }
+
+  void Fingerprint() {
+    Digest digest;
+    if (source_.images) digest.Add(source_.images->digest());
+    for (const Field& field : data_.fields_) {
+      const Array& array = field.array;
+      if (array.shape.empty()) continue;
+      digest.Add(FormatShape(array.shape)).Add(absl::StrCat(field.column.full_scale));
+      if (array.type == kByteType && array.IsPlain()) {
+        digest.Add({array.start, static_cast<size_t>(Volume(array.shape))});
+        continue;
+      }
+      std::vector<float> values(array.row_size());
+      for (int64_t row = 0; row < array.rows(); ++row) {
+        array.ReadRow(row, values.data());
+        if (!std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); }))
+          Refuse(field.name, ": sample ", row,
+                 " holds what is not a finite number. Repair the data.");
+        digest.Add(std::as_bytes(std::span(values)));
+      }
+    }
+    data_.digest_ = digest.Hex();
+  }
+
+  const std::string& key_;
+  const Request& request_;
+  const v1::DataSpec& spec_;
+  Dataset data_;
+  const Source& source_;
+};
+
+absl::StatusOr<Dataset> Dataset::Load(const v1::DataFiles& files, const std::string& key,
+                                      const Request& request, const std::vector<Slot>& slots,
+                                      bool model_takes_labels) {
+  return Catching([&] {
+    return DatasetFitter(key, request, ReadSource(files, key, request))
+        .Run(slots, model_takes_labels);
+  });
+}
+
+}  // namespace ddp::engine

@@ -1,0 +1,170 @@
+#include "worker/engine/data/image_folder.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+
+#include <absl/strings/ascii.h>
+
+#include "common/base/digest.h"
+#include "common/base/range.h"
+#include "common/base/text.h"
+#include "common/os/cores.h"
+#include "worker/engine/data/parallel.h"
+#include "worker/engine/data/spill.h"
+
+namespace ddp::engine {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kLargestImageFile = 500'000'000;
+
+// Without what file managers and notebooks leave behind.
+std::vector<std::string> VisibleNames(const std::string& folder) {
+  std::error_code error;
+  const fs::directory_iterator first(folder, error);
+  Require(!error, "cannot read ", folder, ": ", error.message(), ".");
+  std::vector<std::string> names = ListFolder(folder);
+  std::erase_if(names, [](const std::string& name) {
+    return name.starts_with('.') || name == "__MACOSX" || name == "@eaDir";
+  });
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+bool IsFolder(const std::string& path) {
+  std::error_code ignored;
+  return fs::is_directory(path, ignored);
+}
+
+// Other kinds of image count too, so that they are reported instead of silently left out.
+bool IsNamedLikeImage(const std::string& path) {
+  static const std::set<std::string> endings = {".jpg",  ".jpeg", ".jpe", ".jfif", ".png",
+                                                ".bmp",  ".gif",  ".tif", ".tiff", ".webp",
+                                                ".heic", ".avif", ".ppm", ".pgm"};
+  return endings.contains(absl::AsciiStrToLower(fs::path(path).extension().string()));
+}
+
+std::string ReadImageFile(const std::string& path) {
+  return Must(ReadFile(path, kLargestImageFile));
+}
+
+class Scanner {
+ public:
+  explicit Scanner(const Request& request) : request_(request) {}
+
+  void Walk(const std::string& folder, float label) {
+    std::error_code ignored;
+    const fs::path real = fs::canonical(folder, ignored);
+    if (!open_.insert(real).second) return;  // A link to a folder above.
+    std::vector<std::string> files;
+    std::vector<std::string> folders;
+    for (const std::string& name : VisibleNames(folder)) {
+      const std::string path = absl::StrCat(folder, "/", name);
+      if (IsFolder(path)) {
+        folders.push_back(path);
+      } else if (IsNamedLikeImage(name)) {
+        files.push_back(path);
+      }
+    }
+    for (const std::string& path : files) Add(path, label);
+    for (const std::string& path : folders) Walk(path, label);
+    open_.erase(real);
+  }
+
+  void Add(const std::string& path, float label) {
+    constexpr size_t kAtOnce = 512;
+    pending_.push_back({path, label});
+    if (pending_.size() == kAtOnce) Check();
+  }
+
+  Source Finish(const std::string& name) {
+    Check();
+    const int64_t count = labels_.size() / int64_t{sizeof(float)};
+    Require(count > 0, name, " holds no JPEG or PNG image",
+            request_.labelled ? " in a subfolder. Put each class's images in a folder of its own. "
+                              : ". ",
+            source_.first_skipped);
+    source_.images = std::make_shared<ImageFolder>(paths_.Finish(), ends_.Finish(), digest_.Hex());
+    source_.labels = Array::Within(name, labels_.Finish(), 0, kFloatType, {count});
+    return std::move(source_);
+  }
+
+ private:
+  struct Entry {
+    std::string path;
+    float label = 0;
+    absl::StatusOr<std::string> digest = std::string();
+  };
+
+  void Check() {
+    InParallel(std::ssize(pending_), UsableCores(), [&](int64_t i) {
+      pending_[i].digest = Catching([&] {
+        const std::string content = ReadImageFile(pending_[i].path);
+        CheckImage(content);
+        return Digest().Add(content).Hex();
+      });
+    });
+    for (const Entry& entry : std::exchange(pending_, {})) {
+      if (!entry.digest.ok()) {
+        NoteBadSample(
+            request_,
+            absl::StrCat(entry.path, " cannot be read: ", entry.digest.status().message()),
+            source_);
+        continue;
+      }
+      digest_.Add(*entry.digest);
+      paths_.Append(entry.path);
+      const int64_t end = paths_.size();
+      ends_.Append(std::span(&end, 1));
+      labels_.Append(std::span(&entry.label, 1));
+    }
+  }
+
+  const Request& request_;
+  std::set<fs::path> open_;
+  std::vector<Entry> pending_;
+  Spill paths_;
+  Spill ends_;
+  Spill labels_;
+  Digest digest_;
+  Source source_;
+};
+
+}  // namespace
+
+std::string ImageFolder::Path(int64_t index) const {
+  const int64_t first = index == 0 ? 0 : ends_.as<int64_t>()[index - 1];
+  return std::string(paths_.text().substr(first, ends_.as<int64_t>()[index] - first));
+}
+
+Image ImageFolder::Read(int64_t index, ExtentChooser choose) const {
+  const std::string path = Path(index);
+  return Inside(path + " has changed since the job began",
+                [&] { return DecodeImage(ReadImageFile(path), choose); });
+}
+
+Source ReadImageFolder(const std::vector<std::string>& paths, const Request& request) {
+  Scanner scanner(request);
+  if (!request.labelled) {
+    for (const std::string& path : paths)
+      IsFolder(path) ? scanner.Walk(path, 0) : scanner.Add(path, 0);
+    return scanner.Finish(paths[0]);
+  }
+  std::vector<std::string> found = VisibleNames(paths[0]);
+  std::erase_if(found, [&](const std::string& name) { return !IsFolder(paths[0] + "/" + name); });
+  const std::vector<std::string>& classes =
+      request.schema && !request.schema->classes.empty() ? request.schema->classes : found;
+  for (const std::string& name : found) {
+    const auto known = std::lower_bound(classes.begin(), classes.end(), name);
+    if (known == classes.end() || *known != name)
+      Refuse(paths[0], "/", name, " is no class of the training data. ", Suggestion(name, classes));
+    scanner.Walk(paths[0] + "/" + name, static_cast<float>(known - classes.begin()));
+  }
+  Source source = scanner.Finish(paths[0]);
+  source.schema.classes = classes;
+  return source;
+}
+
+}  // namespace ddp::engine

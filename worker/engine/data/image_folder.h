@@ -1,0 +1,30 @@
+#pragma once
+
+#include "worker/engine/data/image.h"
+#include "worker/engine/data/source.h"
+
+namespace ddp::engine {
+
+// The paths of a data set's images, which stay in their files.
+class ImageFolder {
+ public:
+  ImageFolder(Pages paths, Pages ends, std::string digest)
+      : paths_(std::move(paths)), ends_(std::move(ends)), digest_(std::move(digest)) {}
+
+  int64_t size() const { return std::ssize(ends_.bytes()) / int64_t{sizeof(int64_t)}; }
+  std::string Path(int64_t index) const;
+  Image Read(int64_t index, ExtentChooser choose) const;
+  // Of the files' content.
+  const std::string& digest() const { return digest_; }
+
+ private:
+  Pages paths_;
+  Pages ends_;
+  std::string digest_;
+};
+
+// One folder with a subfolder for each class, numbered as torchvision does. Without labels, any
+// folders and files. Every image is decoded once, so that all workers leave out the same ones.
+Source ReadImageFolder(const std::vector<std::string>& paths, const Request& request);
+
+}  // namespace ddp::engine

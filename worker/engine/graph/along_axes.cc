@@ -1,0 +1,229 @@
+#include "worker/engine/graph/along_axes.h"
+
+#include <algorithm>
+
+#include "common/base/text.h"
+
+namespace ddp::engine {
+namespace {
+
+// Around the axes order[places].
+Slab SlabOf(const Shape& shape, const Shape& order, Range places) {
+  Slab slab;
+  for (int64_t place = 0; place < std::ssize(order); ++place) {
+    (place < places.first ? slab.outer
+     : place < places.end ? slab.length
+                          : slab.inner) *= shape[order[place]];
+  }
+  return slab;
+}
+
+Slab SlabOf(const Shape& shape, const Shape& order, int64_t axis) {
+  const int64_t place = std::find(order.begin(), order.end(), axis) - order.begin();
+  return SlabOf(shape, order, {place, place + 1});
+}
+
+Shape With(Shape shape, int64_t axis, int64_t size) {
+  shape[axis] = size;
+  return shape;
+}
+
+// `indices` is [outer, picks, inner].
+Tensor Pick(const Tensor& table, int64_t axis, const Tensor& indices, const Shape& shape) {
+  const Slab slab = SlabOf(table.shape(), Sequence(table.rank()), axis);
+  if (Volume(shape) == 0) return Tensor::Known(shape, {}, table.type);
+  if (indices.known) {
+    for (const double index : WithoutRepeats(indices).Numbers())
+      Position(static_cast<int64_t>(std::clamp(index, -0x1p62, 0x1p62)), slab.length);
+  }
+  if (table.known && indices.known) {
+    const std::vector<double> from = table.Numbers();
+    std::vector<double> picked = indices.Numbers();
+    for (int64_t i = 0; i < std::ssize(picked); ++i) {
+      const int64_t outer = i / (indices.size() / slab.outer);
+      const int64_t index = Position(static_cast<int64_t>(picked[i]), slab.length);
+      picked[i] = from[(outer * slab.length + index) * slab.inner + i % slab.inner];
+    }
+    return Tensor::Known(shape, std::move(picked), table.type);
+  }
+  Require(slab.length <= kLargestIndex, "it looks into ", WithCommas(slab.length),
+          " entries; the limit is ", WithCommas(kLargestIndex), ".");
+  Graph& graph = *(table.known ? indices : table).graph;
+  if (indices.field >= 0) {
+    int64_t& limit = graph.index_limits.try_emplace(indices.field, slab.length).first->second;
+    limit = std::min(limit, slab.length);
+  }
+  const Tensor placed = Placed(graph, indices);
+  const Node node = {.op = Op::kGather,
+                     .inputs = {Packed(graph, table), placed.value},
+                     .views = {placed.at},
+                     .slab = slab};
+  return Emit(graph, node, Strided::Contiguous(shape)).As(table.type);
+}
+
+}  // namespace
+
+Tensor Sum(const Tensor& x, const Shape& axes) {
+  if (x.known) return Combine(Fn::kAdd, x, axes);
+  const Shape order = x.at.MemoryOrder();
+  const auto summed = [&](int64_t place) {
+    return x.shape()[order[place]] == 1 || std::count(axes.begin(), axes.end(), order[place]) > 0;
+  };
+  Tensor sum = x;
+  for (Range run; run.first < x.rank(); run.first = ++run.end) {
+    Shape shape = sum.shape();
+    for (; run.end < x.rank() && summed(run.end); ++run.end) shape[order[run.end]] = 1;
+    if (shape == sum.shape()) continue;
+    const Node node = {.op = Op::kSum,
+                       .inputs = {Packed(*x.graph, sum, order)},
+                       .slab = SlabOf(sum.shape(), order, run)};
+    sum = Emit(*x.graph, node, Strided::InOrder(shape, order));
+  }
+  return sum.As(x.type);
+}
+
+Tensor Mean(const Tensor& x, const Shape& axes) {
+  double count = 1;
+  for (const int64_t axis : axes) count *= static_cast<double>(x.shape()[axis]);
+  return Sum(x, axes) / count;
+}
+
+// Halves an axis until one element is left, which needs no kernel and no gradient of its own.
+Tensor Combine(Fn fn, const Tensor& x, const Shape& axes) {
+  Tensor rest = x;
+  for (const int64_t axis : axes) {
+    if (x.shape()[axis] == 0) {
+      rest = Broadcast(fn == Fn::kMul ? 1 : 0, With(rest.shape(), axis, 1)).As(x.type);
+    }
+    std::vector<Tensor> odd;
+    for (int64_t size = rest.shape()[axis]; size > 1; size /= 2) {
+      if (size % 2 == 1) odd.push_back(Slice(rest, axis, size - 1, 1));
+      rest = Apply(fn, {Slice(rest, axis, 0, size / 2), Slice(rest, axis, size / 2, size / 2)});
+    }
+    for (const Tensor& left_over : odd) rest = Apply(fn, {rest, left_over});
+  }
+  return rest;
+}
+
+Tensor Concat(const std::vector<Tensor>& parts, int64_t axis) {
+  Shape shape = With(parts[0].shape(), axis, 0);
+  const Tensor* largest = nullptr;  // Of those that are not known.
+  for (const Tensor& part : parts) {
+    Require(part.rank() == parts[0].rank() && With(part.shape(), axis, shape[axis]) == shape,
+            "it cannot join the shapes ", FormatShape(parts[0].shape()), " and ",
+            FormatShape(part.shape()), " along axis ", axis, ".");
+    shape[axis] += part.shape()[axis];
+    if (!part.known && (largest == nullptr || part.size() > largest->size())) largest = &part;
+  }
+  if (largest == nullptr) {
+    Shape order = Sequence(std::ssize(shape));
+    std::swap(order[0], order[axis]);
+    std::vector<double> numbers;
+    for (const Tensor& part : parts) {
+      const std::vector<double> more = Transpose(part, order).Numbers();
+      numbers.insert(numbers.end(), more.begin(), more.end());
+    }
+    return Tensor::Known(shape, std::move(numbers), parts[0].type)
+        .Viewed(Strided::InOrder(shape, order));
+  }
+  const Shape order = largest->at.MemoryOrder();
+  const Strided whole = Strided::InOrder(shape, order);
+  Node node = {.op = Op::kAssemble};
+  Strided target = whole;
+  for (const Tensor& part : parts) {
+    if (part.size() == 0) continue;
+    const Tensor placed = Placed(*largest->graph, part);
+    target.shape = part.shape();
+    node.inputs.push_back(placed.value);
+    node.views.push_back(placed.at.Permuted(order));
+    node.targets.push_back(target.Permuted(order));
+    target.offset += part.shape()[axis] * whole.strides[axis];
+  }
+  return Emit(*largest->graph, node, whole).As(parts[0].type);
+}
+
+Tensor Resample(const Tensor& x, int64_t axis, Taps taps) {
+  const int64_t length = std::ssize(taps);
+  const Shape shape = With(x.shape(), axis, length);
+  bool identity = shape == x.shape();
+  for (int64_t j = 0; identity && j < length; ++j)
+    identity = taps[j].size() == 1 && taps[j][0].source == j && taps[j][0].weight == 1;
+  if (identity) return x;
+
+  const Shape order = x.known ? Sequence(x.rank()) : x.at.MemoryOrder();
+  const Slab slab = SlabOf(x.shape(), order, axis);
+  if (x.known) {
+    const std::vector<double> from = x.Numbers();
+    std::vector<double> to = Broadcast(0, shape).Numbers();
+    for (int64_t i = 0; i < std::ssize(to); ++i) {
+      const int64_t first = i / (length * slab.inner) * slab.length * slab.inner + i % slab.inner;
+      for (const Tap& tap : taps[i / slab.inner % length])
+        to[i] += tap.weight * from[first + tap.source * slab.inner];
+    }
+    return Tensor::Known(shape, std::move(to), x.type);
+  }
+  const Node node = {.op = Op::kResample,
+                     .inputs = {Packed(*x.graph, x, order)},
+                     .slab = slab,
+                     .taps = std::make_shared<Taps>(std::move(taps))};
+  return Emit(*x.graph, node, Strided::InOrder(shape, order)).As(x.type);
+}
+
+Tensor Pad(const Tensor& x, int64_t axis, int64_t before, int64_t after) {
+  const int64_t size = x.shape()[axis];
+  Require(std::abs(before) < kLargestIndex && std::abs(after) < kLargestIndex &&
+              before + size + after >= 0 && size < kLargestIndex,
+          "it cannot pad ", size, " elements by ", before, " and ", after, ".");
+  Taps taps(before + size + after);
+  for (int64_t j = 0; j < std::ssize(taps); ++j) {
+    if (Range{0, size}.contains(j - before)) taps[j] = {{static_cast<int32_t>(j - before)}};
+  }
+  return Resample(x, axis, std::move(taps));
+}
+
+Tensor Gather(const Tensor& table, int64_t axis, const Tensor& indices) {
+  const auto shape_for = [&](const Tensor& picks) {
+    Shape shape = table.shape();
+    shape.insert(shape.erase(shape.begin() + axis), picks.shape().begin(), picks.shape().end());
+    return shape;
+  };
+  const Tensor distinct = WithoutRepeats(indices);
+  const int64_t length = table.shape()[axis];
+  // A run of neighbours, such as the positions of a sequence, is a view.
+  if (distinct.known && distinct.size() > 0) {
+    const std::vector<double> numbers = distinct.Numbers();
+    const int64_t first =
+        Position(static_cast<int64_t>(std::clamp(numbers[0], -0x1p62, 0x1p62)), length);
+    const auto gap = [](double a, double b) { return b != a + 1 || b == 0; };
+    if (first + distinct.size() <= length &&
+        std::adjacent_find(numbers.begin(), numbers.end(), gap) == numbers.end()) {
+      const Tensor run = Slice(table, axis, first, distinct.size());
+      return Broadcast(Reshape(run, shape_for(distinct)), shape_for(indices));
+    }
+  }
+  const Slab slab = SlabOf(table.shape(), Sequence(table.rank()), axis);
+  const Tensor spread = Broadcast(Reshape(distinct, {1, distinct.size(), 1}),
+                                  {slab.outer, distinct.size(), slab.inner});
+  return Broadcast(Pick(table, axis, spread, shape_for(distinct)), shape_for(indices));
+}
+
+Tensor GatherElements(const Tensor& table, int64_t axis, const Tensor& indices) {
+  Tensor part = table;
+  for (int64_t other = 0; other < table.rank(); ++other) {
+    Require(indices.rank() == table.rank() &&
+                (other == axis || indices.shape()[other] <= table.shape()[other]),
+            "indices of the shape ", FormatShape(indices.shape()), " do not fit the shape ",
+            FormatShape(table.shape()), ".");
+    if (other != axis) part = Slice(part, other, 0, indices.shape()[other]);
+  }
+  const Slab slab = SlabOf(indices.shape(), Sequence(indices.rank()), axis);
+  return Pick(part, axis, Reshape(indices, {slab.outer, slab.length, slab.inner}), indices.shape());
+}
+
+Tensor Positions(int64_t count, int64_t axis, int64_t rank) {
+  Require(count <= kLargestIndex, "it counts to ", WithCommas(count), "; the limit is ",
+          WithCommas(kLargestIndex), ".");
+  return Reshape(Tensor::List(Sequence(count)), With(Shape(rank, 1), axis, count));
+}
+
+}  // namespace ddp::engine

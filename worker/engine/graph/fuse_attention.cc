@@ -1,0 +1,262 @@
+// Finds attention among the products, maps and softmaxes that it was imported as. Each kMap still
+// has one function.
+
+#include <algorithm>
+#include <set>
+
+#include "worker/engine/graph/mask.h"
+#include "worker/engine/graph/passes.h"
+
+namespace ddp::engine {
+namespace {
+
+// What the kernels take.
+constexpr int64_t kRowAlignment = 8;
+constexpr int64_t kLargestHead = 128;
+constexpr int64_t kLargestGrid = 65535;  // Of samples, and of heads.
+
+bool KernelsTake(const Shape& queries, const Shape& keys, const Shape& values) {
+  return keys == values && std::max(queries[0], queries[1]) <= kLargestGrid &&
+         std::min(queries[2], keys[2]) > 1 && queries[3] % kRowAlignment == 0 &&
+         queries[3] <= kLargestHead;
+}
+
+bool HasAlignedRows(const Strided& view) {
+  for (int64_t axis = 0; axis + 1 < view.rank(); ++axis) {
+    if (view.shape[axis] > 1 &&
+        (view.strides[axis] <= 0 || view.strides[axis] % kRowAlignment != 0))
+      return false;
+  }
+  return view.strides.back() == 1 && view.offset % kRowAlignment == 0;
+}
+
+// Three axes are one head.
+Strided WithHeadAxis(Strided view) {
+  if (view.rank() == 3) {
+    view.shape.insert(view.shape.begin() + 1, 1);
+    view.strides.insert(view.strides.begin() + 1, 0);
+  }
+  return view;
+}
+
+const FusedExpr::Step& ResultOf(const Node& map) { return map.expr.steps[map.expr.results[0]]; }
+
+const FusedExpr::Step& OperandOf(const Node& map, int index) {
+  return map.expr.steps[ResultOf(map).operands[index]];
+}
+
+bool IsMap(const Node* node, Fn fn) {
+  return node != nullptr && node->op == Op::kMap && node->outputs.size() == 1 &&
+         ResultOf(*node).fn == fn;
+}
+
+// If the node only copies its input, or multiplies it by a positive number.
+std::optional<double> FactorOf(const Node* node) {
+  if (IsMap(node, Fn::kInput)) return 1;
+  const bool divides = IsMap(node, Fn::kDiv);
+  if (!divides && !IsMap(node, Fn::kMul)) return std::nullopt;
+  const int side = !divides && OperandOf(*node, 0).fn == Fn::kConstant ? 0 : 1;
+  const FusedExpr::Step& number = OperandOf(*node, side);
+  if (OperandOf(*node, 1 - side).fn != Fn::kInput || number.fn != Fn::kConstant ||
+      !std::isnormal(number.constant) || number.constant < 0) {
+    return std::nullopt;
+  }
+  return divides ? 1.0 / number.constant : number.constant;
+}
+
+class AttentionFuser {
+ public:
+  AttentionFuser(Graph& graph, ValueId result)
+      : graph_(graph),
+        result_(result),
+        nodes_(std::exchange(graph.nodes, {})),
+        writers_(graph.values.size()),
+        readers_(graph.values.size()) {
+    for (const Node& node : nodes_) {
+      for (const ValueId id : node.inputs) {
+        if (id != kNoValue) readers_[id].insert(&node);
+      }
+      if (node.outputs[0] != kNoValue) writers_[node.outputs[0]] = &node;
+    }
+  }
+
+  // Whether it found any. The nodes that fed them stay behind, unused.
+  bool Run() {
+    for (const Node& node : nodes_) {
+      if (node.op == Op::kMatMul) Fuse(node);
+      if (!replaced_.contains(&node)) graph_.nodes.push_back(node);
+    }
+    return !replaced_.empty();
+  }
+
+ private:
+  // A walk from the second product back to the first.
+  struct Walk {
+    std::set<const Node*> passed;
+    double scale = 1;
+    bool causal = false;
+  };
+
+  // Null unless that input is read in order, and nothing else needs it.
+  const Node* StepBack(const Node& node, size_t input, Walk& walk) const {
+    const ValueId id = node.inputs[input];
+    walk.passed.insert(&node);
+    const bool needed_elsewhere =
+        id == result_ ||
+        !std::ranges::all_of(readers_[id], [&](auto* each) { return walk.passed.contains(each); });
+    return needed_elsewhere || !graph_.ReadsFlat(node, input) ? nullptr : writers_[id];
+  }
+
+  // The exporters write where(isnan(p), 0, p) for rows that are hidden whole. Our masks have none.
+  const Node* SkipNanGuard(const Node* node, Walk& walk) const {
+    if (!IsMap(node, Fn::kWhere) || OperandOf(*node, 0).fn != Fn::kInput ||
+        OperandOf(*node, 1).fn != Fn::kConstant || OperandOf(*node, 1).constant != 0 ||
+        OperandOf(*node, 2).fn != Fn::kInput) {
+      return node;
+    }
+    const int shares = OperandOf(*node, 2).tag;
+    const Node* test = StepBack(*node, OperandOf(*node, 0).tag, walk);
+    if (!IsMap(test, Fn::kNotEqual) || &OperandOf(*test, 0) != &OperandOf(*test, 1) ||
+        test->inputs != std::vector{node->inputs[shares]} || !graph_.ReadsFlat(*test, 0)) {
+      return nullptr;
+    }
+    walk.passed.insert(test);
+    return StepBack(*node, shares, walk);
+  }
+
+  const Node* SkipScalesAndMasks(const Node* node, int64_t rows, int64_t columns,
+                                 Walk& walk) const {
+    while (node != nullptr && node->op == Op::kMap) {
+      const auto found = std::ranges::find_if(node->inputs, [&](ValueId id) {
+        return graph_.values[id].storage != Storage::kConstants;
+      });
+      if (found == node->inputs.end()) return nullptr;
+      const int scores = static_cast<int>(found - node->inputs.begin());
+      if (const std::optional<double> factor = FactorOf(node)) {
+        walk.scale *= *factor;
+      } else {
+        const Mask mask = MaskOf(graph_, *node, scores, rows, columns, walk.scale);
+        if (mask == Mask::kOther) return nullptr;
+        walk.causal |= mask == Mask::kCausal;
+      }
+      node = StepBack(*node, scores, walk);
+    }
+    return node;
+  }
+
+  // The product of queries and keys, if `mix` is that of their shares and the values.
+  const Node* FindScores(const Node& mix, Walk& walk) const {
+    const Shape& shape = mix.views[0].shape;
+    const Node* softmax = SkipNanGuard(StepBack(mix, 0, walk), walk);
+    if (shape.size() > 4 || softmax == nullptr || softmax->op != Op::kSoftmax ||
+        softmax->logarithm || softmax->slab.length != shape.back() ||
+        mix.inputs[0] == mix.inputs[1] || readers_[softmax->inputs[0]].size() != 1 ||
+        softmax->inputs[0] == result_) {
+      return nullptr;
+    }
+    walk.passed.insert(softmax);
+    const Node* scores = SkipScalesAndMasks(writers_[softmax->inputs[0]], shape[shape.size() - 2],
+                                            shape.back(), walk);
+    if (scores == nullptr || scores->op != Op::kMatMul) return nullptr;
+    Shape written = scores->views[0].shape;
+    written.back() = scores->views[1].shape.back();
+    return written == shape ? scores : nullptr;
+  }
+
+  // Reads `x` from as far before its copies and factors as the kernels can. The factors go into
+  // `scale`; without one, it stops at the first.
+  Tensor Source(Tensor x, double* scale) const {
+    Tensor earlier = x;
+    double factor = 1;
+    double taken = 1;
+    for (const Node* writer = writers_[x.value]; writer != nullptr;
+         writer = writers_[earlier.value]) {
+      const std::optional<double> more = FactorOf(writer);
+      if (!more || (scale == nullptr && *more != 1) || replaced_.contains(writer)) break;
+      const std::optional<Strided> view = earlier.at.Through(writer->views[0]);
+      if (!view) break;
+      earlier = {graph_, writer->inputs[0], *view};
+      factor *= *more;
+      if (HasAlignedRows(*view)) x = earlier, taken = factor;
+    }
+    if (scale != nullptr) *scale *= taken;
+    return x;
+  }
+
+  // Takes over a copy that only puts the output's first three axes in another order.
+  void WriteInReadersOrder(Node& fused) {
+    const ValueId y = fused.outputs[0];
+    if (y == result_ || readers_[y].size() != 1 || !IsMap(*readers_[y].begin(), Fn::kInput)) return;
+    const Node& copy = **readers_[y].begin();
+    Strided& target = fused.targets[0];
+    Shape order = Sequence(4);
+    while (Coalesced({target.Permuted(order)}) != Coalesced(copy.views)) {
+      if (!std::next_permutation(order.begin(), order.end() - 1)) return;
+    }
+    target = Strided::InOrder(target.shape, order);
+    fused.outputs[0] = copy.outputs[0];
+    replaced_.insert(&copy);
+  }
+
+  void Fuse(const Node& mix) {
+    Walk walk;
+    const Node* scores = FindScores(mix, walk);
+    if (scores == nullptr) return;
+    const auto operand = [&](const Node& product, size_t i) {
+      return Tensor(graph_, product.inputs[i], WithHeadAxis(product.views[i]));
+    };
+    const Tensor q = Source(operand(*scores, 0), &walk.scale);
+    const Tensor k = Source(MoveAxis(operand(*scores, 1), 2, 3), &walk.scale);
+    const Tensor v = Source(operand(mix, 1), nullptr);
+    const auto scale = static_cast<float>(walk.scale);
+    if (!KernelsTake(q.shape(), k.shape(), v.shape()) || !std::isnormal(scale)) return;
+
+    graph_.naming = mix.name;
+    Node fused = {.op = Op::kAttention,
+                  .name = mix.name,
+                  .outputs = {mix.outputs[0], graph_.AddValue({q.size() / q.shape()[3]})},
+                  .targets = {Strided::Contiguous(q.shape())},
+                  .attention = {scale, walk.causal}};
+    for (const Tensor& x : {q, k, v}) {
+      const bool in_place = HasAlignedRows(x.at);
+      fused.inputs.push_back(in_place ? x.value : Packed(graph_, x));
+      fused.views.push_back(in_place ? x.at : Strided::Contiguous(x.shape()));
+    }
+    WriteInReadersOrder(fused);
+    replaced_.insert(&mix);
+    graph_.nodes.push_back(std::move(fused));
+  }
+
+  Graph& graph_;
+  ValueId result_;
+  const std::vector<Node> nodes_;
+  std::vector<const Node*> writers_;  // Of first outputs.
+  std::vector<std::set<const Node*>> readers_;
+  std::set<const Node*> replaced_;
+};
+
+// Each layer may have had a mask of its own, as large as a head's scores.
+void RemoveUnusedConstants(Graph& graph, ValueId result) {
+  std::set<ValueId> used = {result};
+  for (const Node& node : graph.nodes) used.insert(node.inputs.begin(), node.inputs.end());
+  Graph kept;
+  for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
+    Value& value = graph.values[id];
+    if (value.storage != Storage::kConstants) continue;
+    const auto first = graph.constants.begin() + value.offset;
+    const ValueId moved = kept.AddConstants({first, first + (used.contains(id) ? value.size : 0)});
+    value = kept.values[moved];
+  }
+  graph.constants = std::move(kept.constants);
+  graph.placed.clear();
+}
+
+}  // namespace
+
+void FuseAttention(Graph& graph, ValueId result) {
+  if (!AttentionFuser(graph, result).Run()) return;
+  RemoveUnusedNodes(graph, result);
+  RemoveUnusedConstants(graph, result);
+}
+
+}  // namespace ddp::engine

@@ -1,0 +1,48 @@
+#include "worker/engine/graph/graph.h"
+
+#include "worker/engine/graph/memory_plan.h"
+
+namespace ddp::engine {
+
+ValueId Graph::AddConstants(const std::vector<float>& numbers) {
+  const int64_t offset = std::ssize(constants);
+  constants.insert(constants.end(), numbers.begin(), numbers.end());
+  constants.resize(RoundUp(std::ssize(constants), kAlignment));
+  return AddValue({std::ssize(numbers), Storage::kConstants, offset});
+}
+
+Range Graph::NodesFor(Range sums) const {
+  const auto complete_from = [&](int64_t offset) {
+    int64_t end = std::ssize(nodes);
+    const auto reaches = [&](ValueId id) {
+      return id != kNoValue && values[id].storage == Storage::kSums &&
+             values[id].offset + values[id].size > offset;
+    };
+    while (offset > 0 && end > 0 &&
+           std::none_of(nodes[end - 1].outputs.begin(), nodes[end - 1].outputs.end(), reaches)) {
+      --end;
+    }
+    return end;
+  };
+  return {complete_from(sums.end), complete_from(sums.first)};
+}
+
+int64_t MultiplyAdds(const Node& node) {
+  if (node.op == Op::kMatMul) return node.views[0].size() * node.views[1].shape.back();
+  if (node.op >= Op::kLinear && node.op <= Op::kLinearWeightGradient)
+    return node.dense.rows * node.dense.in * node.dense.out;
+  if (node.op >= Op::kConv && node.op <= Op::kConvWeightGradient)
+    return node.window.batch * node.window.weights() * node.window.out_area();
+  // As many as in the two or four products that it stands for.
+  if (node.op == Op::kAttention || node.op == Op::kAttentionGradient)
+    return (node.op == Op::kAttention ? 2 : 4) * node.views[0].size() * node.views[1].shape[2];
+  return 0;
+}
+
+int64_t MultiplyAdds(const Graph& graph) {
+  int64_t count = 0;
+  for (const Node& node : graph.nodes) count += MultiplyAdds(node);
+  return count;
+}
+
+}  // namespace ddp::engine

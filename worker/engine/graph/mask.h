@@ -1,0 +1,14 @@
+#pragma once
+
+#include "worker/engine/graph/graph.h"
+
+namespace ddp::engine {
+
+enum class Mask { kNone, kCausal, kOther };
+
+// What a kMap of one function does to the matrices of scores that it reads as input `scores`,
+// judged by the values of its constants. Its result is multiplied by `scale` before the softmax.
+Mask MaskOf(const Graph& graph, const Node& map, int scores, int64_t rows, int64_t columns,
+            double scale);
+
+}  // namespace ddp::engine

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <random>
+
+#include "common/job/schedule.h"
+#include "worker/engine/backend/update_rule.h"
+#include "worker/engine/graph/parameter.h"
+#include "worker/engine/graph/tensor.h"
+
+namespace ddp::engine {
+
+// A graph under construction, with seeded weights.
+struct TestNetwork {
+  Tensor Weight(const Shape& shape, int64_t fan_in, bool statistic = false);
+
+  Graph graph;
+  std::vector<Parameter> parameters;
+  std::vector<float> weights;
+  std::mt19937 random{1};
+};
+
+// Small networks of odd sizes that between them use every kernel.
+struct TestCase {
+  const char* name;
+  Shape input;
+  bool bytes;
+  Optimizer optimizer;
+  // From the input to the features that the classifier reads.
+  Tensor (*layers)(TestNetwork&, const Tensor&);
+  BatchSplit split = {.samples = 19, .micro_batch = 8};
+};
+
+inline constexpr int64_t kTestClasses = 301;
+
+std::vector<TestCase> TestCases();
+
+// With the loss and the gradients. Throws InputError.
+TestNetwork BuildNetwork(const TestCase& test, int64_t samples, Precision precision,
+                         bool fuses_attention = false);
+
+}  // namespace ddp::engine

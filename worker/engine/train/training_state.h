@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "worker/engine/train/eval_metrics.h"
+
+namespace ddp::engine {
+
+// All that a job has learned. The position in the data follows from the number of steps.
+struct TrainingState {
+  int64_t steps() const { return std::ssize(history); }
+
+  // The weights, then the optimizer's vectors, each laid out like the weights that change.
+  std::vector<float> values;
+  // Each step's totals, so that any rank can write metrics.jsonl from its start.
+  std::vector<BatchStats> history;
+  double train_seconds = 0;
+  // Whether some steps ran on another fingerprint.
+  bool mixed = false;
+  std::vector<EvalMetrics> validations;
+  // Those of the best validation. Only with early stopping.
+  std::shared_ptr<const std::vector<float>> best_weights;
+};
+
+}  // namespace ddp::engine

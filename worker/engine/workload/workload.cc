@@ -1,0 +1,196 @@
+#include "worker/engine/workload/workload.h"
+
+#include "common/base/digest.h"
+#include "common/base/text.h"
+#include "worker/engine/graph/along_axes.h"
+#include "worker/engine/graph/passes.h"
+#include "worker/engine/workload/objective.h"
+#include "worker/engine/workload/optimizer.h"
+#include "worker/engine/workload/safetensors.h"
+
+namespace ddp::engine {
+namespace {
+
+Workload WithModel(const v1::JobSpec& spec, const DeviceTraits& traits) {
+  Workload workload = {
+      spec, Must(Model::Load(spec.model(), {spec.freeze().begin(), spec.freeze().end()}))};
+  Must(workload.model.CheckSupported());
+  workload.warnings = workload.model.warnings();
+  // A pipeline's ranks must all cut the same graph, and unlike devices may differ in this trait.
+  const bool may_cut = spec.strategy() == "model_parallel" || spec.strategy() == "auto";
+  workload.fuses_attention = traits.has_fused_attention && spec.precision() == "bf16" &&
+                             !(may_cut && spec.mix_fingerprints());
+  return workload;
+}
+
+std::string SomeOf(const std::vector<std::string>& names) {
+  constexpr size_t kShown = 4;
+  const std::vector<std::string> shown(names.begin(),
+                                       names.begin() + std::min(names.size(), kShown));
+  return absl::StrCat(
+      absl::StrJoin(shown, ", "),
+      names.size() > kShown ? absl::StrCat(" and ", names.size() - kShown, " more") : "");
+}
+
+void LoadInit(Workload& workload) {
+  const std::string& path = workload.spec.init();
+  Model& model = workload.model;
+  const std::vector<std::string> missing =
+      Must(Within("init", LoadSafetensors(path, model.parameters(), model.weights()))).missing;
+  Require(missing.size() < model.parameters().size(), "init: ", path,
+          " has no tensor with the name and shape of ", "one of the model's, such as ",
+          SomeOf(missing), ". Give this model's weights.");
+  if (missing.empty()) return;
+  workload.warnings.push_back(absl::StrCat("init: ", path, " has nothing of the same shape for ",
+                                           SomeOf(missing), ". They start as in the model file."));
+}
+
+// The first data to be loaded sets the schema, unless there is one.
+void LoadData(Workload& workload, Phase phase, const v1::DataFiles& files, const std::string& key) {
+  const v1::JobSpec& spec = workload.spec;
+  const bool own_loss = spec.loss() == "model";
+  Request request = {spec.data(), {}, phase != Phase::kPredict || own_loss, spec.loss() != "mse"};
+  if (phase != Phase::kTrain) request.schema = workload.schema;
+  std::vector<Slot> slots;
+  for (const ModelInput& input : workload.model.inputs()) {
+    request.input_names.push_back(input.name);
+    slots.push_back(
+        {input.name, {input.shape.begin() + 1, input.shape.end()}, input.type == Element::kFloat});
+  }
+  const Dataset& data = workload.data[phase] =
+      Must(Dataset::Load(files, key, request, slots, own_loss));
+  if (phase == Phase::kTrain) workload.schema = data.source().schema;
+  if (const int64_t skipped = data.source().skipped; skipped > 0) {
+    workload.skipped += skipped;
+    workload.warnings.push_back(absl::StrCat(key, ": skipped ", Count(skipped, "bad sample"),
+                                             "; the first is ", data.source().first_skipped));
+  }
+}
+
+// Checks the data against the model, and returns its multiply-adds for each sample and weight.
+double Survey(const Workload& workload, Phase phase) {
+  const v1::JobSpec& spec = workload.spec;
+  const Model& model = workload.model;
+  const Dataset& data = workload.data.at(phase);
+  const int64_t exported = model.inputs()[0].shape[0];
+  Graph graph = {.samples = exported > 0 && exported <= spec.global_batch() ? exported : 2};
+  const std::vector<Tensor> outputs = Outputs(graph, model, data, phase == Phase::kTrain);
+  if (phase != Phase::kPredict) AppendLoss(graph, spec, model, data, outputs);
+  CheckValues(graph, spec, model, data);
+  return static_cast<double>(MultiplyAdds(graph)) / static_cast<double>(graph.samples) /
+         static_cast<double>(model.weights().size());
+}
+
+void ChooseMicroBatch(Workload& workload, Phase phase) {
+  const v1::JobSpec& spec = workload.spec;
+  const double uses_per_weight = Survey(workload, phase);
+  workload.micro_batch = spec.has_micro_batch()
+                             ? std::min(spec.micro_batch(), spec.global_batch())
+                             : DefaultMicroBatch(spec.global_batch(), uses_per_weight,
+                                                 workload.model.has_batch_norm());
+}
+
+Workload LoadForTraining(const v1::JobSpec& spec, const DeviceTraits& traits) {
+  Workload workload = WithModel(spec, traits);
+  const Model& model = workload.model;
+  if (!spec.init().empty()) LoadInit(workload);
+  workload.update = Must(PlanUpdate(spec, model.parameters()));
+  workload.slots = SlotsOf(spec.optimizer());
+  workload.model_digest = Digest()
+                              .Add(model.GraphDigest())
+                              .Add(WeightsDigest(model.parameters(), model.weights()))
+                              .Hex();
+
+  const v1::DataSpec& data = spec.data();
+  LoadData(workload, Phase::kTrain, data.train(), "data.train");
+  ChooseMicroBatch(workload, Phase::kTrain);
+  if (data.has_validation())
+    LoadData(workload, Phase::kValidation, data.validation(), "data.validation");
+  if (data.has_test()) LoadData(workload, Phase::kTest, data.test(), "data.test");
+  for (const auto& [phase, samples] : workload.data) {
+    if (phase != Phase::kTrain) Survey(workload, phase);
+  }
+  if (data.validation_split() > 0)
+    workload.data[Phase::kValidation] =
+        Must(workload.data[Phase::kTrain].HoldBack(data.validation_split()));
+  workload.schedule = Must(Schedule::Create(spec, workload.train().size()));
+  return workload;
+}
+
+}  // namespace
+
+absl::StatusOr<Workload> Workload::Load(const v1::JobSpec& spec, const DeviceTraits& traits) {
+  return Catching([&] { return LoadForTraining(spec, traits); });
+}
+
+absl::StatusOr<Workload> Workload::LoadTrained(const v1::JobSpec& spec, Phase phase,
+                                               const DeviceTraits& traits) {
+  return Catching([&] {
+    Workload workload = WithModel(spec, traits);
+    workload.warnings.clear();
+    const LoadedWeights loaded =
+        Must(LoadSafetensors(spec.init(), workload.model.parameters(), workload.model.weights()));
+    Require(loaded.missing.empty(), spec.init(), " has nothing of the same shape for ",
+            SomeOf(loaded.missing), ". Give weights that were trained with ", spec.model(), ".");
+    workload.schema = loaded.schema;
+    LoadData(workload, phase, spec.data().test(), "data");
+    ChooseMicroBatch(workload, phase);
+    // Outputs are not summed, so each micro-batch is a batch.
+    if (phase == Phase::kPredict) workload.spec.set_global_batch(workload.micro_batch);
+    return workload;
+  });
+}
+
+absl::StatusOr<Graph> Workload::GraphFor(Phase phase, int64_t samples) const {
+  return Catching([&] {
+    Graph graph = {.samples = samples, .fuses_attention = fuses_attention};
+    if (spec.precision() == "tf32") graph.precision = Precision::kTf32;
+    if (spec.precision() == "bf16") graph.precision = Precision::kBf16;
+    std::vector<Tensor> outputs = Outputs(graph, model, data.at(phase), phase == Phase::kTrain);
+    if (phase == Phase::kPredict) {
+      for (Tensor& output : outputs) output = Reshape(output, {output.size()});
+      outputs.push_back(Broadcast(0, {kStatsSize}));
+      FinishForward(graph, Concat(outputs, 0));
+      return graph;
+    }
+    const Tensor stats = AppendLoss(graph, spec, model, data.at(phase), outputs);
+    phase == Phase::kTrain ? FinishWithGradients(graph, stats, model.trained_size())
+                           : FinishForward(graph, stats);
+    return graph;
+  });
+}
+
+std::vector<int64_t> Workload::BatchSizes(Phase phase) const {
+  const int64_t samples = data.at(phase).size();
+  const int64_t full = std::min(spec.global_batch(), samples);
+  if (samples % full == 0 || (phase == Phase::kTrain && spec.drop_last())) return {full};
+  return {full, samples % full};
+}
+
+std::string Workload::ContentDigest() const {
+  std::string digest = model_digest;
+  for (const auto& [phase, samples] : data) digest += samples.digest();
+  return digest;
+}
+
+v1::TrainingPlan Workload::Plan() const {
+  const auto size_of = [&](Phase phase) {
+    return data.contains(phase) ? data.at(phase).size() : 0;
+  };
+  v1::TrainingPlan plan;
+  plan.set_global_batch(spec.global_batch());
+  plan.set_micro_batch(micro_batch);
+  plan.set_train_samples(size_of(Phase::kTrain));
+  plan.set_validation_samples(size_of(Phase::kValidation));
+  plan.set_test_samples(size_of(Phase::kTest));
+  plan.set_skipped_samples(skipped);
+  plan.set_steps_per_epoch(schedule.steps_per_epoch());
+  plan.set_last_batch(schedule.Plan(schedule.steps_per_epoch() - 1).positions.size());
+  plan.set_total_steps(schedule.total_steps());
+  plan.set_frozen_parameters(model.CountParameters(true));
+  plan.set_parameters(model.CountParameters(false) + plan.frozen_parameters());
+  for (const std::string& warning : warnings) plan.add_warnings(Printable(warning));
+  return plan;
+}
+
+}  // namespace ddp::engine

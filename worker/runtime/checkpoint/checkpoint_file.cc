@@ -1,0 +1,119 @@
+#include "worker/runtime/checkpoint/checkpoint_file.h"
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/strip.h>
+
+#include "common/base/digest.h"
+#include "common/os/pages.h"
+
+namespace ddp::runtime {
+namespace {
+
+constexpr char kMagic[] = "DDPCKPT\n";
+constexpr uint32_t kFormatVersion = 1;
+constexpr size_t kChecksumBytes = 32;
+
+struct Preamble {
+  uint32_t version = kFormatVersion;
+  uint32_t header_size = 0;
+};
+
+absl::Status CheckSameMath(Math now, const v1::CheckpointHeader& header) {
+  std::vector<std::string> changes;
+  for (const auto& setting : header.math()) {
+    if (now[setting.key()] == setting.value()) continue;
+    changes.push_back(absl::StrCat(setting.key(), " was ", setting.value(), " and is now ",
+                                   now[setting.key()].empty() ? "absent" : now[setting.key()]));
+  }
+  if (changes.empty()) return absl::OkStatus();
+  constexpr size_t kMaxShown = 12;
+  changes.resize(std::min(changes.size(), kMaxShown));
+  return BadInput("the job has changed: ", absl::StrJoin(changes, "; "),
+                  ". Undo that, or start afresh in another output.");
+}
+
+// Leaves the values in `bytes`. DataLoss means that an older checkpoint should be tried.
+absl::Status Unwrap(absl::string_view& bytes, v1::CheckpointHeader& header) {
+  const size_t length = bytes.size() - std::min(bytes.size(), kChecksumBytes);
+  if (Digest().Continue(bytes.substr(0, length)).Hex() != bytes.substr(length))
+    return absl::DataLossError("its checksum is wrong");
+  bytes = bytes.substr(0, length);
+  Preamble preamble;
+  if (!absl::ConsumePrefix(&bytes, kMagic) || bytes.size() < sizeof preamble)
+    return absl::DataLossError("it is malformed");
+  bytes.remove_prefix(bytes.copy(reinterpret_cast<char*>(&preamble), sizeof preamble));
+  if (preamble.version > kFormatVersion) {
+    return BadInput("it has format ", preamble.version, ", from a later ddpctl. Upgrade this one.");
+  }
+  if (preamble.header_size > bytes.size() ||
+      !header.ParseFromArray(bytes.data(), static_cast<int>(preamble.header_size)))
+    return absl::DataLossError("it is malformed");
+  bytes.remove_prefix(preamble.header_size);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::string CheckpointName(int64_t steps) {
+  return absl::StrFormat("checkpoints/step-%09d.ckpt", steps);
+}
+
+std::map<int64_t, std::string> ListCheckpoints(const std::string& output) {
+  std::map<int64_t, std::string> found;
+  for (const std::string& name : ListFolder(output + "/checkpoints")) {
+    absl::string_view number = name;
+    int64_t steps = 0;
+    if (absl::ConsumePrefix(&number, "step-") && absl::ConsumeSuffix(&number, ".ckpt") &&
+        absl::SimpleAtoi(number, &steps) && steps >= 0) {
+      found[steps] = absl::StrCat(output, "/checkpoints/", name);
+    }
+  }
+  return found;
+}
+
+absl::Status WriteCheckpointFile(const OutputFolder& folder, v1::CheckpointHeader header,
+                                 const Math& math, std::vector<absl::string_view> values) {
+  for (const auto& [key, value] : math) {
+    auto& setting = *header.add_math();
+    setting.set_key(key);
+    setting.set_value(value);
+  }
+  const std::string header_bytes = header.SerializeAsString();
+  const Preamble preamble = {.header_size = static_cast<uint32_t>(header_bytes.size())};
+  values.insert(
+      values.begin(),
+      {kMagic, {reinterpret_cast<const char*>(&preamble), sizeof preamble}, header_bytes});
+  Digest digest;
+  for (const absl::string_view piece : values) digest.Continue(piece);
+  const std::string checksum = digest.Hex();
+  values.emplace_back(checksum);
+  return folder.Write(CheckpointName(header.steps()), values);
+}
+
+absl::StatusOr<bool> ReadNewestCheckpoint(
+    const std::string& output, const Math& math,
+    const std::function<absl::Status(const v1::CheckpointHeader&, absl::string_view values)>& take,
+    const std::function<void(const std::string&)>& warn) {
+  const auto read = [&](const std::string& path) {
+    const absl::StatusOr<Pages> file = Pages::MapFile(path);
+    if (!file.ok()) return absl::DataLossError(file.status().message());
+    absl::string_view bytes = file->text();
+    v1::CheckpointHeader header;
+    DDP_RETURN_IF_ERROR(Unwrap(bytes, header));
+    DDP_RETURN_IF_ERROR(CheckSameMath(math, header));
+    return take(header, bytes);
+  };
+  const std::map<int64_t, std::string> paths = ListCheckpoints(output);
+  for (auto entry = paths.rbegin(); entry != paths.rend(); ++entry) {
+    const std::string& path = entry->second;
+    const absl::Status status = read(path);
+    if (status.ok()) return true;
+    if (!absl::IsDataLoss(status)) return Within("cannot continue from " + path, status);
+    warn(absl::StrCat(path, " is damaged and was skipped: ", status.message()));
+  }
+  return false;
+}
+
+}  // namespace ddp::runtime

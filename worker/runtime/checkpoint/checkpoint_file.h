@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "ddp/v1/stored.pb.h"
+#include "worker/runtime/output/output_folder.h"
+
+// What surrounds a checkpoint's values. docs/fault-tolerance.md describes the format.
+
+namespace ddp::runtime {
+
+// All that defines a job's math, by name.
+using Math = std::map<std::string, std::string>;
+
+// Relative to the output folder.
+std::string CheckpointName(int64_t steps);
+
+// The paths of an output folder's checkpoints, by step.
+std::map<int64_t, std::string> ListCheckpoints(const std::string& output);
+
+absl::Status WriteCheckpointFile(const OutputFolder& folder, v1::CheckpointHeader header,
+                                 const Math& math, std::vector<absl::string_view> values);
+
+// Gives the newest sound checkpoint to `take`, and returns whether there was one. Damaged ones, and
+// those for which `take` returns DataLoss, are named to `warn`. Other math is an error.
+absl::StatusOr<bool> ReadNewestCheckpoint(
+    const std::string& output, const Math& math,
+    const std::function<absl::Status(const v1::CheckpointHeader&, absl::string_view values)>& take,
+    const std::function<void(const std::string&)>& warn);
+
+}  // namespace ddp::runtime

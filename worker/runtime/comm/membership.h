@@ -1,0 +1,43 @@
+#pragma once
+
+#include <stop_token>
+#include <string>
+
+#include "common/base/range.h"
+#include "common/base/status.h"
+
+namespace ddp::runtime {
+
+// Carries small rendezvous messages between the ranks of one generation, in order.
+class Mailbox {
+ public:
+  virtual ~Mailbox() = default;
+
+  virtual void Send(int peer, const std::string& content) = 0;
+  // Blocks for `peer`'s next letter, or until the generation is over.
+  virtual absl::StatusOr<std::string> Receive(int peer) = 0;
+};
+
+// One rank's place in a generation.
+struct Membership {
+  int rank = 0;
+  int size = 1;
+  Range host_ranks = {0, 1};  // Those that can share memory with this one, itself included.
+  std::string address;        // The IP address to listen on for the others.
+  Mailbox* mailbox = nullptr;
+  // Fires when the generation is over. Whatever waits for a peer then gives up with PeerLost.
+  std::stop_token over;
+
+  // Returns rank 0's `content` on every rank.
+  absl::StatusOr<std::string> Broadcast(const std::string& content) const;
+
+  // Returns once every rank has called it.
+  absl::Status Barrier() const;
+};
+
+// The error of a rank that cannot go on in its generation. It is a symptom, never a first cause.
+absl::Status PeerLost(absl::string_view detail);
+inline absl::Status GenerationOver() { return PeerLost("the generation is over"); }
+bool IsPeerLost(const absl::Status& status);
+
+}  // namespace ddp::runtime
