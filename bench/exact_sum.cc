@@ -8,6 +8,8 @@
 #include "tests/support/post_office.h"
 #include "worker/engine/backend/cpu/cpu_device.h"
 #include "worker/engine/parallel/step_builder.h"
+#include "worker/runtime/comm/collectives.h"
+#include "worker/runtime/comm/host_process_group.h"
 
 namespace ddp::engine {
 namespace {
@@ -15,21 +17,23 @@ namespace {
 absl::Status Run(const runtime::Membership& membership, const std::vector<std::string>& sizes) {
   DDP_RETURN_IF_ERROR(PinToCores({AllowedCores().at(membership.rank)}));
   DDP_ASSIGN_OR_RETURN(const auto device, OpenCpuDevice(1));
-  DDP_RETURN_IF_ERROR(device->Join(membership).status());
+  DDP_ASSIGN_OR_RETURN(const auto group, runtime::JoinHostProcessGroup(membership));
+  DDP_ASSIGN_OR_RETURN(const auto communicator, device->Connect(*group));
   const Table table;
   DDP_ASSIGN_OR_RETURN(const auto feed, device->OpenFeed(table, 1));
   DDP_ASSIGN_OR_RETURN(const auto program, device->Compile({.samples = 1}));
   for (const std::string& size : sizes) {
     const int64_t bytes = std::stoll(size);
-    const CommandList list = BuildStep({.split = {2, 1},
-                                        .rank = membership.rank,
-                                        .shares = {{0, 1}, {1, 2}},
-                                        .feed = feed.get(),
-                                        .programs = {{1, program.get()}},
-                                        .buckets = {{0, bytes / int64_t{sizeof(float)}}},
-                                        .sum_window = device->traits().sum_window});
+    CommandList list = BuildStep({.split = {2, 1},
+                                  .rank = membership.rank,
+                                  .shares = {{0, 1}, {1, 2}},
+                                  .feed = feed.get(),
+                                  .programs = {{1, program.get()}},
+                                  .buckets = {{0, bytes / int64_t{sizeof(float)}}},
+                                  .sum_window = device->traits().sum_window});
+    list.communicator = communicator.get();
     DDP_RETURN_IF_ERROR(device->Reserve(list.end));
-    DDP_RETURN_IF_ERROR(device->Write(0, std::vector<float>(list.end)));
+    DDP_RETURN_IF_ERROR(device->WriteBytes({}, std::vector<std::byte>(list.end.bytes)));
     DDP_ASSIGN_OR_RETURN(const auto executable, device->Record(list));
     const int64_t row = 0;
     absl::Status status;
@@ -39,7 +43,7 @@ absl::Status Run(const runtime::Membership& membership, const std::vector<std::s
     DDP_RETURN_IF_ERROR(status);
     if (membership.rank == 0) std::cout << seconds << '\n';
   }
-  return membership.Barrier();
+  return runtime::Barrier(*group);
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ function(generate name)
     DEPENDS ${all_protos})
 endfunction()
 
-foreach(name job_spec job cluster trainer worker stored model_tools advice parcel token tensorboard
+foreach(name job_spec job cluster trainer worker stored rank model_tools advice parcel token tensorboard
              job_service worker_service)
   generate(${name})
 endforeach()

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <vector>
 
 namespace ddp {
 
@@ -37,5 +38,11 @@ inline Range Piece(Range whole, int64_t size, int64_t index) {
   const int64_t first = whole.first + index * size;
   return {first, std::min(first + size, whole.end)};
 }
+
+// In order, with neighbours joined and empty ones left out.
+std::vector<Range> Merged(std::vector<Range> ranges);
+// These two take merged ranges.
+std::vector<Range> Common(const std::vector<Range>& a, const std::vector<Range>& b);
+std::vector<Range> Without(const std::vector<Range>& a, const std::vector<Range>& b);
 
 }  // namespace ddp

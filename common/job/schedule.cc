@@ -10,11 +10,11 @@
 namespace ddp {
 
 std::vector<Range> BatchSplit::ShareOut(const std::vector<double>& costs) const {
-  // Each piece goes to the rank that would finish it first.
+  // Each micro-batch goes to the rank that would finish it first.
   std::set<std::pair<double, size_t>> offers;
   for (size_t rank = 0; rank < costs.size(); ++rank) offers.emplace(costs[rank], rank);
   std::vector<int64_t> counts(costs.size());
-  for (int64_t piece = 0; piece < pieces(); ++piece) {
+  for (int64_t number = 0; number < micro_batches(); ++number) {
     const size_t rank = offers.extract(offers.begin()).value().second;
     offers.emplace(static_cast<double>(++counts[rank] + 1) * costs[rank], rank);
   }
@@ -54,22 +54,22 @@ void Schedule::SamplesAt(int64_t epoch, int64_t first_position, std::span<int64_
 }
 
 int64_t DefaultMicroBatch(int64_t global_batch, double uses_per_weight, bool has_batch_norm) {
-  // Each piece costs one pass over the gradient, which this much arithmetic a weight dwarfs.
+  // Each micro-batch costs one pass over the gradient, which this much arithmetic a weight dwarfs.
   constexpr double kUsesToAmortize = 128;
-  constexpr int64_t kFewestPieces = 4;
-  constexpr int64_t kMaxPieces = 1024;
+  constexpr int64_t kMinCount = 4;
+  constexpr int64_t kMaxCount = 1024;
   constexpr int64_t kUsual = 16;                    // Fills the widest vector with samples.
   const int64_t smallest = has_batch_norm ? 8 : 1;  // Statistics of fewer samples are too noisy.
   int64_t size = kUsual;
-  while (size > smallest && size * kFewestPieces > global_batch &&
+  while (size > smallest && size * kMinCount > global_batch &&
          static_cast<double>(size) * uses_per_weight >= 2 * kUsesToAmortize) {
     size /= 2;
   }
   while (static_cast<double>(size) * uses_per_weight < kUsesToAmortize &&
-         size * 2 * kFewestPieces <= global_batch) {
+         size * 2 * kMinCount <= global_batch) {
     size *= 2;
   }
-  while (size * kMaxPieces < global_batch) size *= 2;
+  while (size * kMaxCount < global_batch) size *= 2;
   return std::min(size, global_batch);
 }
 

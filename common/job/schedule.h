@@ -18,14 +18,14 @@ struct BatchSplit {
   int64_t samples = 0;
   int64_t micro_batch = 0;
 
-  int64_t pieces() const { return DivideUp(samples, micro_batch); }
+  int64_t micro_batches() const { return DivideUp(samples, micro_batch); }
   // Positions within the batch.
-  Range SamplesOf(int64_t piece) const { return Piece({0, samples}, micro_batch, piece); }
+  Range SamplesOf(int64_t number) const { return Piece({0, samples}, micro_batch, number); }
   Range SamplesOf(Range run) const {
     return {std::min(run.first * micro_batch, samples), std::min(run.end * micro_batch, samples)};
   }
-  // Contiguous runs that finish soonest, for ranks that take `costs` for one piece. Equal costs
-  // give even shares.
+  // Contiguous runs that finish soonest, for ranks that take `costs` for one micro-batch. Equal
+  // costs give even shares.
   std::vector<Range> ShareOut(const std::vector<double>& costs) const;
 };
 

@@ -11,6 +11,7 @@
 #include "tests/support/helpers.h"
 #include "worker/engine/backend/cuda/cuda_device.h"
 #include "worker/engine/train/step_executor.h"
+#include "worker/runtime/comm/host_process_group.h"
 
 namespace ddp::engine {
 namespace {
@@ -108,30 +109,26 @@ class Rank {
     ReportProgress();
     over_ = {};
     membership_.over = over_.get_token();
-    DDP_RETURN_IF_ERROR(device_->Join(membership_).status());
-    return membership_.Barrier();
+    DDP_ASSIGN_OR_RETURN(group_, runtime::JoinHostProcessGroup(membership_));
+    DDP_RETURN_IF_ERROR(executor_.Connect(*group_).status());
+    return Vote(false).status();
   }
 
   // Warms up, captures, and goes back to the initial state.
   absl::Status Prepare() {
     DDP_RETURN_IF_ERROR(executor_.TakePlace(membership_.rank, kRanks, strategy_));
-    executor_.SetPieces(StateShard(executor_.InitialValues(workload_.state_size())));
-    return executor_.PlaceValues();
+    DeviceState& state = executor_.state();
+    state.Set(runtime::StateShard(state.InitialValues(workload_.state_size())));
+    return state.Place();
   }
 
-  // A roll call, a hand-over from each rank, some steps, and an evaluation.
+  // Some steps, and an evaluation.
   absl::Status Work(int steps, Beliefs& beliefs) {
-    std::vector<float> values(kRanks, static_cast<float>(membership_.rank + 1));
-    const std::span<std::byte> bytes = std::as_writable_bytes(std::span(values));
-    DDP_RETURN_IF_ERROR(executor_.AllGather(bytes));
-    beliefs.results.push_back(values);
-    for (int from = 0; from < kRanks; ++from) {
-      values.assign(kRanks, static_cast<float>(10 * from + membership_.rank));
-      DDP_RETURN_IF_ERROR(
-          executor_.Spread(from, {(from + 1) % kRanks, (from + 2) % kRanks}, bytes));
-      beliefs.results.push_back(values);
-    }
-    DDP_RETURN_IF_ERROR(Train(steps, beliefs));
+    DDP_RETURN_IF_ERROR(executor_.Train({0, steps}, {}, [&](const BatchStats& stats) {
+      beliefs.results.push_back({stats.loss, stats.correct});
+      ++beliefs.steps;
+      return absl::OkStatus();
+    }));
     DDP_ASSIGN_OR_RETURN(const EvalMetrics score,
                          executor_.Evaluate(Phase::kTest, [](Range) { return absl::OkStatus(); }));
     beliefs.results.push_back({static_cast<float>(score.loss), static_cast<float>(score.correct)});
@@ -141,9 +138,9 @@ class Rank {
   // As a Trainer ends a generation, and then waits for the others to do so.
   void Leave(const absl::Status& status) {
     EXPECT_TRUE(status.ok() || runtime::IsPeerLost(status)) << status;
-    if (!status.ok()) device_->Leave();
-    membership_.Barrier().IgnoreError();
-    device_->Leave();
+    if (!status.ok()) executor_.Disconnect();
+    Vote(false).IgnoreError();
+    executor_.Disconnect();
   }
 
   Beliefs WorkUndisturbed(int steps) {
@@ -156,47 +153,41 @@ class Rank {
   }
 
   // The weights and the optimizer's vectors that it owns.
-  std::vector<float> State() { return executor_.ReadPieces().value().Release(); }
+  std::vector<float> State() {
+    return executor_.state().ReadValues(workload_.state_size()).value();
+  }
 
   // Only this rank hears of it. The others go on until they wait for it in vain.
   void EndGeneration() { over_.request_stop(); }
 
   // Whether any rank's generation was ended. All ranks stop here once one has failed the test.
   bool AnyEnded() {
-    const bool own = over_.stop_requested();
     if (::testing::Test::HasFailure()) Die();
-    bool any = own;
-    for (int peer = 0; peer < kRanks; ++peer) {
-      if (peer == membership_.rank) continue;
-      membership_.mailbox->Send(peer, own ? "yes" : "no");
-      const absl::StatusOr<std::string> theirs = membership_.mailbox->Receive(peer);
-      if (!theirs.ok()) Die();
-      any |= *theirs == "yes";
-    }
-    return any;
+    const absl::StatusOr<bool> any = Vote(over_.stop_requested());
+    if (!any.ok()) Die();
+    return *any;
   }
 
  private:
-  // Like a Trainer, it keeps the queue full and stops collecting at the first failure.
-  absl::Status Train(int steps, Beliefs& beliefs) {
-    absl::Status status;
-    for (int launched = 0; beliefs.steps < steps; ++beliefs.steps) {
-      while (status.ok() &&
-             launched < std::min(beliefs.steps + device_->traits().queue_depth, steps)) {
-        status = executor_.LaunchStep(launched).status();
-        if (status.ok()) ++launched;
-      }
-      if (launched == beliefs.steps) break;
-      DDP_ASSIGN_OR_RETURN(const BatchStats stats, device_->Collect());
-      beliefs.results.push_back({stats.loss, stats.correct});
+  // Waits for all ranks, even once the generation is over. Returns whether any said yes.
+  absl::StatusOr<bool> Vote(bool own) const {
+    bool any = own;
+    for (int peer = 0; peer < kRanks; ++peer) {
+      if (peer != membership_.rank) membership_.mailbox->Send(peer, own ? "yes" : "no");
     }
-    return status;
+    for (int peer = 0; peer < kRanks; ++peer) {
+      if (peer == membership_.rank) continue;
+      DDP_ASSIGN_OR_RETURN(const std::string theirs, membership_.mailbox->Receive(peer));
+      any |= theirs == "yes";
+    }
+    return any;
   }
 
   runtime::Membership membership_;
   const Workload& workload_;
   Strategy strategy_;
   std::stop_source over_;
+  std::unique_ptr<runtime::ProcessGroup> group_;
   std::unique_ptr<Device> device_;
   StepExecutor executor_;
 };

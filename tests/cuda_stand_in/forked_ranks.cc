@@ -19,16 +19,16 @@ namespace {
 constexpr unsigned kSecondsToHang = 30;
 
 struct SocketMailbox : runtime::Mailbox {
-  // The first byte tells an empty letter from the peer's end.
+  // The first byte tells an empty message from the peer's end.
   void Send(int peer, const std::string& content) override {
     send(sockets.at(peer).get(), ("!" + content).data(), content.size() + 1, MSG_NOSIGNAL);
   }
 
   absl::StatusOr<std::string> Receive(int peer) override {
-    char letter[1024];
-    const ssize_t size = recv(sockets.at(peer).get(), letter, sizeof letter, 0);
+    char message[1024];
+    const ssize_t size = recv(sockets.at(peer).get(), message, sizeof message, 0);
     if (size <= 0) return runtime::GenerationOver();
-    return std::string(letter + 1, size - 1);
+    return std::string(message + 1, size - 1);
   }
 
   std::map<int, UniqueFd> sockets;
@@ -54,7 +54,7 @@ void RunForkedRanks(int ranks, const std::function<void(const runtime::Membershi
     SocketMailbox own = std::move(mailboxes[rank]);
     mailboxes.clear();
     ReportProgress();
-    body({.rank = rank, .size = ranks, .mailbox = &own});
+    body({.rank = rank, .size = ranks, .host_ranks = {0, ranks}, .mailbox = &own});
     Die();
   }
   mailboxes.clear();

@@ -259,13 +259,14 @@ namespace {
 ncclResult_t AddToGroup(Buffers Traffic::*direction, const void* data, size_t count,
                         ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
   comm->RequireReady();
-  Require(open_group && type == ncclFloat && peer >= 0 && peer < comm->member->size,
+  Require(open_group && type == ncclUint8 && peer >= 0 && peer < comm->member->size,
           "a transfer that the stand-in lacks");
-  RequireDevice(data, count * sizeof(float), "an NCCL buffer");
+  Require(count % sizeof(float) == 0, "the stand-in moves only whole words");
+  RequireDevice(data, count, "an NCCL buffer");
   open_group->comm = comm;
   open_group->stream = stream;
   (open_group->group[peer].*direction)
-      .emplace_back(static_cast<float*>(const_cast<void*>(data)), count);
+      .emplace_back(static_cast<float*>(const_cast<void*>(data)), count / sizeof(float));
   return ncclSuccess;
 }
 

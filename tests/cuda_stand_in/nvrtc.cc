@@ -30,7 +30,7 @@ struct _nvrtcProgram {  // NOLINT(bugprone-reserved-identifier): it is NVRTC's n
 struct CUkern_st {
   void (*call)(const uint64_t* arguments);
   int arguments;
-  unsigned most_threads;
+  unsigned max_threads;
 };
 
 namespace {
@@ -66,14 +66,14 @@ struct Hooks {
 ONE(fabs) ONE(sqrt) ONE(exp) ONE(log) ONE(log1p) ONE(tanh) ONE(erf) ONE(sin) ONE(cos) ONE(floor)
 ONE(rint) ONE(trunc) TWO(pow) TWO(fmod)
 
-struct Entry { void (*call)(const unsigned long* arguments); int arguments; unsigned most_threads; };
+struct Entry { void (*call)(const unsigned long* arguments); int arguments; unsigned max_threads; };
 template <typename... T>
 struct Call { Call(void (*kernel)(T...), T... arguments) { kernel(arguments...); } };
 template <auto kKernel, typename... T>
-constexpr Entry EntryOf(void (*)(T...), unsigned most_threads) {
+constexpr Entry EntryOf(void (*)(T...), unsigned max_threads) {
   // Braces evaluate from left to right.
   return {[](const unsigned long* next) { Call<T...>{kKernel, (T)*next++...}; }, sizeof...(T),
-          most_threads};
+          max_threads};
 }
 )";
 
@@ -205,7 +205,7 @@ cudaError_t cudaLibraryGetKernel(cudaKernel_t* pKernel, cudaLibrary_t library, c
 cudaError_t cudaLaunchKernel(const void* func, dim3 gridDim, dim3 threads, void** args,
                              size_t /*sharedMem*/, cudaStream_t stream) {
   const auto& kernel = *static_cast<const CUkern_st*>(func);
-  Require(threads.x <= kernel.most_threads, "a block exceeds its kernel's launch bounds");
+  Require(threads.x <= kernel.max_threads, "a block exceeds its kernel's launch bounds");
   std::vector<uint64_t> words(kernel.arguments);
   for (int i = 0; i < kernel.arguments; ++i) std::memcpy(&words[i], args[i], sizeof words[i]);
   return LaunchGrid({.gridDim = gridDim, .blockDim = threads, .stream = stream}, func,

@@ -24,27 +24,33 @@ TEST(BackEnds, HaveKernelsForTheSameOperatorsButFusedAttention) {
 
 class StandIn : public ::testing::Test {
  protected:
-  void SetUp() override { ASSERT_EQ(gpu_->Reserve(kFloats), absl::OkStatus()); }
+  void SetUp() override { ASSERT_EQ(gpu_->Reserve({kFloats * FloatPtr::kSize}), absl::OkStatus()); }
   void BeginCapture() { cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal); }
-  float* memory() const { return gpu_->memory(); }
+  float* memory() const { return FloatPtr().In(gpu_->memory()); }
 
   // Joins a forked twin as rank 0 or 1.
   static std::unique_ptr<NcclGroup> JoinTwin(int& rank) {
-    struct OneId : runtime::Mailbox {
-      void Send(int /*peer*/, const std::string& content) override {
-        WriteAll(pipe.write.get(), "", content).IgnoreError();
+    // Rank 0 writes to a pipe, and rank 1 reads from it.
+    struct OneWay : runtime::ProcessGroup {
+      OneWay(int rank, const Pipe& through)
+          : ProcessGroup({.rank = rank, .size = 2}), pipe(through) {}
+      absl::Status Exchange(std::span<const runtime::PeerBuffer> sends,
+                            std::span<const runtime::PeerBuffer> receives) override {
+        for (const auto& [peer, data] : sends)
+          EXPECT_EQ(write(pipe.write.get(), data.data(), data.size()), std::ssize(data));
+        for (const auto& [peer, data] : receives)
+          EXPECT_EQ(read(pipe.read.get(), data.data(), data.size()), std::ssize(data));
+        return absl::OkStatus();
       }
-      absl::StatusOr<std::string> Receive(int /*peer*/) override {
-        std::string id(sizeof(ncclUniqueId), '\0');
-        id.resize(read(pipe.read.get(), id.data(), id.size()));
-        return id;
-      }
-      Pipe pipe = Pipe::Create().value();
-    } mailbox;
+      std::string Describe() const override { return "a pipe"; }
+      const Pipe& pipe;
+    };
+    const Pipe pipe = Pipe::Create().value();
     rank = fork() == 0 ? 1 : 0;
     setenv("DDP_STAND_IN_GPUS", "2", 1);
     cudaSetDevice(rank);
-    return NcclGroup::Join({.rank = rank, .size = 2, .mailbox = &mailbox}).value();
+    OneWay hosts(rank, pipe);
+    return NcclGroup::Join(hosts).value();
   }
 
   static constexpr int64_t kFloats = 4096;
@@ -87,7 +93,7 @@ TEST_F(StandIn, PlansEachConvolutionOnce) {
 }
 
 TEST_F(StandIn, RejectsWhatACaptureForbids) {
-  EXPECT_DEATH((BeginCapture(), gpu_->Reserve(1).IgnoreError()), "during a capture");
+  EXPECT_DEATH((BeginCapture(), gpu_->Reserve({1}).IgnoreError()), "during a capture");
   EXPECT_DEATH((BeginCapture(), cudaStreamQuery(stream_)), "synchronisation during a capture");
   cudaStream_t branch = gpu_->LaneAt(1)->stream;
   Event fork;
@@ -108,8 +114,9 @@ TEST_F(StandIn, RejectsUnmatchedSends) {
     int rank = 0;
     const auto group = JoinTwin(rank);
     group
-        ->Enqueue(rank == 0 ? Exchange{.sends = {{1, 0, 8}}} : Exchange{.receives = {{0, 0, 7}}},
-                  memory(), stream_)
+        ->Enqueue(
+            rank == 0 ? Exchange{.sends = {{1, {}, 32}}} : Exchange{.receives = {{0, {}, 28}}},
+            memory(), stream_)
         .IgnoreError();
     gpu_->AwaitIdle().IgnoreError();
   };

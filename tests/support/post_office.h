@@ -12,7 +12,7 @@
 
 namespace ddp {
 
-// Runs one thread a rank, and carries their letters as a coordinator would.
+// Runs one thread a rank, and carries their messages as a coordinator would.
 class PostOffice {
  public:
   // `hosts` gives the number of ranks on each pretended host. All of them listen on loopback.

@@ -10,8 +10,8 @@ add_subdirectory(backend)
 ddp_library(ddp_workload workload HEADERS protobuf
   PUBLIC ddp_data ddp_device ddp_onnx
   PRIVATE nlohmann_json::nlohmann_json)
-ddp_library(ddp_parallel parallel HEADERS protobuf PUBLIC ddp_workload ddp_elastic)
-ddp_library(ddp_train train HEADERS protobuf PUBLIC ddp_backend ddp_parallel PRIVATE nlohmann_json::nlohmann_json)
+ddp_library(ddp_parallel parallel HEADERS protobuf PUBLIC ddp_workload)
+ddp_library(ddp_train train HEADERS protobuf PUBLIC ddp_backend ddp_elastic ddp_parallel)
 ddp_library(ddp_tools tools HEADERS protobuf PUBLIC ddp_train)
 
 add_executable(ddp-trainer main.cc)

@@ -68,10 +68,11 @@ absl::Status RunAlone(Device& device, const std::string& job_file,
                       const std::vector<std::string>& overrides) {
   DDP_ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobFile(job_file, overrides));
   DDP_ASSIGN_OR_RETURN(const Workload workload, Workload::Load(spec, device.traits()));
-  RunRecorder recorder([](const v1::TrainerEvent&) {});
-  Trainer trainer(workload, device, recorder, absl::StrCat(RandomBits()));
-  absl::Status status = trainer.Run(1, runtime::Membership());
-  recorder.End(v1::Job::failed, Printable(status.message()));
+  runtime::SoloLink link;
+  Trainer trainer(workload, device, link, absl::StrCat(RandomBits()));
+  trainer.session().AwaitGeneration();
+  absl::Status status = trainer.Run();
+  trainer.session().recorder().End(v1::Job::failed, Printable(status.message()));
   return status;
 }
 

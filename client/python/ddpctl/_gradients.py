@@ -11,7 +11,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from ddpctl import _core
 from ddpctl._outcome import Outcome, WeightedMetrics, means_of, parts_of, weighted
 from ddpctl._replica import Replica
-from ddpctl._team import Team
+from ddpctl._samples import Feed
 from ddpctl._tensors import digest_of
 
 # By place among the parameters, and then the buffers. What no micro-batch touched is absent.
@@ -32,15 +32,17 @@ class Work:
 class Result:
     sums: Sums
     means: dict[str, float]
-    times: list[list[float]]  # Each rank's seconds computing and loading, and its micro-batches.
+    checkpoint_is_due: bool
 
 
 class Gradients:
-    def __init__(self, replica: Replica, team: Team) -> None:
-        self._replica, self._team = replica, team
+    def __init__(self, replica: Replica, session: _core.Session, feed: Feed) -> None:
+        self._replica, self._session, self._feed = replica, session, feed
         self._parameters = replica.parameters
         self._before: list[torch.Tensor] = []  # The buffers.
         self._loading = 0.0
+        self._waiting = 0.0  # For the others, in the previous call.
+        self._work_end = 0.0
 
     def compute(self, work: Work) -> Result:
         """Adds the batch's gradient to `.grad`, as `backward` does, and updates the buffers."""
@@ -48,7 +50,8 @@ class Gradients:
         self._before = [getattr(*place).detach().clone() for place in self._replica.buffers]
         for parameter in self._parameters:
             parameter.grad = None
-        result = self._team.together(lambda: self._attempt(work))
+        result = self._session.commit(lambda: self._attempt(work))
+        self._waiting = time.perf_counter() - self._work_end
         for at, (parameter, old) in enumerate(zip(self._parameters, earlier, strict=True)):
             new = result.sums.get(at)
             if new is not None:
@@ -60,43 +63,52 @@ class Gradients:
         return result
 
     def _attempt(self, work: Work) -> Result:
-        start, self._loading = time.perf_counter(), 0.0
-        pieces, (ranks, place) = len(work.sizes), self._team.seat
-        shares = [_core.even_share(pieces, ranks, each) for each in range(ranks)]
-        roots: list[tuple[tuple[int, int], Sums]] = []
-        metrics: list[WeightedMetrics] = []
-        for piece in range(*shares[place]):
-            self._team.check_generation()
-            own, sums = self._leaf(work, piece)
-            if work.audit and not metrics:
-                self._audit(work, piece, own, sums)
-            metrics.append(own)
-            run = (piece, piece + 1)
-            while roots and _core.are_siblings(roots[-1][0], run, pieces):
-                (first, _), left = roots.pop()
-                run, sums = (first, run[1]), _add(left, sums)
-            roots.append((run, sums))
+        start, self._loading, starts = time.perf_counter(), 0.0, self._feed.starts
+        shares, place = self._session.shares(len(work.sizes))
+        roots, metrics = self._compute_share(work, shares[place])
+        self._work_end = time.perf_counter()
 
-        touched = sum(1 << at for at in set().union(*(sums for _, sums in roots)))
-        times = [time.perf_counter() - start - self._loading, self._loading, len(metrics)]
-        answers = self._team.gather("job.backward", (f"{touched:x}", metrics, times))
-        for theirs, _, _ in answers:
-            touched |= int(theirs, 16)
-        metrics = [own for _, theirs, _ in answers for own in theirs]
+        touched = sum(1 << at for at in set().union(*roots))
+        metrics, all_touched, checkpoint_is_due = self._session.gather_backward(
+            metrics,
+            touched.to_bytes((touched.bit_length() + 7) // 8, "little"),
+            (self._work_end - start - self._loading, self._loading, self._waiting),
+            sum(work.sizes[slice(*shares[place])]),
+            work.audit or self._feed.starts != starts,
+        )
+        for theirs in all_touched:
+            touched |= int.from_bytes(theirs, "little")
         count, samples = sum(count for count, _ in metrics), sum(work.sizes)
         factors = {
             at: 1 / (count if at < len(self._parameters) else samples)
             for at in range(touched.bit_length())
             if touched >> at & 1
         }
-        sums = self._finish([sums for _, sums in roots] or [{}], shares, factors)
-        return Result(sums, means_of(metrics), [times for _, _, times in answers])
+        sums = self._sum_across_ranks(roots or [{}], shares, factors)
+        return Result(sums, means_of(metrics), checkpoint_is_due)
 
-    def _leaf(self, work: Work, piece: int) -> tuple[WeightedMetrics, Sums]:
+    def _compute_share(
+        self, work: Work, share: tuple[int, int]
+    ) -> tuple[list[Sums], list[WeightedMetrics]]:
+        """The sums of the largest subtrees within the share, and each micro-batch's results."""
+        roots: list[Sums] = []
+        metrics: list[WeightedMetrics] = []
+        for number, folds in enumerate(_core.folds(share, len(work.sizes)), share[0]):
+            self._session.check_generation()
+            own, sums = self._leaf(work, number)
+            if work.audit and not metrics:
+                self._audit(work, number, own, sums)
+            for _ in range(folds):
+                sums = _add(roots.pop(), sums)
+            roots.append(sums)
+            metrics.append(own)
+        return roots, metrics
+
+    def _leaf(self, work: Work, number: int) -> tuple[WeightedMetrics, Sums]:
         start = time.perf_counter()
-        data = work.prepare(piece)
+        data = work.prepare(number)
         self._loading += time.perf_counter() - start
-        count, values = parts_of(work.function(data), work.sizes[piece])
+        count, values = parts_of(work.function(data), work.sizes[number])
         loss = values.get("loss")
         if not isinstance(loss, torch.Tensor):
             raise _core.Error("the function returned no loss. Return it as a tensor, not .item().")
@@ -109,7 +121,7 @@ class Gradients:
                 "the loss depends on no parameter that is trained. Check for no_grad."
             )
         return weighted(count, values), self._take_gradients() | self._take_changes(
-            work.sizes[piece]
+            work.sizes[number]
         )
 
     def _take_gradients(self) -> Sums:
@@ -144,22 +156,21 @@ class Gradients:
                 now.copy_(before)
         return sums
 
-    def _audit(self, work: Work, piece: int, own: WeightedMetrics, sums: Sums) -> None:
+    def _audit(self, work: Work, number: int, own: WeightedMetrics, sums: Sums) -> None:
         def outline(own: WeightedMetrics, sums: Sums) -> str:
             return digest_of((f"{at} {own[0]}", each) for at, each in sums.items())
 
-        if outline(own, sums) != outline(*self._leaf(work, piece)):
+        if outline(own, sums) != outline(*self._leaf(work, number)):
             raise _core.Error(
                 "the loss function gave two gradients for one micro-batch, so the result would "
                 "depend on the workers. It must keep no state outside buffers, and draw only from "
                 "the global generators of torch, numpy and random. Or pass exact=False."
             )
 
-    def _finish(
+    def _sum_across_ranks(
         self, roots: list[Sums], shares: list[tuple[int, int]], factors: dict[int, float]
     ) -> Sums:
-        link, ranks = self._team.link, self._team.ranks
-        if link is None or len(ranks) == 1:
+        if len(shares) == 1:
             if factors:
                 torch._foreach_mul_([roots[0][at] for at in factors], list(factors.values()))
             return roots[0]
@@ -167,10 +178,14 @@ class Gradients:
             {at: sums[at].cpu() if at in sums else self._nothing(at) for at in factors}
             for sums in roots
         ]
-        for dtype, add in ((torch.float32, link.sum_floats), (torch.float64, link.sum_doubles)):
+        session = self._session
+        for dtype, add in (
+            (torch.float32, session.all_reduce_floats),
+            (torch.float64, session.all_reduce_doubles),
+        ):
             if chosen := [at for at in factors if roots[0][at].dtype == dtype]:
                 capsules = [[to_dlpack(sums[at]) for at in chosen] for sums in roots]
-                add(ranks, shares, capsules, [factors[at] for at in chosen])
+                add(shares, capsules, [factors[at] for at in chosen])
         return roots[0]
 
     def _nothing(self, at: int) -> torch.Tensor:

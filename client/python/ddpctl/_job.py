@@ -1,10 +1,9 @@
 """The face of the package."""
 
 import atexit
-import contextlib
+import json
 import os
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,17 +14,18 @@ import torch
 from ddpctl import _core, _setup
 from ddpctl._checks import LARGEST_BATCH, LARGEST_SEED, length_of, whole_number
 from ddpctl._gradients import Gradients, Work
-from ddpctl._journal import Journal
 from ddpctl._modes import in_mode
 from ddpctl._outcome import Outcome, means_of, number, parts_of, weighted
 from ddpctl._random import Use, seed_all
 from ddpctl._replica import Models, Optimizers, Replica
-from ddpctl._samples import Batch, Collate, Feed, Reader, load_all
-from ddpctl._team import Team
+from ddpctl._samples import Batch, Collate, Feed, Reader, load_all, own_share
+from ddpctl._snapshot import pack_weights
 from ddpctl._tensors import copy_to
 from ddpctl._train_loop import TrainLoop
 
-USUAL_PIECES = 4
+USUAL_MICRO_BATCHES = 4
+# Of work that is measured before the shares may change. A change restarts the loader subprocesses.
+BALANCE_SECONDS, BALANCE_SECONDS_WITH_LOADERS = 0.25, 5.0
 NO_EPOCH = 1 << 63
 
 
@@ -46,8 +46,8 @@ class Job:
         optimizer: An optimizer, or a list of them.
         dataset: Anything with `__len__` and `__getitem__`.
         global_batch: Samples a step, over all workers together.
-        micro_batch: Samples in a piece of the batch; by default a quarter. It is part of the
-            math, and a worker takes whole pieces.
+        micro_batch: Samples that are computed at once; by default a quarter of the batch. It is
+            part of the math, and a worker takes whole micro-batches.
         seed: Decides the orders, dropout and augmentation. The job seeds the global generators.
         shuffle: Whether each epoch has a new order.
         drop_last: Whether to skip an epoch's short last batch.
@@ -81,7 +81,7 @@ class Job:
     ) -> None:
         samples = length_of(dataset)
         global_batch = whole_number("global_batch", global_batch, 1, LARGEST_BATCH)
-        size = -(-global_batch // USUAL_PIECES) if micro_batch is None else micro_batch
+        size = -(-global_batch // USUAL_MICRO_BATCHES) if micro_batch is None else micro_batch
         self._micro_batch = whole_number("micro_batch", size, 1)
         self._seed = whole_number("seed", seed, 0, LARGEST_SEED)
         self._loader_workers = whole_number("loader_workers", loader_workers, 0, 1024)
@@ -94,7 +94,6 @@ class Job:
             _setup.make_deterministic()
         self._replica = Replica(model, optimizer, self.device)
         reader = Reader(dataset, collate, self._seed)
-        self._feed = Feed(reader, schedule, self._micro_batch, self._loader_workers)
 
         batches = {"global_batch": global_batch, "micro_batch": self._micro_batch}
         order = {"seed": self._seed, "shuffle": shuffle, "drop_last": drop_last}
@@ -107,7 +106,7 @@ class Job:
             "parameters": sum(each.numel() for each in self._replica.parameters),
             "mixed_history": not exact,
         }
-        self._join(schedule, math | self._replica.describe(), plan, output, resume)
+        self._join(reader, schedule, math | self._replica.describe(), plan, output, resume)
 
     def _probe(self, reader: Reader) -> str:
         digest = reader.probe() if self._exact else "unknown"
@@ -120,6 +119,7 @@ class Job:
 
     def _join(
         self,
+        reader: Reader,
         schedule: _core.Schedule,
         math: dict[str, str],
         plan: dict[str, Any],
@@ -131,17 +131,23 @@ class Job:
         description = math | self._replica.describe_layout()
         if self._exact and not job.get("spec", {}).get("mix_fingerprints"):
             description["their fingerprint"] = fingerprint
-        self._team = Team(link, description)
-        chosen = _setup.choose_output(job, output, resume)
-        self._journal = Journal(self._team, chosen, math, plan, fingerprint)
-        self._loop = TrainLoop(self._replica, self._team, self._journal, schedule, self._seed)
-        self._gradients = Gradients(self._replica, self._team)
-        self._result: dict[str, Any] | None = None
-        if link or chosen.path:
+        self._session = session = _core.Session(
+            link,
+            _setup.choose_settings(job, output, resume, math, fingerprint),
+            list(description.items()),
+            json.dumps(plan),
+            BALANCE_SECONDS_WITH_LOADERS if self._loader_workers else BALANCE_SECONDS,
+        )
+        self._feed = Feed(reader, schedule, self._micro_batch, self._loader_workers, session)
+        self._loop = TrainLoop(self._replica, session, schedule, self._seed, fingerprint)
+        self._gradients = Gradients(self._replica, session, self._feed)
+        self._finished = False
+        if link or session.has_output:
             atexit.register(self._at_exit, os.getpid())
         # One that starts late enters at its loop, so that the others train on until then.
-        self._team.alone = bool(job.get("attached"))
-        self._loop.reseed() if self._team.alone else self._loop.enter()
+        starts_late = bool(job.get("attached"))
+        session.set_alone(starts_late)
+        self._loop.reseed() if starts_late else self._loop.enter()
 
     @property
     def step(self) -> int:
@@ -149,9 +155,14 @@ class Job:
         return self._loop.at.step
 
     @property
-    def leads(self) -> bool:
+    def is_main_process(self) -> bool:
         """True on one rank, for things that should happen once. It moves as workers come and go."""
-        return self._team.leads and not self._loop.repeats
+        return self._session.leads and not self._loop.repeats
+
+    @property
+    def leads(self) -> bool:
+        """Another name for `is_main_process`."""
+        return self.is_main_process
 
     def track(self, *objects: Any) -> None:
         """Has checkpoints and new workers get these too: dictionaries, or objects with
@@ -187,18 +198,18 @@ class Job:
         """
         if batch is not self._loop.batch:
             raise _core.Error("job.backward takes the batch that the job's loop gave last.")
-        start, place = time.perf_counter(), self._loop.next_call()
+        place = self._loop.next_call()
         self._replica.check_parameters()
         if scaler is not None and not any(scaler is each for each in self._replica.tracked):
             raise _core.Error("the scaler would be lost with a worker. Call job.track(scaler).")
-        if "loss" not in self._journal.history.latest and not self._loop.carries_gradients:
+        if not self._loop.has_loss and not self._loop.carries_gradients:
             self._loop.carries_gradients = any(
                 each.grad is not None for each in self._replica.parameters
             )
 
-        def prepare(piece: int) -> Any:
-            data = copy_to(self.device, self._feed.get(batch, piece, self._team.seat))
-            seed_all(self._seed, Use.MICRO_BATCH, *place, piece)
+        def prepare(index: int) -> Any:
+            data = copy_to(self.device, self._feed.get(batch, index))
+            seed_all(self._seed, Use.MICRO_BATCH, *place, index)
             return data
 
         size = self._micro_batch
@@ -206,7 +217,10 @@ class Job:
         scale = None if scaler is None else scaler.scale(torch.ones((), device=self.device))
         work = Work(loss_of, sizes, prepare, scale, audit=self._exact and self.step == 1)
         result = self._gradients.compute(work)
-        self._journal.record(result.means, result.times, time.perf_counter() - start)
+        self._session.add_loss(result.means["loss"])
+        self._session.log([each for each in result.means.items() if each[0] != "loss"])
+        self._loop.has_loss = True
+        self._loop.checkpoint_is_due |= result.checkpoint_is_due
         self._loop.reseed()
         return torch.tensor(result.means["loss"])
 
@@ -221,7 +235,7 @@ class Job:
         """The means of what `function` returns over `dataset`, each sample counted once.
 
         The ranks share the work, in evaluation mode and without gradients. The means are also
-        logged, with `name` in front.
+        logged, with `name` in front. The checkpoint with the lowest "validation_loss" is kept.
         """
         samples = range(length_of(dataset))
         size = (
@@ -232,36 +246,39 @@ class Job:
         reader = Reader(dataset, self._collate, self._seed)
 
         def attempt() -> dict[str, float]:
-            share = range(*_core.even_share(-(-len(samples) // size), *self._team.seat))
-            requests = ((NO_EPOCH, list(samples[piece * size :][:size])) for piece in share)
+            share = own_share(self._session, -(-len(samples) // size))
+            requests = ((NO_EPOCH, list(samples[index * size :][:size])) for index in share)
             metrics = []
-            for piece, data in zip(
+            for index, data in zip(
                 share, load_all(reader, requests, self._loader_workers), strict=True
             ):
-                self._team.check_generation()
-                seed_all(self._seed, Use.EVALUATION, piece)
+                self._session.check_generation()
+                seed_all(self._seed, Use.EVALUATION, index)
                 outcome = function(copy_to(self.device, data))
-                metrics.append(weighted(*parts_of(outcome, len(samples[piece * size :][:size]))))
-            answers = self._team.gather(f"job.evaluate with {len(samples)} samples", metrics)
-            return means_of(own for theirs in answers for own in theirs)
+                metrics.append(weighted(*parts_of(outcome, len(samples[index * size :][:size]))))
+            return means_of(
+                self._session.gather(f"job.evaluate with {len(samples)} samples", metrics)
+            )
 
         with in_mode(self._replica.model, training=False), torch.no_grad():
-            means = self._team.together(attempt)
+            means = self._session.commit(attempt)
         self.log(**{f"{name}_{key}": value for key, value in means.items()})
+        if name == "validation" and "loss" in means:
+            self._loop.validated(means["loss"])
         self._loop.next_call()
         self._loop.reseed()
         return means
 
     def log(self, **values: SupportsFloat) -> None:
         """Shows numbers in `ddpctl status`, and adds them to the step's line in metrics.jsonl."""
-        self._journal.note({name: number(value) for name, value in values.items()})
+        self._session.log([(name, number(value)) for name, value in values.items()])
 
     def save(self, content: Any, path: str | os.PathLike[str]) -> None:
         """`torch.save` on one rank, whole or not at all. Every rank calls it."""
 
         def attempt() -> None:
-            self._team.gather("job.save", None)
-            if self.leads:
+            self._session.gather("job.save", [])
+            if self.is_main_process:
                 draft = Path(f"{os.fspath(path)}.{os.getpid()}.draft")
                 try:
                     torch.save(content, draft)
@@ -269,7 +286,7 @@ class Job:
                 finally:
                     draft.unlink(missing_ok=True)
 
-        self._team.together(attempt)
+        self._session.commit(attempt)
 
     def digest(self) -> str:
         """Of the models' weights and buffers. It is equal for runs that were the same."""
@@ -277,21 +294,12 @@ class Job:
 
     def finish(self) -> None:
         """Compares the ranks' weights and writes the results. It happens by itself at exit."""
-        if self._result is not None:
+        if self._finished:
             return
-        team, journal = self._team, self._journal
         self._loop.reach_the_end()
-        result = journal.result(state="succeeded", weights_digest=self.digest())
-
-        def attempt() -> None:
-            self._loop.compare_replicas("the end of the script")
-            journal.follow_team()
-            journal.report()
-            journal.write_end(result, self._replica.tensors())
-
-        team.together(attempt)
-        self._result, team.alone = result, True
-        team.report(exit={"cause": "finished", "result": result} if team.leads else {})
+        self._loop.compare_replicas("the end of the script")
+        self._session.finish(self.digest(), lambda: pack_weights(self._replica.tensors()))
+        self._finished = True
 
     def _at_exit(self, pid: int) -> None:
         if os.getpid() != pid:
@@ -308,8 +316,4 @@ class Job:
         return None
 
     def _fail(self, error: BaseException) -> None:
-        if self._result is None:
-            result = self._journal.result(state="failed", error=f"{type(error).__name__}: {error}")
-            with contextlib.suppress(_core.Error, _core.PeerLostError):
-                self._journal.write_end(result, None)
-        self._team.report(exit={"cause": "job_error", "joining": self._team.refused})
+        self._session.fail(f"{type(error).__name__}: {error}".encode(errors="replace"))

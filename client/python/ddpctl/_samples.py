@@ -15,7 +15,6 @@ from ddpctl._tensors import digest_of
 
 Collate = Callable[[list[Any]], Any]
 Request = tuple[int, list[int]]  # An epoch, and a micro-batch's samples.
-Seat = tuple[int, int]  # The number of ranks that share the work, and a place among them.
 
 
 @dataclass(eq=False)
@@ -106,38 +105,55 @@ def _same(data: Any) -> Any:
 
 
 class Feed:
-    """The training data. Loader subprocesses read ahead, on the guess that the seat stays."""
+    """The training data. Loader subprocesses read ahead, on the guess that the shares stay."""
 
     def __init__(
-        self, reader: Reader, schedule: _core.Schedule, micro_batch: int, workers: int
+        self,
+        reader: Reader,
+        schedule: _core.Schedule,
+        micro_batch: int,
+        workers: int,
+        session: _core.Session,
     ) -> None:
-        self._reader, self._schedule = reader, schedule
+        self._reader, self._schedule, self._session = reader, schedule, session
         self._micro_batch, self._workers = micro_batch, workers
         self._expected: Iterator[Request] = iter(())
         self._loading: Iterator[Any] = iter(())
+        self.starts = 0  # Of the subprocesses, which takes long.
 
-    def get(self, batch: Batch, piece: int, seat: Seat) -> Any:
-        if piece not in batch._loaded:
-            request = self._request(batch.epoch, batch.samples, piece)
-            batch._loaded[piece] = self._load(request, batch, seat)
-        return batch._loaded[piece]
+    def get(self, batch: Batch, number: int) -> Any:
+        if number not in batch._loaded:
+            request = self._request(batch.epoch, batch.samples, number)
+            batch._loaded[number] = self._load(request, batch)
+        return batch._loaded[number]
 
-    def _load(self, request: Request, batch: Batch, seat: Seat) -> Any:
+    def _load(self, request: Request, batch: Batch) -> Any:
         if self._workers == 0:
             return self._reader[request]
         if next(self._expected, None) != request:
-            upcoming = itertools.dropwhile(request.__ne__, self._requests(batch, seat))
+            upcoming = itertools.dropwhile(request.__ne__, self._requests(batch))
             self._expected, requests = itertools.tee(upcoming)
             self._loading = load_all(self._reader, requests, self._workers)
+            self.starts += 1
             next(self._expected)
         return next(self._loading)
 
-    def _request(self, epoch: int, samples: list[int], piece: int) -> Request:
-        return epoch, samples[piece * self._micro_batch : (piece + 1) * self._micro_batch]
+    def _request(self, epoch: int, samples: list[int], number: int) -> Request:
+        return epoch, samples[number * self._micro_batch : (number + 1) * self._micro_batch]
 
-    def _requests(self, start: Batch, seat: Seat) -> Iterator[Request]:
+    def _requests(self, start: Batch) -> Iterator[Request]:
         length = self._schedule.steps_per_epoch
+        # Taken now: with the shares of some later time, this rank might find no more to read.
+        shares = {}
+        for index in (0, length - 1):
+            size = len(self._schedule.samples(0, index))
+            shares[size] = own_share(self._session, -(-size // self._micro_batch))
         for step in itertools.count(start.epoch * length + start.index):
             samples = self._schedule.samples(*divmod(step, length))
-            for piece in range(*_core.even_share(-(-len(samples) // self._micro_batch), *seat)):
-                yield self._request(step // length, samples, piece)
+            for number in shares[len(samples)]:
+                yield self._request(step // length, samples, number)
+
+
+def own_share(session: _core.Session, micro_batches: int) -> range:
+    shares, place = session.shares(micro_batches)
+    return range(*shares[place])

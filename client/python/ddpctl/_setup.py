@@ -4,13 +4,15 @@ import json
 import os
 import platform
 import re
+import uuid
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ddpctl._core import Error, Link
-from ddpctl._journal import Output
+from ddpctl._core import Error, Link, Settings
+
+USUAL_CHECKPOINTS = {"every_seconds": 60, "keep": 2}
 
 
 def connect() -> tuple[Link | None, dict[str, Any]]:
@@ -37,15 +39,22 @@ def choose_device(wanted: torch.device | str | None) -> torch.device:
     return device
 
 
-def choose_output(job: dict[str, Any], path: str | os.PathLike[str] | None, resume: bool) -> Output:
+def choose_settings(
+    job: dict[str, Any],
+    output: str | os.PathLike[str] | None,
+    resume: bool,
+    math: dict[str, str],
+    fingerprint: str,
+) -> Settings:
     """The job's own settings go before the script's."""
     spec = job.get("spec", {})
-    chosen = spec.get("output") or (str(Path(path).absolute()) if path else None)
-    output = Output(chosen, spec.get("resume") or resume, **spec.get("checkpoint", {}))
-    output.run_id = job.get("run_id", output.run_id)
-    if output.resume and output.path is None:
+    path = spec.get("output") or (Path(output).absolute() if output else "")
+    resume = bool(spec.get("resume") or resume)
+    if resume and not path:
         raise Error("there is nothing to resume from. Give the earlier run's output.")
-    return output
+    checkpoints = json.dumps(spec.get("checkpoint", USUAL_CHECKPOINTS))
+    run_id = job.get("run_id", uuid.uuid4().hex)
+    return Settings(run_id, os.fsencode(path), resume, checkpoints, math, fingerprint)
 
 
 def make_deterministic() -> None:

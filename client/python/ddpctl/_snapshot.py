@@ -21,20 +21,31 @@ _CONTAINERS: dict[str, Any] = {
 }
 
 
-class Snapshot:
-    """A copy, which later steps do not change."""
+def pack(state: Mapping[str, Any]) -> tuple[str, bytes]:
+    packer = _Packer()
+    return json.dumps(packer.encode(state, "state")), safetensors.torch.save(packer.tensors)
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
-        self._tensors: dict[str, torch.Tensor] = {}
-        self.outline = json.dumps(self._encode(state, "state"))
 
-    def values(self) -> bytes:
-        return safetensors.torch.save(self._tensors)
+def pack_weights(weights: Mapping[str, torch.Tensor]) -> bytes:
+    """The content of model.safetensors."""
+    packer = _Packer()
+    plain = {name: packer.unshared(each.detach()) for name, each in weights.items()}
+    return safetensors.torch.save(plain, {"format": "pt", "ddp_format_version": "1"})
 
-    def pack(self) -> bytes:
-        return pack(self.outline, self.values())
 
-    def _encode(self, value: Any, path: str) -> Any:
+class _Packer:
+    def __init__(self) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._storages: set[int] = set()
+
+    def unshared(self, tensor: torch.Tensor) -> torch.Tensor:
+        """As safetensors wants it: contiguous, on the host, and in memory of its own."""
+        storage = tensor.untyped_storage().data_ptr()
+        seen = storage in self._storages
+        self._storages.add(storage)
+        return tensor.to("cpu", copy=seen, memory_format=torch.contiguous_format).contiguous()
+
+    def encode(self, value: Any, path: str) -> Any:
         """Plain values stand for themselves, and all else is [kind, ...]."""
         if isinstance(value, np.generic):
             value = value.item()
@@ -51,12 +62,12 @@ class Snapshot:
         if isinstance(value, Mapping):
             kind = type(value).__name__ if type(value) in (Counter, OrderedDict) else "dict"
             pairs = (
-                ["list", self._encode(key, path), self._encode(item, f"{path}[{key!r}]")]
+                ["list", self.encode(key, path), self.encode(item, f"{path}[{key!r}]")]
                 for key, item in value.items()
             )
             return [kind, *pairs]
         if type(value) in (list, tuple, set):
-            items = (self._encode(item, f"{path}[{at}]") for at, item in enumerate(value))
+            items = (self.encode(item, f"{path}[{at}]") for at, item in enumerate(value))
             return [type(value).__name__, *items]
         raise Error(
             f"{path} is a {type(value).__name__}, which only pickle could store. Keep to tensors, "
@@ -64,18 +75,13 @@ class Snapshot:
         )
 
     def _keep(self, tensor: torch.Tensor) -> str:
-        name = str(len(self._tensors))
+        name = str(len(self.tensors))
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        self._tensors[name] = real.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self.tensors[name] = self.unshared(real.resolve_neg())
         return name
 
 
-def pack(outline: str, values: bytes) -> bytes:
-    return b"\n".join([outline.encode(), values])
-
-
-def unpack(packed: bytes) -> Any:
-    outline, _, values = packed.partition(b"\n")
+def unpack(outline: str, values: bytes) -> Any:
     tensors = safetensors.torch.load(values)
 
     def decode(value: Any) -> Any:

@@ -1,17 +1,16 @@
 """A script's way through its loops, and how a rank that starts late finds its place in them."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from ddpctl import _core
-from ddpctl._journal import Journal
 from ddpctl._random import Use, seed_all
 from ddpctl._replica import Replica
 from ddpctl._samples import Batch
-from ddpctl._snapshot import Snapshot, unpack
-from ddpctl._team import Team
+from ddpctl._snapshot import pack, unpack
 from ddpctl._tensors import digest_of
 
 STEPS_BETWEEN_CHECKS = 256
@@ -32,13 +31,22 @@ class TrainLoop:
     whatever the script did on the way."""
 
     def __init__(
-        self, replica: Replica, team: Team, journal: Journal, schedule: _core.Schedule, seed: int
+        self,
+        replica: Replica,
+        session: _core.Session,
+        schedule: _core.Schedule,
+        seed: int,
+        fingerprint: str,
     ) -> None:
-        self._replica, self._team, self._journal = replica, team, journal
-        self._schedule, self._seed = schedule, seed
+        self._replica, self._session = replica, session
+        self._schedule, self._seed, self._fingerprint = schedule, seed, fingerprint
         self.at = Position()
         self.batch: Batch | None = None
         self.carries_gradients = False  # From one batch to the next.
+        self.has_loss = False  # Whether the step has had a backward pass.
+        self.checkpoint_is_due = False  # At the next batch. All ranks agree on it.
+        self._best_step: int | None = None  # That with the lowest validation loss.
+        self._best_loss = math.inf
         self._saved: dict[str, Any] | None = None
         self._loops = 0
         self._calls = 0  # Within the step.
@@ -48,48 +56,50 @@ class TrainLoop:
     def repeats(self) -> bool:
         """Whether the script is on its way to a place that the job has passed."""
         if self._saved is None:
-            return not self._team.entered
+            return not self._session.entered
         return bool(self._saved["at"]["at_batch"] or self._saved["at"]["loop"] > self._loops)
 
     def enter(self) -> None:
-        if self._team.entered:
+        session = self._session
+        if session.entered:
             return
-        self._team.report(ready="")
-        state = unpack(self._team.enter(self._first_state))
-        if state["fingerprint"] != self._journal.fingerprint:
-            self._journal.plan["mixed_history"] = True
-        self._team.alone = state["at"]["step"] > 0
-        if self._team.alone:
+        state = unpack(*session.enter(self._snapshot))
+        if state["fingerprint"] != self._fingerprint:
+            session.mixed_history = True
+        session.set_alone(state["at"]["step"] > 0)
+        if state["at"]["step"] > 0:
             self._saved = state
         else:
             self._load(state)
-        self._journal.follow_team()
         self.reseed()
 
-    def _first_state(self) -> bytes:
-        return self._journal.saved_state() or self.snapshot().pack()
-
-    def snapshot(self) -> Snapshot:
+    def _snapshot(self) -> tuple[int, str, bytes]:
         # Before the second step it is not known whether the script clears its gradients.
         with_gradients = self.carries_gradients or self.at.step < 2
-        mixed = self._journal.plan["mixed_history"]
-        return Snapshot(
-            {
-                "at": asdict(self.at),
-                "calls": self._calls,
-                "carries_gradients": self.carries_gradients,
-                "fingerprint": "" if mixed else self._journal.fingerprint,
-                "history": self._journal.state(),
-                **self._replica.state(with_gradients),
-            }
-        )
+        state = {
+            "at": asdict(self.at),
+            "calls": self._calls,
+            "carries_gradients": self.carries_gradients,
+            "fingerprint": "" if self._session.mixed_history else self._fingerprint,
+            "history": self._session.history(),
+            "best": [self._best_step, self._best_loss],
+            **self._replica.state(with_gradients),
+        }
+        return self.at.step, *pack(state)
 
     def _load(self, state: dict[str, Any]) -> None:
         """Uses `state` up: an optimizer adopts the tensors that it is given."""
         self._replica.load(state)
-        self._journal.load(state["history"])
+        self._session.load_history(state["history"])
         self.at, self.carries_gradients = Position(**state["at"]), state["carries_gradients"]
-        self._calls = state["calls"]
+        self._calls, self.checkpoint_is_due = state["calls"], False
+        self._best_step, self._best_loss = state.get("best", [None, math.inf])
+
+    def validated(self, loss: float) -> None:
+        """The best weights so far get a checkpoint, which stays until better ones come."""
+        if self.at.step > 0 and not self.repeats and loss < self._best_loss:
+            self._best_step, self._best_loss = self.at.step, loss
+            self.checkpoint_is_due = True
 
     def next_call(self) -> tuple[int, int]:
         """A place for the keys of one call's random numbers."""
@@ -150,18 +160,19 @@ class TrainLoop:
                 f"the checkpoint has {self.at.step} steps, and the loop asks for no more than "
                 f"{max(last_step(self.at), 0)}. Raise its epochs or steps."
             )
-        self._journal.begin_loop(max(last_step(self.at), self.at.step))
+        self._session.begin_loop(max(last_step(self.at), self.at.step))
         return True
 
     def _end_loop(self) -> None:
         self._in_epoch, self.batch, self.at.at_batch = False, None, False
-        self._journal.report()
-        if self._saved is None and self.at.step > 0:
-            self._journal.checkpoint(self.at.step, self.snapshot)
+        if self._saved is None and self.at.step > 0 and self._session.has_output:
+            self.compare_replicas("the end of a loop")
+            self._save_checkpoint()
         self.reseed()
 
     def _next_batch(self) -> Batch:
-        saved, self._saved, self._team.alone = self._saved, None, False
+        saved, self._saved = self._saved, None
+        self._session.set_alone(False)
         self.at.at_batch = True
         if saved is None:
             self._between_steps()
@@ -170,48 +181,45 @@ class TrainLoop:
         at = self.at
         self.batch = Batch(at.epoch, at.index, self._schedule.samples(at.epoch, at.index))
         at.index, at.step, self._calls = at.index + 1, at.step + 1, 0
-        self._team.begin_step(at.step)
-        self._journal.begin_step(at.step, at.epoch, len(self.batch))
+        self.has_loss = False
+        self._session.begin_step(at.step, at.epoch + 1, len(self.batch))
         self.reseed()
         return self.batch
 
     def _between_steps(self) -> None:
-        team, journal, step = self._team, self._journal, self.at.step
-        if step.bit_count() == 1 or step % STEPS_BETWEEN_CHECKS == 0:
-            team.together(lambda: self.compare_replicas("a new batch"))
+        session, step = self._session, self.at.step
+        saves = session.has_output and (
+            self.checkpoint_is_due or session.checkpoint_is_due_at(step)
+        )
+        # A checkpoint is where the ranks go back to if they come to differ, so it must be sound.
+        if saves or step.bit_count() == 1 or step % STEPS_BETWEEN_CHECKS == 0:
+            self.compare_replicas("a new batch")
         if step == 0:
-            self.snapshot()  # What cannot be stored should be refused before the work is done.
+            self._snapshot()  # What cannot be stored should be refused before the work is done.
             return
-        team.admit(lambda: self.snapshot().pack())
-        journal.follow_team()
-        if team.leaving or journal.checkpoint_is_due(step):
-            journal.checkpoint(step, self.snapshot)
-        if team.leaving:
-            if journal.output.path is None:
-                journal.warn("the job has no output to keep a checkpoint in, so it will start over")
-            journal.await_checkpoint()
-            team.exit("stopped")
+        session.admit(self._snapshot)
+        if saves or session.leaving:
+            self._save_checkpoint()
+        if session.leaving:
+            if not session.has_output:
+                session.warn("the job has no output to keep a checkpoint in, so it will start over")
+            session.leave()
 
-    def compare_replicas(self, doing: str) -> None:
-        if len(self._team.ranks) == 1:
-            return
-        digests = {
-            name: digest_of([("", each)])[:16] for name, each in self._replica.tensors().items()
-        }
-        answers = self._team.gather(doing, digests)
-        for rank, theirs in zip(self._team.ranks, answers, strict=True):
-            if name := next(
-                (name for name in answers[0] if theirs.get(name) != answers[0][name]), None
-            ):
-                raise _core.Error(
-                    f"{name} differs between ranks {self._team.ranks[0]} and {rank} after step "
-                    f"{self.at.step}. Outside the loss function, every rank must do the same; give "
-                    "what the loop remembers from step to step to job.track."
-                )
+    def _save_checkpoint(self) -> None:
+        self.checkpoint_is_due = False
+        self._session.save_checkpoint(self._snapshot, self._best_step)
+
+    def compare_replicas(self, activity: str) -> None:
+        def digests() -> list[tuple[str, str]]:
+            tensors = self._replica.tensors().items()
+            return [(name, digest_of([("", each)])[:16]) for name, each in tensors]
+
+        self._session.check_replicas(activity, digests)
 
     def reach_the_end(self) -> None:
         """The script is over, so this rank must be with the others whatever it has skipped."""
         self.enter()
         if self._saved is not None and self.repeats:
             self._load(self._saved)
-        self._saved, self._team.alone = None, False
+        self._saved = None
+        self._session.set_alone(False)

@@ -1,9 +1,11 @@
 """Seeded faults on real processes. DDP_CHAOS_FAULTS and DDP_CHAOS_SEED make a longer run."""
 
+import json
 import os
 import random
 import signal
 import subprocess
+import sys
 import time
 from collections import Counter
 from contextlib import suppress
@@ -11,7 +13,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from harness import summary
+from harness import SCRIPTS, summary
 
 FAULTS = int(os.environ.get("DDP_CHAOS_FAULTS", "30"))
 SEED = int(os.environ.get("DDP_CHAOS_SEED", "1"))
@@ -45,7 +47,12 @@ class Chaos:
             if worker is None or worker.poll() is not None:
                 prefix = self.network.enter(host)
                 self.cluster.start_worker(
-                    name, "--threads", 1, prefix=prefix, wait=False, stderr=subprocess.DEVNULL
+                    name,
+                    "--threads=1",
+                    "--allow-commands",
+                    prefix=prefix,
+                    wait=False,
+                    stderr=subprocess.DEVNULL,
                 )
 
     def later(self, action):
@@ -58,10 +65,10 @@ class Chaos:
             action()
 
     def family(self, name):
-        """A worker's daemon, and then its trainer if it has one."""
+        """A worker's daemon, and then its trainer's processes if it has one."""
         with suppress(psutil.NoSuchProcess):
             daemon = psutil.Process(self.cluster.workers[name].pid)
-            return [daemon, *daemon.children()]
+            return [daemon, *daemon.children(recursive=True)]
         return []
 
     @staticmethod
@@ -140,3 +147,42 @@ def test_every_job_ends_as_if_undisturbed(job, network, empty_cluster, tmp_path,
         generations.append(ended["generation"])
     print(f"{dict(struck)}; generations of each job: {generations}")
     assert sum(generations) > FAULTS / 2
+
+
+@pytest.mark.timeout(300 + 10 * FAULTS)
+def test_a_script_ends_as_if_undisturbed(network, empty_cluster, tmp_path):
+    """Python is slow to start, so each burst of faults waits until the job trains again."""
+    script, pace, output = [SCRIPTS / "awkward.py", 4 * FAULTS], tmp_path / "pace", tmp_path / "out"
+    expected = subprocess.check_output([sys.executable, *map(str, script)], text=True).split()[1]
+    cluster = empty_cluster
+    chaos, struck = Chaos(cluster, network, tmp_path / "state.db"), Counter()
+    pace.touch()
+    flags = [f"--env=PACE={pace}", "--output", output, "--set=checkpoint.every_steps=3"]
+    job_id = cluster.ask(
+        "run", "--detach", "--workers=1-3", "--max-restarts=1000", *flags, *script
+    )["id"]
+
+    def trains_with_company(job):
+        chaos.repair()
+        plan = job.get("plan", {})
+        current = plan.get("generation") == job["generation"] and plan["workers"] > 1
+        return "end_time" in job or (
+            current and job.get("progress", {}).get("step", 0) > plan["first_step"]
+        )
+
+    while struck.total() < FAULTS // 3:
+        if "end_time" in cluster.await_job(job_id, trains_with_company, "to train", timeout=120):
+            break
+        for _ in range(2):
+            time.sleep(chaos.random.uniform(0, 0.6))  # Spreads the faults; it waits for nothing.
+            struck[chaos.strike()] += 1
+    chaos.repair(everything=True)
+    chaos.restart_the_dead()
+    pace.unlink()
+    ended = cluster.await_end(job_id, timeout=180)
+    assert ended["state"] == "succeeded", cluster.run("logs", job_id).stdout
+    assert ended["result"]["weights_digest"] == expected
+    lines = (output / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == list(range(1, 16 * FAULTS + 1))
+    print(f"{dict(struck)}; {ended['generation']} generations")
+    assert ended["generation"] > struck.total() / 2 > 0

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import ddpctl
-from ddpctl._snapshot import Snapshot, unpack
+from ddpctl._snapshot import pack, unpack
 
 
 @pytest.fixture(autouse=True)
@@ -188,15 +188,49 @@ def test_resuming_needs_no_pickle_and_the_same_job(tmp_path, monkeypatch):
         run(5, output=tmp_path, resume=True)
 
 
+def test_the_checkpoint_with_the_best_validation_is_kept(tmp_path):
+    def run(losses, **settings):
+        job, model, optimizer = small(output=tmp_path, **settings)
+        for batch in job.steps(len(losses)):
+            job.backward(lambda x: model(x).square().mean(), batch)
+            optimizer.step()
+            job.evaluate(lambda _: torch.tensor(losses[job.step - 1]), [0])
+        job.finish()
+        assert job.is_main_process
+        assert job.leads
+        return sorted(int(path.stem[5:]) for path in (tmp_path / "checkpoints").iterdir())
+
+    losses = [5.0, 4.0, 1.0, float("nan"), 3.0, 2.0, 2.0, 0.5, 2.0]
+    assert run(losses[:5]) == [3, 5]
+    assert run(losses[:6], resume=True) == [3, 5, 6]
+    assert run(losses[:7], resume=True) == [3, 6, 7]
+    assert run(losses, resume=True) == [8, 9]
+
+
+def test_metrics_keep_their_names_their_order_and_every_digit(tmp_path):
+    job, model, _ = small(output=tmp_path)
+    for batch in job.steps(2):
+        for _ in range(2):
+            job.backward(lambda x: {"loss": model(x).sum() * 0 + 0.25, 'é "\n': 3}, batch)
+        job.log(third=1 / 3, gone=float("inf"))
+    job.finish()
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    values = {"samples": 4, "loss": 0.5, 'é "\n': 3, "third": 1 / 3, "gone": None}
+    assert [list(line.items()) for line in lines] == [
+        [("step", step), ("epoch", 1), *values.items()] for step in (1, 2)
+    ]
+
+
 def test_a_snapshot_keeps_types_and_layouts():
     tensor = torch.randn(2, 3, 4, 5, dtype=torch.cfloat).contiguous(
         memory_format=torch.channels_last
     )
     state = {1: (2.5, [None, "a"], {3}), "inf": float("inf"), "empty": bytearray()}
-    back = unpack(Snapshot({"plain": state, "tensor": tensor, "array": np.arange(3)}).pack())
+    back = unpack(*pack({"plain": state, "tensor": tensor, "array": np.arange(3), "tied": tensor}))
     assert back["plain"] == state
     assert back["array"].tolist() == [0, 1, 2]
-    torch.testing.assert_close(back["tensor"], tensor, rtol=0, atol=0, check_stride=True)
+    for name in ("tensor", "tied"):
+        torch.testing.assert_close(back[name], tensor, rtol=0, atol=0, check_stride=True)
 
 
 def test_the_sampler_resumes_on_any_number_of_ranks():

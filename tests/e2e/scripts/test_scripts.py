@@ -28,6 +28,38 @@ for batch in job.steps(6):
 """
 
 
+# Its loss function is slow on the worker that has SLOW set. The file FAULT damages one rank, once.
+UNEVEN = """
+import os, pathlib, sys, time, torch, ddpctl
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+job = ddpctl.Job(model, optimizer, torch.randn(50, 3), global_batch=24, micro_batch=2)
+fault = pathlib.Path(os.environ.get("FAULT", "none"))
+
+def loss_of(x):
+    time.sleep(float(os.environ.get("SLOW", 0)))
+    return model(x).square().mean()
+
+for batch in job.steps(30):
+    optimizer.zero_grad()
+    job.backward(loss_of, batch)
+    optimizer.step()
+    if job.step == 13 and os.environ.get("RANK") == "1" and fault.exists():
+        fault.unlink()
+        model[0].bias.data[0] += 1
+print(job.digest())
+"""
+
+
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    """That script, and its digest under plain python."""
+    path = tmp_path_factory.mktemp("uneven") / "train.py"
+    path.write_text(UNEVEN)
+    return path, plain(path).strip()
+
+
 def plain(*words, cwd=None):
     command = [sys.executable, *map(str, words)]
     return subprocess.check_output(command, text=True, cwd=cwd)
@@ -155,13 +187,35 @@ def test_it_continues_from_checkpoints(cluster, tmp_path, alone):
     assert (job["state"], job["result"]["steps"]) == ("succeeded", 36)
     assert job["plan"]["first_step"] > 4
 
-    older, newest = sorted((output / "checkpoints").iterdir())
+    *_, older, newest = sorted((output / "checkpoints").iterdir())
     newest.write_bytes(newest.read_bytes()[:-40])
     start(cluster, "b")
     job_id = cluster.ask("run", "--detach", "--resume", "--workers=2", *flags, *AWKWARD)["id"]
     check_end(cluster, job_id, output, alone)
     assert f"{newest.name} is damaged" in cluster.run("logs", job_id).stdout
     assert cluster.ask("status", job_id)["plan"]["first_step"] == int(older.stem[5:])
+
+
+def test_a_slow_rank_is_relieved_and_the_digest_stays(cluster, uneven):
+    script, digest = uneven
+    start(cluster, "fast")
+    start(cluster, "slow", env={"SLOW": "0.05"})
+    job = cluster.await_end(cluster.ask("run", "--detach", "--workers=2", script)["id"], 90)
+    shares = {each["worker"]: each["times"]["micro_batches"] for each in job["members"]}
+    assert shares["slow"] <= 3
+    assert shares["slow"] + shares["fast"] == 12
+    assert job["result"]["weights_digest"] == digest
+
+
+def test_ranks_that_come_to_differ_go_back_to_a_sound_checkpoint(tmp_path, uneven):
+    script, digest = uneven
+    (fault := tmp_path / "fault").touch()
+    flags = [f"--env=FAULT={fault}", "--output", tmp_path / "out", "--set=checkpoint.every_steps=5"]
+    done = ddpctl("run", "--local=2", "--json", *flags, script)
+    assert "0.bias differs between ranks 0 and 1 after step 15" in done.stderr
+    job = json.loads(done.stdout)
+    assert (job["state"], job["plan"]["first_step"]) == ("succeeded", 10), done.stderr
+    assert job["result"]["weights_digest"] == digest
 
 
 @pytest.mark.parametrize(

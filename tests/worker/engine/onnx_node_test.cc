@@ -89,9 +89,9 @@ class NodeTest {
                                         .feed = feed.get(),
                                         .programs = {{1, program.get()}},
                                         .buckets = {{0, graph.sums_size}},
-                                        .scratch = std::ssize(weights)});
+                                        .scratch = (FloatPtr() + std::ssize(weights)).address()});
     Must(device.Reserve(list.end));
-    if (!weights.empty()) Must(device.Write(0, weights));
+    if (!weights.empty()) Must(device.Write(FloatPtr(), weights));
     const auto executable = Must(device.Record(list));
     Must(executable->Launch(Shape{0}, {}));
     Must(device.Collect());

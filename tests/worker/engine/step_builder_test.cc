@@ -20,10 +20,10 @@ std::string TreeOver(int64_t first, int64_t end) {
 }
 
 struct NoProgram : Program {
-  int64_t workspace_floats() const override { return 1; }
+  int64_t workspace_bytes() const override { return 1; }
 };
 
-// Runs all ranks' scripts on formulas instead of floats. Streams advance in a random order that
+// Runs all ranks' commands on formulas instead of floats. Streams advance in a random order that
 // keeps only to the commands' stated dependencies, so a missing one shows as a wrong formula.
 class StepSimulation {
  public:
@@ -44,7 +44,7 @@ class StepSimulation {
       recipe.reduction = reduction;
       for (int64_t size = 1; size <= split.micro_batch; ++size) recipe.programs[size] = &program_;
       Rank& added = ranks_.emplace_back(Rank{BuildStep(recipe)});
-      added.memory.resize(added.list.end);
+      added.memory.resize(added.list.end.bytes / FloatPtr::kSize);
       added.progress.resize(added.list.commands.size());
     }
   }
@@ -102,13 +102,14 @@ class StepSimulation {
 
   void Step(int number, int index) {
     Rank& rank = ranks_[number];
-    const auto at = [&](Address address) { return rank.memory.begin() + address; };
+    const auto at = [&](auto place) { return rank.memory.begin() + place.bytes / FloatPtr::kSize; };
     const Command::Work& work = rank.list.commands[index].work;
     const Progress before = std::exchange(rank.progress[index], kDone);
     if (const auto* run = std::get_if<RunProgram>(&work)) {
       const int64_t share = shares_[number].first;
-      std::fill_n(at(run->sums + run->part.first), run->part.size(), absl::StrCat(run->piece));
-      EXPECT_EQ(run->piece, share + run->first_sample / split_.micro_batch);
+      std::fill_n(at(run->sums + run->bucket.first), run->bucket.size(),
+                  absl::StrCat(run->micro_batch));
+      EXPECT_EQ(run->micro_batch, share + run->first_sample / split_.micro_batch);
     } else if (const auto* add = std::get_if<AddVectors>(&work)) {
       std::transform(at(add->left), at(add->left + add->count), at(add->right), at(add->out),
                      [](const auto& left, const auto& right) {
@@ -117,16 +118,16 @@ class StepSimulation {
     } else if (const auto* update = std::get_if<Update>(&work)) {
       rank.gradient.assign(at(update->sums), at(rank.list.stats + kStatsSize));
     } else if (before == kWaiting) {
-      for (const auto& [peer, data, count] : std::get<Exchange>(work).sends) {
-        wires_[{number, peer}].emplace_back(at(data), at(data + count));
-        floats_sent_ += count;
+      for (const auto& [peer, data, bytes] : std::get<Exchange>(work).sends) {
+        wires_[{number, peer}].emplace_back(at(data), at(data + bytes));
+        floats_sent_ += bytes / FloatPtr::kSize;
       }
       rank.progress[index] = kSent;
     } else {
-      for (const auto& [peer, data, count] : std::get<Exchange>(work).receives) {
+      for (const auto& [peer, data, bytes] : std::get<Exchange>(work).receives) {
         std::deque<Block>& wire = wires_[{peer, number}];
-        ASSERT_EQ(std::ssize(wire.front()), count);
-        std::copy_n(wire.front().begin(), count, at(data));
+        ASSERT_EQ(std::ssize(wire.front()) * FloatPtr::kSize, bytes);
+        std::ranges::copy(wire.front(), at(data));
         wire.pop_front();
       }
     }
@@ -143,34 +144,47 @@ class StepSimulation {
 
 TEST(StepBuilder, AddsInOneTreeOnAnyNumberOfRanksAndStreams) {
   std::mt19937 random(1);
-  for (int64_t pieces = 1; pieces <= 21; ++pieces) {
-    const std::vector<std::string> expected(kSumsSize, TreeOver(0, pieces));
+  for (int64_t leaves = 1; leaves <= 21; ++leaves) {
+    const std::vector<std::string> expected(kSumsSize, TreeOver(0, leaves));
     for (int world_size = 1; world_size <= 9; ++world_size) {
-      const BatchSplit split = {3 * pieces - static_cast<int64_t>(random() % 3), 3};
+      const BatchSplit split = {3 * leaves - static_cast<int64_t>(random() % 3), 3};
       std::vector<double> costs(world_size);
       for (double& cost : costs) cost = static_cast<double>(1 + random() % 4);
       for (const auto& gradient : StepSimulation(split, costs, random).Run()) {
-        ASSERT_EQ(gradient, expected) << pieces << " pieces on " << world_size << " ranks";
+        ASSERT_EQ(gradient, expected) << leaves << " leaves on " << world_size << " ranks";
       }
     }
   }
 }
 
-TEST(StepBuilder, WithoutExactnessAddsEveryPieceWhicheverRanksAreIdle) {
+TEST(StepBuilder, WithoutExactnessAddsEveryMicroBatchWhicheverRanksAreIdle) {
   std::mt19937 random(3);
   std::string all;
-  for (int64_t pieces = 1; pieces <= 9; ++pieces) {
-    absl::StrAppend(&all, pieces > 1 ? "+" : "", pieces - 1);
+  for (int64_t leaves = 1; leaves <= 9; ++leaves) {
+    absl::StrAppend(&all, leaves > 1 ? "+" : "", leaves - 1);
     for (int world_size = 1; world_size <= 9; ++world_size) {
       std::vector<double> costs(world_size);
       for (double& cost : costs) cost = static_cast<double>(1 + random() % 8);
-      for (auto gradient : StepSimulation({pieces, 1}, costs, random, Reduction::kRankSums).Run()) {
+      for (auto gradient : StepSimulation({leaves, 1}, costs, random, Reduction::kRankSums).Run()) {
         for (std::string& sum : gradient)
           std::erase_if(sum, [](char sign) { return sign == '(' || sign == ')'; });
         ASSERT_EQ(gradient, std::vector(kSumsSize, all)) << world_size << " ranks";
       }
     }
   }
+}
+
+TEST(StepBuilder, AddressesMoreThanFourGigabytes) {
+  constexpr int64_t kValues = int64_t{3} << 31;
+  const NoProgram program;
+  const CommandList list = BuildStep({.split = {2, 1},
+                                      .shares = {{0, 1}, {1, 2}},
+                                      .programs = {{1, &program}},
+                                      .buckets = {{0, kValues}}});
+  const Transfer& send = std::get<Exchange>(list.commands[1].work).sends.at(0);
+  EXPECT_EQ(send.data, (list.sums + kValues / 2).address());
+  EXPECT_EQ(send.bytes, 2 * kValues);
+  EXPECT_GE(list.end.bytes, 6 * kValues);
 }
 
 TEST(StepBuilder, SendsNoMoreThanARingAllReduceAtPowersOfTwo) {

@@ -6,12 +6,14 @@
 
 #include "tests/support/helpers.h"
 #include "tests/support/post_office.h"
+#include "worker/runtime/comm/collectives.h"
+#include "worker/runtime/comm/host_process_group.h"
 #include "worker/runtime/comm/reduction_tree.h"
 
 namespace ddp::runtime {
 namespace {
 
-constexpr size_t kSizes[] = {1, 0, 700, 3, 1029};
+constexpr size_t kSizes[] = {1, 0, 700, 3, 170'029};  // The last takes several windows on one host.
 
 // Magnitudes differ widely, so that another order of additions gives other bits.
 std::vector<float> Leaf(int64_t leaf, size_t array) {
@@ -32,13 +34,13 @@ std::vector<float> TreeSum(Range leaves, size_t array) {
   return sum;
 }
 
-void CheckSum(const Party& party, int64_t leaves, int64_t chunk) {
+void CheckSum(ProcessGroup& group, const std::vector<int>& ranks, int64_t leaves) {
   std::vector<Range> shares;
   std::deque<std::vector<float>> memory;
   std::vector<Arrays<float>> roots;
-  for (const int rank : party.ranks) {
-    shares.push_back(EvenShare({0, leaves}, std::ssize(party.ranks), std::ssize(shares)));
-    if (rank != party.own_rank) continue;
+  for (const int rank : ranks) {
+    shares.push_back(EvenShare({0, leaves}, std::ssize(ranks), std::ssize(shares)));
+    if (rank != group.rank()) continue;
     for (const Range root :
          shares.back().empty() ? std::vector<Range>{{0, 1}} : RootsOf(shares.back(), leaves)) {
       roots.emplace_back();
@@ -47,7 +49,7 @@ void CheckSum(const Party& party, int64_t leaves, int64_t chunk) {
     }
   }
   const std::vector<double> factors = {1, 1, 0.5, 2, 1};
-  ASSERT_EQ(AllReduce(party, shares, roots, factors, chunk), absl::OkStatus());
+  ASSERT_EQ(AllReduce(group, ranks, shares, roots, factors), absl::OkStatus());
   for (size_t array = 0; array < std::size(kSizes); ++array) {
     std::vector<float> expected = TreeSum({0, leaves}, array);
     for (float& value : expected) value *= static_cast<float>(factors[array]);
@@ -55,31 +57,30 @@ void CheckSum(const Party& party, int64_t leaves, int64_t chunk) {
   }
 }
 
-void CheckBytes(const Party& party) {
+void CheckMessages(ProcessGroup& group, std::vector<int> ranks) {
   const auto text_of = [](int rank) {
     return std::string(rank * 503, static_cast<char>('a' + rank));
   };
-  const std::vector<std::string> all = AllGatherBytes(party, text_of(party.own_rank)).value();
-  for (size_t i = 0; i < all.size(); ++i) EXPECT_EQ(all[i], text_of(party.ranks[i]));
-  Party reversed = party;
-  std::reverse(reversed.ranks.begin(), reversed.ranks.end());
-  std::string bytes = text_of(party.own_rank);
-  ASSERT_EQ(BroadcastBytes(reversed, bytes), absl::OkStatus());
-  EXPECT_EQ(bytes, text_of(party.ranks.back()));
+  std::vector<std::string> all(ranks.size());
+  std::ranges::transform(ranks, all.begin(), text_of);
+  const std::string own = text_of(group.rank());
+  EXPECT_EQ(AllGather(group, ranks, own).value(), all);
+  if (group.rank() != ranks[0]) all.clear();
+  EXPECT_EQ(Gather(group, ranks, own).value(), all);
+  std::ranges::reverse(ranks);
+  EXPECT_EQ(Broadcast(group, ranks, own).value(), text_of(ranks[0]));
 }
 
-TEST(HostSum, AddsInTheTreesOrderAmongAnyRanks) {
-  for (const std::vector<int>& ranks : {std::vector{0, 1}, {0, 2, 3}, {0, 1, 2, 3, 4}}) {
-    PostOffice::RunRanks({3, 2}, [&](const Membership& membership) {
-      const auto group = HostProcessGroup::Join(membership).value();
-      const Party party = {ranks, membership.rank,
-                           std::bind_front(&HostProcessGroup::Exchange, group.get())};
-      if (std::count(ranks.begin(), ranks.end(), membership.rank) > 0) {
-        for (const int64_t leaves : {1, 2, 3, 7, 8, 13})
-          CheckSum(party, leaves, leaves % 2 == 0 ? 100 : 5000);
-        CheckBytes(party);
+TEST(Collectives, AddInTheTreesOrderAndDeliverMessagesAmongAnyRanks) {
+  for (const std::vector<int>& hosts : {std::vector{5}, {3, 2}}) {
+    PostOffice::RunRanks(hosts, [&](const Membership& membership) {
+      const auto group = JoinHostProcessGroup(membership).value();
+      for (const std::vector<int>& ranks : {std::vector{0, 1}, {0, 2, 3}, {0, 1, 2, 3, 4}}) {
+        if (std::ranges::count(ranks, membership.rank) == 0) continue;
+        for (const int64_t leaves : {1, 2, 3, 7, 8, 13}) CheckSum(*group, ranks, leaves);
+        CheckMessages(*group, ranks);
       }
-      EXPECT_EQ(membership.Barrier(), absl::OkStatus());
+      EXPECT_EQ(Barrier(*group), absl::OkStatus());
     });
   }
 }

@@ -4,24 +4,26 @@
 #include <poll.h>
 
 #include <cstring>
-#include <numeric>
+#include <random>
 
 #include "tests/support/helpers.h"
 #include "tests/support/post_office.h"
+#include "worker/runtime/comm/collectives.h"
 #include "worker/runtime/comm/tcp/tcp_links.h"
 
 namespace ddp::runtime {
 namespace {
 
-std::vector<float> Message(int from, int to, int round, size_t size) {
-  std::vector<float> values(size);
-  std::iota(values.begin(), values.end(), static_cast<float>(1000 * from + 100 * to + round));
-  return values;
+std::vector<std::byte> Message(int from, int to, int round, size_t size) {
+  std::vector<std::byte> bytes(size);
+  std::mt19937 random(1000 * from + 100 * to + round);
+  for (std::byte& each : bytes) each = static_cast<std::byte>(random());
+  return bytes;
 }
 
-void ExchangeAllWays(const Membership& membership, HostProcessGroup& group, int round) {
-  constexpr size_t kMessageSizes[] = {200'003, 1, 5000};  // The first is larger than a ring.
-  std::deque<std::vector<float>> buffers;
+void ExchangeAllWays(const Membership& membership, ProcessGroup& group, int round) {
+  constexpr size_t kMessageSizes[] = {400'003, 1, 5000};  // The first is larger than a ring.
+  std::deque<std::vector<std::byte>> buffers;
   std::vector<PeerBuffer> sends;
   std::vector<PeerBuffer> receives;
   for (const size_t size : kMessageSizes) {
@@ -43,10 +45,10 @@ TEST(HostProcessGroup, DeliversInOrderOverEveryTransport) {
       {{5}, "shared memory"}, {{1, 1, 1}, "tcp"}, {{2, 3}, "shared memory + tcp"}};
   for (const auto& layout : layouts) {
     PostOffice::RunRanks(layout.first, [&](const Membership& membership) {
-      const auto group = HostProcessGroup::Join(membership).value();
+      const auto group = JoinHostProcessGroup(membership).value();
       EXPECT_EQ(group->Describe(), layout.second);
       for (int round = 0; round < 4; ++round) ExchangeAllWays(membership, *group, round);
-      EXPECT_EQ(membership.Barrier(), absl::OkStatus());
+      EXPECT_EQ(Barrier(*group), absl::OkStatus());
     });
   }
 }
@@ -59,15 +61,15 @@ class Eavesdropped : public Mailbox {
   void Send(int peer, const std::string& content) override { real_.Send(peer, content); }
 
   absl::StatusOr<std::string> Receive(int peer) override {
-    const std::string letter = real_.Receive(peer).value();
+    const std::string invitation = real_.Receive(peer).value();
     sockaddr_in address = {};
-    std::memcpy(&address, letter.data(), sizeof address);
+    std::memcpy(&address, invitation.data(), sizeof address);
     for (const std::string& guess : {std::string(), std::string("short"), std::string(16, '\0')}) {
       const UniqueFd& link = strangers.emplace_back(socket(AF_INET, SOCK_STREAM, 0));
       EXPECT_EQ(connect(link.get(), reinterpret_cast<sockaddr*>(&address), sizeof address), 0);
       send(link.get(), guess.data(), guess.size(), 0);
     }
-    return letter;
+    return invitation;
   }
 
   std::vector<UniqueFd> strangers;
@@ -96,10 +98,10 @@ TEST(TcpLinks, AStrangerWhoCallsFirstGetsNothing) {
 
 TEST(HostProcessGroup, ReportsAPeerThatLeft) {
   PostOffice::RunRanks({1, 1}, [](const Membership& membership) {
-    const auto group = HostProcessGroup::Join(membership).value();
-    ASSERT_EQ(membership.Barrier(), absl::OkStatus());
+    const auto group = JoinHostProcessGroup(membership).value();
+    ASSERT_EQ(Barrier(*group), absl::OkStatus());
     if (membership.rank == 1) return;
-    float value = 0;
+    std::byte value{};
     const PeerBuffer receive = {1, {&value, 1}};
     EXPECT_TRUE(IsPeerLost(group->Exchange({}, {&receive, 1})));
   });

@@ -5,17 +5,15 @@
 #include <variant>
 #include <vector>
 
+#include "worker/engine/backend/device_ptr.h"
 #include "worker/engine/backend/update_rule.h"
 #include "worker/engine/graph/graph.h"
 
 namespace ddp::engine {
 
+class Communicator;
 class Feed;
 class Program;
-
-// A place in a device's memory, in floats from its start. Scripts hold no pointers into it, so
-// their need for memory is known before any is taken.
-using Address = int64_t;
 
 // Of the graph of a pipeline's stage.
 enum class Direction { kBoth, kForward, kBackward };
@@ -23,34 +21,42 @@ enum class Direction { kBoth, kForward, kBackward };
 // A part of one micro-batch: the launch's samples from `first_sample` on.
 struct RunProgram {
   const Program* program = nullptr;
-  Range part;  // Of the sums, which it completes. All, unless the device overlaps transfers.
+  Range
+      bucket;  // The part of the sums that it completes. All, unless the device overlaps transfers.
   int64_t first_sample = 0;
-  uint32_t piece = 0;  // Its number in the whole batch, which keys its random numbers.
-  Address weights = 0;
-  Address sums = 0;
-  Address workspace = 0;
-  Address ports = 0;
+  uint32_t micro_batch = 0;  // Its number in the whole batch, which keys its random numbers.
+  FloatPtr weights;
+  FloatPtr sums;
+  Address workspace;
+  FloatPtr ports;
   Direction direction = Direction::kBoth;
 
-  Address Base(Storage storage) const {
+  // What the offsets of a graph's values count from.
+  FloatPtr Base(Storage storage) const {
     if (storage == Storage::kPorts) return ports;
-    return storage == Storage::kWeights ? weights : storage == Storage::kSums ? sums : workspace;
+    if (storage == Storage::kWeights) return weights;
+    return storage == Storage::kSums ? sums : workspace.As<float>();
   }
 };
 
 // `out` may be `left` or `right`.
 struct AddVectors {
-  Address out = 0;
-  Address left = 0;
-  Address right = 0;
+  FloatPtr out;
+  FloatPtr left;
+  FloatPtr right;
   int64_t count = 0;
 };
 
 struct Transfer {
   int peer = 0;
-  Address data = 0;
-  int64_t count = 0;
+  Address data;
+  int64_t bytes = 0;
 };
+
+template <typename T>
+Transfer TransferOf(int peer, DevicePtr<T> values, int64_t count) {
+  return {peer, values.address(), count * values.kSize};
+}
 
 // Transfers that proceed together. Those between two ranks match in order and size.
 struct Exchange {
@@ -60,7 +66,7 @@ struct Exchange {
 
 // The library's own sum over all ranks, in place and in an order of its choice.
 struct AllReduce {
-  Address data = 0;
+  FloatPtr data;
   int64_t count = 0;
   bool contributes = true;  // Otherwise this rank's data counts as zeros.
 };
@@ -69,21 +75,22 @@ using Chunks = std::shared_ptr<const std::vector<UpdateChunk>>;
 
 // The gradient's sum of squares in each chunk, for a norm that several ranks share.
 struct SquareSums {
-  Address sums = 0;
-  Address squares = 0;
+  FloatPtr sums;
+  FloatPtr squares;
   Chunks chunks;
 };
 
-// The optimizer's step. It is a script's last command, and waits for all of its streams.
+// The optimizer's step. It is a list's last command, and waits for all of its streams.
 struct Update {
-  Address weights = 0;
-  Address first_moment = 0;  // SGD's velocity.
-  Address second_moment = 0;
-  Address sums = 0;
+  FloatPtr weights;
+  FloatPtr first_moment;  // SGD's velocity.
+  FloatPtr second_moment;
+  FloatPtr sums;
   UpdateRule rule = {};
   Chunks chunks;
-  // The addresses of all chunks' squares, if this rank updates only some.
-  Range squares;
+  // All chunks' squares, if this rank updates only some.
+  FloatPtr squares;
+  int64_t square_count = 0;
 };
 
 struct Command {
@@ -100,9 +107,10 @@ struct Command {
 struct CommandList {
   const Feed* feed = nullptr;
   std::vector<Command> commands;
-  Address sums = 0;   // Where the whole batch's sums end up,
-  Address stats = 0;  // and its BatchStats among them.
-  Address end = 0;    // The memory that it needs.
+  Communicator* communicator = nullptr;  // For its transfers, if it has any.
+  FloatPtr sums;                         // Where the whole batch's sums end up,
+  FloatPtr stats;                        // and its BatchStats among them.
+  Address end;                           // The memory that it needs.
 };
 
 }  // namespace ddp::engine

@@ -9,7 +9,7 @@
 #include "worker/engine/backend/command_list.h"
 #include "worker/engine/data/table.h"
 #include "worker/engine/graph/graph.h"
-#include "worker/runtime/comm/membership.h"
+#include "worker/runtime/comm/process_group.h"
 
 namespace ddp::engine {
 
@@ -17,7 +17,7 @@ namespace ddp::engine {
 class Program {
  public:
   virtual ~Program() = default;
-  virtual int64_t workspace_floats() const = 0;
+  virtual int64_t workspace_bytes() const = 0;
 };
 
 // A Table where a device can read it.
@@ -31,8 +31,19 @@ class Executable {
  public:
   virtual ~Executable() = default;
 
-  // Queues one run on these rows of the script's feed. Runs happen in launch order.
+  // Queues one run on these rows of the list's feed. Runs happen in launch order.
   virtual absl::Status Launch(std::span<const int64_t> rows, const StepValues& values) = 0;
+};
+
+// The links between the devices of one generation's ranks. Destroying it aborts what is in flight,
+// and the executables that were recorded with it cannot be launched again. Memory keeps its
+// content.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  // How data travels, for people.
+  virtual std::string Describe() const = 0;
 };
 
 struct DeviceTraits {
@@ -81,7 +92,7 @@ struct KernelCost {
 // By the kernel's name.
 using Profile = std::map<std::string, KernelCost>;
 
-// A back end: kernels, memory and the links to the other ranks. The host never sees its memory,
+// A back end: kernels and memory. The host never sees its memory,
 // and never waits for it except in Read and Collect. One thread uses a Device, and what it
 // creates must not outlive it.
 class Device {
@@ -90,11 +101,8 @@ class Device {
 
   virtual const DeviceTraits& traits() const = 0;
 
-  // Connects to the other ranks' devices. Returns how data will travel, for people.
-  virtual absl::StatusOr<std::string> Join(const runtime::Membership& membership) = 0;
-
-  // Drops the connections and the routines that use them. Memory keeps its content.
-  virtual void Leave() = 0;
+  // Every rank must call it. A device has one communicator at a time, which `group` must outlive.
+  virtual absl::StatusOr<std::unique_ptr<Communicator>> Connect(runtime::ProcessGroup& group) = 0;
 
   virtual absl::StatusOr<std::unique_ptr<Program>> Compile(const Graph& graph) = 0;
 
@@ -102,25 +110,32 @@ class Device {
   // only if they agree on the problems that they share.
   virtual std::map<std::string, std::string> Engines() const { return {}; }
 
-  // `table` must outlive the feed. A launch names at most `most_rows` of its rows, and has read
+  // `table` must outlive the feed. A launch names at most `max_rows` of its rows, and has read
   // them when it returns.
-  virtual absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Table& table, int64_t most_rows) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Table& table, int64_t max_rows) = 0;
 
   // The most that Reserve could take now.
   virtual absl::StatusOr<int64_t> FreeBytes() = 0;
 
-  // Makes the addresses below `end` valid and zero. Earlier routines become invalid.
+  // Makes the addresses below `end` valid and zero. Earlier executables become invalid.
   virtual absl::Status Reserve(Address end) = 0;
 
-  // These three act after every earlier launch, and return when they are done.
-  virtual absl::Status Write(Address to, std::span<const float> values) = 0;
-  virtual absl::Status Read(Address from, std::span<float> values) = 0;
+  // Both act after every earlier launch, and return when they are done.
+  virtual absl::Status WriteBytes(Address to, std::span<const std::byte> bytes) = 0;
+  virtual absl::Status ReadBytes(Address from, std::span<std::byte> bytes) = 0;
 
-  virtual absl::Status Transfer(const Exchange& exchange) = 0;
+  template <typename T>
+  absl::Status Write(DevicePtr<T> to, std::span<const std::type_identity_t<T>> values) {
+    return WriteBytes(to.address(), std::as_bytes(values));
+  }
+  template <typename T>
+  absl::Status Read(DevicePtr<T> from, std::span<std::type_identity_t<T>> values) {
+    return ReadBytes(from.address(), std::as_writable_bytes(values));
+  }
 
   virtual absl::StatusOr<std::unique_ptr<Executable>> Record(const CommandList& list) = 0;
 
-  // Waits for the oldest launch that was not yet collected, and returns its batch's totals.
+  // Waits for the oldest launch that was not yet collected, and returns its batch's statistics.
   // A launch that fails has changed no weight, and neither has any later one.
   virtual absl::StatusOr<BatchStats> Collect() = 0;
 

@@ -27,7 +27,7 @@ inline constexpr int32_t kChunkFloats = 4096;
 
 // A part of one parameter. The gradient's norm is summed chunk by chunk, in their order.
 struct UpdateChunk {
-  int32_t offset;
+  int64_t offset;
   int32_t count;
   float learning_rate;
   float weight_decay;

@@ -8,12 +8,12 @@
 
 namespace ddp::engine {
 
-absl::StatusOr<std::unique_ptr<Loader>> Loader::Open(const Dataset& data, int64_t most_samples,
+absl::StatusOr<std::unique_ptr<Loader>> Loader::Open(const Dataset& data, int64_t max_samples,
                                                      int threads) {
-  auto loader = std::make_unique<Loader>(data, most_samples, threads);
+  auto loader = std::make_unique<Loader>(data, max_samples, threads);
   Table& table = loader->table_;
   table.changes = !data.IsPlain();
-  table.rows = table.changes ? 2 * most_samples : data.stored_rows();
+  table.rows = table.changes ? 2 * max_samples : data.stored_rows();
   for (const Field& field : data.fields()) {
     Column& column = table.columns.emplace_back(field.column);
     column.data = field.array.start;
@@ -38,7 +38,7 @@ absl::StatusOr<std::span<const int64_t>> Loader::Take(const Batch& batch) {
   }
   const bool ready = ahead_.valid() && ahead_.get().ok() && expected_ == batch;
   if (!ready) DDP_RETURN_IF_ERROR(Fill(batch, next_row_));
-  std::iota(rows_.begin(), rows_.end(), std::exchange(next_row_, most_samples_ - next_row_));
+  std::iota(rows_.begin(), rows_.end(), std::exchange(next_row_, max_samples_ - next_row_));
   return rows_;
 }
 

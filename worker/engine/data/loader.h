@@ -19,10 +19,10 @@ struct Batch {
 class Loader {
  public:
   // `data` must outlive it.
-  static absl::StatusOr<std::unique_ptr<Loader>> Open(const Dataset& data, int64_t most_samples,
+  static absl::StatusOr<std::unique_ptr<Loader>> Open(const Dataset& data, int64_t max_samples,
                                                       int threads);
-  Loader(const Dataset& data, int64_t most_samples, int threads)
-      : data_(data), most_samples_(most_samples), threads_(threads) {}
+  Loader(const Dataset& data, int64_t max_samples, int threads)
+      : data_(data), max_samples_(max_samples), threads_(threads) {}
 
   const Table& table() const { return table_; }
   // The rows of the table that hold the batch, until the next Take.
@@ -34,7 +34,7 @@ class Loader {
   absl::Status Fill(const Batch& batch, int64_t first_row);
 
   const Dataset& data_;
-  const int64_t most_samples_;
+  const int64_t max_samples_;
   const int threads_;
   Table table_;
   std::vector<Pages> buffers_;

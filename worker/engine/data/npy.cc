@@ -16,7 +16,7 @@
 namespace ddp::engine {
 namespace {
 
-constexpr size_t kLongestHeader = 1 << 20;
+constexpr size_t kLongestNpyHeader = 1 << 20;
 constexpr size_t kMaxMembers = 10'000;
 
 // The header is a Python dictionary. This is the text from a key's value on.
@@ -41,7 +41,7 @@ ElementType TypeOf(const std::string& name, absl::string_view value) {
   return type;
 }
 
-Shape ShapeOf(const std::string& name, absl::string_view value) {
+Shape ParseNpyShape(const std::string& name, absl::string_view value) {
   bool sound = absl::ConsumePrefix(&value, "(") && absl::StrContains(value, ")");
   Shape shape;
   for (absl::string_view size :
@@ -68,7 +68,7 @@ Array ReadNpy(const std::string& name, const Pages& memory) {
   const size_t start = bytes[6] == 1 ? 10 : 12;
   size_t length = 0;
   for (size_t at = start; at-- > 8;) length = length << 8 | bytes[at];
-  Require(length <= kLongestHeader && start + length <= content.size(), name,
+  Require(length <= kLongestNpyHeader && start + length <= content.size(), name,
           " is truncated, or its header is damaged. Save it again.");
   const absl::string_view header = content.substr(start, length);
   const ElementType type = TypeOf(name, ValueOf(header, "descr"));
@@ -77,7 +77,7 @@ Array ReadNpy(const std::string& name, const Pages& memory) {
   Require(fortran || absl::StartsWith(order, "False"), name,
           " has a damaged header. Save it again.");
   Array array = Array::Within(name, memory, static_cast<int64_t>(start + length), type,
-                              ShapeOf(name, ValueOf(header, "shape")));
+                              ParseNpyShape(name, ValueOf(header, "shape")));
   for (int64_t axis = 0, stride = type.size; fortran && axis < std::ssize(array.shape);
        stride *= array.shape[axis++])
     array.strides[axis] = stride;

@@ -60,7 +60,7 @@ enum class Op {
   // 1 / deviation), and what the micro-batch adds to the two running statistics, times its samples.
   kBatchNorm,
   kBatchNormGradient,  // dy, x, moments, scale, bias -> dx?, dscale, dbias
-  kCrossEntropy,       // logits, labels, class weights? -> totals, dlogits? (of the summed loss)
+  kCrossEntropy,  // logits, labels, class weights? -> statistics, dlogits? (of the summed loss)
   // Only in a graph with `fuses_attention`. They work on [batch, head, position, size].
   kAttention,  // q, k, v -> y, statistics (the log of the sum of each row's exponentials)
   // q, k, v, y, dy, statistics -> dq, dk?, dv?. If q, k and v make up one value, the first output

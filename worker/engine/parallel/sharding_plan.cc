@@ -2,7 +2,6 @@
 
 #include "worker/engine/graph/memory_plan.h"
 #include "worker/engine/parallel/stage_choice.h"
-#include "worker/engine/parallel/state_shard.h"
 
 namespace ddp::engine {
 namespace {
@@ -12,7 +11,7 @@ Range Padded(const Parameter& parameter) {
 }
 
 // Returns its address.
-Address Append(std::vector<PlacedRange>& spans, Range values, Address& end) {
+FloatPtr Append(std::vector<PlacedRange>& spans, Range values, FloatPtr& end) {
   if (!spans.empty() && spans.back().values.end == values.first &&
       spans.back().address + spans.back().values.size() == end) {
     spans.back().values.end = values.end;
@@ -22,9 +21,9 @@ Address Append(std::vector<PlacedRange>& spans, Range values, Address& end) {
   return std::exchange(end, end + values.size());
 }
 
-std::optional<Address> AddressIn(const std::vector<PlacedRange>& spans, int64_t value) {
+std::optional<FloatPtr> AddressIn(const std::vector<PlacedRange>& spans, int64_t value) {
   for (const PlacedRange& span : spans) {
-    if (span.values.contains(value)) return span.address + value - span.values.first;
+    if (span.values.contains(value)) return span.address + (value - span.values.first);
   }
   return std::nullopt;
 }
@@ -35,12 +34,19 @@ void AddSharedWeights(const RankShard& owner, const RankShard& reader, const Ran
   for (const PlacedRange& owned : owner.owned) {
     for (const PlacedRange& read : reader.weights) {
       for (const Range both : Common({owned.values}, {read.values}))
-        transfers.push_back({peer, *AddressIn(side.weights, both.first), both.size()});
+        transfers.push_back(TransferOf(peer, *AddressIn(side.weights, both.first), both.size()));
     }
   }
 }
 
 }  // namespace
+
+std::vector<Range> RankShard::OwnedValues() const {
+  std::vector<Range> ranges;
+  ranges.reserve(owned.size());
+  for (const PlacedRange& span : owned) ranges.push_back(span.values);
+  return Merged(ranges);
+}
 
 std::string Strategy::Name() const {
   constexpr const char* kNames[] = {"ddp", "sharded ddp", "data_parallel", "model_parallel"};
@@ -91,7 +97,8 @@ void ShardingPlan::HoldSlices(const std::vector<Range>& chunk_runs) {
     RankShard& shard = shards_.emplace_back();
     Append(shard.weights, {0, std::ssize(model.weights())}, shard.end);
     shard.gradient_size = model.trained_size();
-    if (!run.empty()) Own(shard, {{{start(run.first), start(run.end)}, start(run.first)}});
+    if (!run.empty())
+      Own(shard, {{{start(run.first), start(run.end)}, FloatPtr() + start(run.first)}});
   }
 }
 
@@ -119,7 +126,7 @@ void ShardingPlan::HoldStages() {
       if (is_own(parameter)) Append(shard.weights, Padded(parameter), shard.end);
     }
     const std::vector<PlacedRange> own = shard.weights;
-    shard.gradient_size = shard.end;
+    shard.gradient_size = shard.end - FloatPtr();
     for (const Parameter& parameter : parameters) {
       if (!is_own(parameter) && readers[parameter.offset].contains(stage))
         Append(shard.weights, Padded(parameter), shard.end);
@@ -131,7 +138,7 @@ void ShardingPlan::HoldStages() {
 // `weights` lie one after another.
 void ShardingPlan::Own(RankShard& shard, const std::vector<PlacedRange>& weights) const {
   const Model& model = workload_->model;
-  const Address first = weights[0].address;
+  const FloatPtr first = weights[0].address;
   const int64_t size = weights.back().address + weights.back().values.size() - first;
   Update update = workload_->update;
   update.weights = update.sums = first;
@@ -142,33 +149,21 @@ void ShardingPlan::Own(RankShard& shard, const std::vector<PlacedRange>& weights
     const int64_t start = std::ssize(model.weights()) + slot * model.trained_size();
     for (const PlacedRange& span : weights) {
       shard.owned.push_back({{start + span.values.first, start + span.values.end}, shard.end});
-      shard.end += span.values.size();
+      shard.end = shard.end + span.values.size();
     }
   }
   shard.optimizer_size = workload_->slots * size;
   auto chunks = std::make_shared<std::vector<UpdateChunk>>();
   for (int64_t number = 0; number < std::ssize(*update.chunks); ++number) {
     const UpdateChunk& chunk = (*update.chunks)[number];
-    const std::optional<Address> address = AddressIn(weights, chunk.offset);
+    const std::optional<FloatPtr> address = AddressIn(weights, chunk.offset);
     if (!address) continue;
-    chunks->emplace_back(chunk).offset = static_cast<int32_t>(*address - first);
+    chunks->emplace_back(chunk).offset = *address - first;
     shard.chunks.push_back({number, number + 1});
   }
   shard.chunks = Merged(shard.chunks);
   update.chunks = std::move(chunks);
   shard.update = update;
-}
-
-std::vector<Range> ShardingPlan::OwnedBy(int rank) const {
-  std::vector<Range> ranges;
-  for (const PlacedRange& span : ShardOf(rank).owned) ranges.push_back(span.values);
-  return Merged(ranges);
-}
-
-std::vector<Range> ShardingPlan::Changing() const {
-  const Model& model = workload_->model;
-  return Merged(
-      {{0, model.trained_size()}, {std::ssize(model.weights()), workload_->state_size()}});
 }
 
 std::vector<std::string> ShardingPlan::StageStarts() const {
@@ -190,7 +185,7 @@ absl::StatusOr<std::pair<Graph, Ports>> ShardingPlan::GraphFor(int rank, Phase p
   std::map<int64_t, int64_t> places;
   for (const Parameter& parameter : workload_->model.parameters()) {
     if (const auto address = AddressIn(shard.weights, parameter.offset))
-      places[parameter.offset] = *address;
+      places[parameter.offset] = *address - FloatPtr();
   }
   return Catching([&] {
     return graphs_.at({phase, samples})
@@ -239,7 +234,9 @@ ShardTraffic ShardingPlan::TrafficFor(int rank, Phase phase) const {
     auto next = own.update->chunks->begin();
     for (const Range run : own.chunks) {
       traffic.own_squares.push_back(
-          {0, run.first, std::make_shared<std::vector<UpdateChunk>>(next, next + run.size())});
+          {{},
+           FloatPtr() + run.first,
+           std::make_shared<std::vector<UpdateChunk>>(next, next + run.size())});
       next += run.size();
     }
   }
@@ -252,9 +249,9 @@ ShardTraffic ShardingPlan::TrafficFor(int rank, Phase phase) const {
     AddSharedWeights(theirs, own, own, peer, traffic.weights.receives);
     if (traffic.chunks == 0 || !theirs.update) continue;
     for (const Range run : own.chunks)
-      traffic.squares.sends.push_back({peer, run.first, run.size()});
+      traffic.squares.sends.push_back(TransferOf(peer, FloatPtr() + run.first, run.size()));
     for (const Range run : theirs.chunks)
-      traffic.squares.receives.push_back({peer, run.first, run.size()});
+      traffic.squares.receives.push_back(TransferOf(peer, FloatPtr() + run.first, run.size()));
   }
   return traffic;
 }

@@ -24,18 +24,21 @@ struct Strategy {
 // Some of the state's values, and where a rank keeps them.
 struct PlacedRange {
   Range values;
-  Address address = 0;
+  FloatPtr address;
 };
 
 // A rank's device memory begins with these.
 struct RankShard {
+  // As merged ranges of the state.
+  std::vector<Range> OwnedValues() const;
+
   std::vector<PlacedRange> weights;  // All that it reads.
   std::vector<PlacedRange> owned;    // The weights that it updates, and their optimizer's vectors.
   int64_t gradient_size = 0;         // Its sums are laid out like this many floats of its weights.
   int64_t optimizer_size = 0;
   std::optional<Update> update;
   std::vector<Range> chunks;  // The numbers of the update's chunks, among all.
-  Address end = 0;
+  FloatPtr end;
 };
 
 // Who holds and computes what. Every rank works out the same.
@@ -58,15 +61,12 @@ class ShardingPlan {
   const RankShard& ShardOf(int rank) const {
     return shards_[is_whole() || is_staged() ? StageOf(rank) : rank];
   }
-  // As merged ranges of the state: what a rank owns, and all that training changes.
-  std::vector<Range> OwnedBy(int rank) const;
-  std::vector<Range> Changing() const;
   // Each stage's first parameter.
   std::vector<std::string> StageStarts() const;
 
   // What `rank` runs for a micro-batch of this size.
   absl::StatusOr<std::pair<Graph, Ports>> GraphFor(int rank, Phase phase, int64_t samples) const;
-  // A recipe with all that the layout decides. `costs` are the ranks', for a micro-batch.
+  // A recipe with all that this plan decides. `costs` are the ranks', for a micro-batch.
   StepRecipe RecipeFor(int rank, Phase phase, int64_t batch,
                        const std::vector<double>& costs) const;
 

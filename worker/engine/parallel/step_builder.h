@@ -36,6 +36,9 @@ struct ShardTraffic {
 };
 
 struct StepRecipe {
+  Range own_share() const { return shares[rank]; }
+  int64_t sums_size() const { return buckets[0].end; }
+
   BatchSplit split;
   // These are of the ranks that add up their sums: all, or the replicas of a stage.
   int rank = 0;
@@ -50,13 +53,13 @@ struct StepRecipe {
   // By micro-batch size, for every size in this rank's share.
   std::map<int64_t, const Program*> programs;
   // Of the sums, from their end. With several, stream 0 is kept for sums, which then travel while
-  // the later parts are computed.
+  // the later buckets are computed.
   std::vector<Range> buckets;
   int64_t sum_window = 0;  // See DeviceTraits.
   Reduction reduction = Reduction::kExact;
-  Address weights = 0;
-  // Memory from here on is the script's own while it runs.
-  Address scratch = 0;
+  FloatPtr weights;
+  // Memory from here on is the list's own while it runs.
+  Address scratch;
   // Absent in evaluation. Its samples are filled in, and its sums count from the rank's.
   std::optional<Update> update;
 };

@@ -3,9 +3,9 @@
 namespace ddp::engine {
 namespace {
 
-// The backward pass completes the sums from their end, so that is where the first part lies.
+// The backward pass completes the sums from their end, so that is where the first bucket lies.
 std::vector<Range> CutIntoBuckets(const Model& model, int64_t sums_size) {
-  // Smaller parts would cost more in launches than their overlap saves.
+  // Smaller ones would cost more in launches than their overlap saves.
   constexpr int64_t kSmallest = 1 << 16;
   constexpr int64_t kMaxBuckets = 8;
   std::vector<Range> buckets;
@@ -22,9 +22,9 @@ std::vector<Range> CutIntoBuckets(const Model& model, int64_t sums_size) {
 }  // namespace
 
 int64_t StepPlanner::BytesFor(const Passes& passes) {
-  Address end = 0;
+  Address end;
   for (const auto& [key, pass] : passes) end = std::max(end, pass.list.end);
-  return end * int64_t{sizeof(float)};
+  return end.bytes;
 }
 
 absl::StatusOr<StepPlanner::Passes> StepPlanner::Plan(int rank, const std::vector<double>& costs,
@@ -74,11 +74,11 @@ absl::StatusOr<int64_t> StepPlanner::LeastBytes() {
 
 absl::StatusOr<StepPlanner::Pass> StepPlanner::PlanPass(int rank, Phase phase, StepRecipe recipe) {
   const RankShard& shard = sharding_.ShardOf(rank);
-  recipe.scratch = shard.end + kStagingFloats;
+  recipe.scratch = shard.end.address();
   int64_t sums_size = kStatsSize + (phase == Phase::kTrain ? shard.gradient_size : 0);
-  const Range pieces = recipe.shares[recipe.rank];
-  for (int64_t piece = pieces.first; piece < pieces.end; ++piece) {
-    const int64_t samples = recipe.split.SamplesOf(piece).size();
+  const Range share = recipe.own_share();
+  for (int64_t number = share.first; number < share.end; ++number) {
+    const int64_t samples = recipe.split.SamplesOf(number).size();
     Compiled& compiled = programs_[{sharding_.StageOf(rank), phase, samples}];
     if (compiled.program == nullptr) {
       DDP_ASSIGN_OR_RETURN(const auto cut, sharding_.GraphFor(rank, phase, samples));
@@ -94,7 +94,7 @@ absl::StatusOr<StepPlanner::Pass> StepPlanner::PlanPass(int rank, Phase phase, S
                        sharding_.is_whole() && recipe.shares.size() > 1;
   recipe.buckets =
       overlap ? CutIntoBuckets(workload_.model, sums_size) : std::vector<Range>{{0, sums_size}};
-  return Pass{recipe.split.SamplesOf(pieces), BuildStep(recipe)};
+  return Pass{recipe.split.SamplesOf(share), BuildStep(recipe)};
 }
 
 }  // namespace ddp::engine

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "common/job/job_check.h"
 #include "worker/engine/parallel/sharding_plan.h"
 
 namespace ddp::engine {
 
-// The scripts of any rank of a layout, for one device. It takes no device memory but the programs'.
+// The command lists of any rank of a ShardingPlan, for one device. It takes no device memory but
+// the programs'. That memory begins with the rank's shard, and the lists' scratch follows.
 class StepPlanner {
  public:
   using Key = std::pair<Phase, int64_t>;  // With a batch's size.
@@ -17,19 +17,16 @@ class StepPlanner {
 
   // The audit's place among the passes; no batch has this size.
   static constexpr Key kAudit = {Phase::kTrain, 0};
-  // Device memory has the holding, then the parcel in which the host's bytes travel, and then the
-  // scripts' scratch.
-  static constexpr int64_t kStagingFloats = 32 * int64_t{kMaxWorkers};
 
   StepPlanner(Device& device, const Workload& workload, ShardingPlan sharding)
       : device_(device), workload_(workload), sharding_(std::move(sharding)) {}
 
   const ShardingPlan& sharding() const { return sharding_; }
 
-  // From one layout without stages to another, which has the same programs.
+  // From one plan without stages to another, which has the same programs.
   void Resize(ShardingPlan sharding) { sharding_ = std::move(sharding); }
 
-  // Their feeds are still to be set.
+  // Their feeds and communicators are still to be set.
   absl::StatusOr<Passes> Plan(int rank, const std::vector<double>& costs, int streams);
   // With as many streams, up to `streams`, as fit in `bytes`; or else with one.
   absl::StatusOr<Passes> PlanWithin(int64_t bytes, int rank, const std::vector<double>& costs,

@@ -1,6 +1,7 @@
 #include "worker/engine/parallel/strategy_choice.h"
 
 #include "common/base/text.h"
+#include "common/job/job_check.h"
 #include "worker/engine/parallel/stage_choice.h"
 
 namespace ddp::engine {

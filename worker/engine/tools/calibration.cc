@@ -23,15 +23,16 @@ absl::StatusOr<Calibration> Calibration::Open(Device& device, const Workload& wo
   DDP_ASSIGN_OR_RETURN(const int64_t free, device.FreeBytes());
   const int64_t floats = std::min({workload.model.trained_size(), int64_t{1} << 24,
                                    free / 16 / (std::ssize(calibration.neighbours_) + 1)});
-  DDP_RETURN_IF_ERROR(calibration.Reserve(2 * floats));
-  DDP_ASSIGN_OR_RETURN(const double seconds, calibration.Time(AddVectors{0, 0, floats, floats}));
+  DDP_RETURN_IF_ERROR(calibration.Reserve((FloatPtr() + 2 * floats).address()));
+  DDP_ASSIGN_OR_RETURN(const double seconds,
+                       calibration.Time(AddVectors{{}, {}, FloatPtr() + floats, floats}));
   calibration.seconds_to_add_ = seconds / static_cast<double>(floats);
   return calibration;
 }
 
 Calibration::Kind Calibration::KindOf(const Command::Work& work) {
   if (const auto* run = std::get_if<RunProgram>(&work))
-    return {work.index(), run->program, run->part.first * 3 + static_cast<int>(run->direction)};
+    return {work.index(), run->program, run->bucket.first * 3 + static_cast<int>(run->direction)};
   if (const auto* add = std::get_if<AddVectors>(&work)) return {work.index(), nullptr, add->count};
   if (const auto* squares = std::get_if<SquareSums>(&work))
     return {work.index(), nullptr, std::ssize(*squares->chunks)};
@@ -57,10 +58,10 @@ absl::Status Calibration::Learn(const CommandList& list) {
 
 // Pages that were never written are all one page, which reads faster than memory does.
 absl::Status Calibration::Reserve(Address end) {
-  const std::vector<float> zeros(1 << 16);
+  const std::vector<std::byte> zeros(1 << 18);
   const auto fill = [&](Device& device) {
     DDP_RETURN_IF_ERROR(device.Reserve(end));
-    for (Address at = 0; at < end; at += std::ssize(zeros))
+    for (Address at; at < end; at = at + std::ssize(zeros))
       DDP_RETURN_IF_ERROR(
           device.Write(at, std::span(zeros).first(std::min(std::ssize(zeros), end - at))));
     return absl::OkStatus();

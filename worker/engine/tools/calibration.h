@@ -8,7 +8,7 @@
 
 namespace ddp::engine {
 
-// Times a script's commands one at a time on this host's device, on scratch memory.
+// Times a step's commands one at a time on this host's device, on scratch memory.
 class Calibration {
  public:
   // `neighbours` are other CPU devices. They do the same meanwhile, as a host's other workers
@@ -16,7 +16,7 @@ class Calibration {
   static absl::StatusOr<Calibration> Open(Device& device, const Workload& workload,
                                           std::vector<std::unique_ptr<Device>> neighbours);
 
-  // Times the kinds of command in `script` that it has not met yet.
+  // Times the kinds of command in `list` that it has not met yet.
   absl::Status Learn(const CommandList& list);
   double SecondsFor(const Command::Work& work) const { return seconds_.at(KindOf(work)); }
   // Their addresses may come again for other programs.

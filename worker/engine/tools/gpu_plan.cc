@@ -20,7 +20,7 @@ absl::StatusOr<std::vector<Graph>> GraphsOf(const v1::JobSpec& spec, const Devic
     std::set<int64_t, std::greater<>> sizes;
     for (const int64_t batch : workload.BatchSizes(phase)) {
       const BatchSplit split = {batch, workload.micro_batch};
-      sizes.insert({split.SamplesOf(0).size(), split.SamplesOf(split.pieces() - 1).size()});
+      sizes.insert({split.SamplesOf(0).size(), split.SamplesOf(split.micro_batches() - 1).size()});
     }
     for (const int64_t samples : sizes) {
       DDP_ASSIGN_OR_RETURN(graphs.emplace_back(), workload.GraphFor(phase, samples));

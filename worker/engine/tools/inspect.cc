@@ -52,8 +52,7 @@ void Measure(const Model& model, const Shape& given, ModelReport& report) {
   FinishWithGradients(graph, SquaredError(outputs[0], 0), model.trained_size());
   report.set_training_flops(2 * MultiplyAdds(graph) / graph.samples);
   const std::unique_ptr<Device> cpu = Must(OpenCpuDevice(1));
-  report.set_activation_bytes(Must(cpu->Compile(graph))->workspace_floats() *
-                              int64_t{sizeof(float)} / graph.samples);
+  report.set_activation_bytes(Must(cpu->Compile(graph))->workspace_bytes() / graph.samples);
 }
 
 std::string Section(const char* title,

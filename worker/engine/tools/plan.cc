@@ -1,6 +1,7 @@
 #include "worker/engine/tools/plan.h"
 
 #include "common/base/text.h"
+#include "common/job/job_check.h"
 #include "common/os/pages.h"
 #include "worker/engine/backend/open_device.h"
 #include "worker/engine/parallel/strategy_choice.h"
@@ -99,13 +100,13 @@ class Planner {
     for (const CommandList& list : lists) DDP_RETURN_IF_ERROR(calibration.Learn(list));
     const double link = hardware_.link_bytes_per_second();
     const StepTime time = PlayStep(
-        lists,
-        {[&](const Command::Work& work) {
-           return calibration.SecondsFor(work) / hardware_.speed();
-         },
-         link > 0 ? kLatencyOfALink : kLatencyInAHost,
-         link > 0 ? sizeof(float) / link : calibration.seconds_to_add_a_float() / hardware_.speed(),
-         link > 0});
+        lists, {[&](const Command::Work& work) {
+                  return calibration.SecondsFor(work) / hardware_.speed();
+                },
+                link > 0 ? kLatencyOfALink : kLatencyInAHost,
+                link > 0 ? 1 / link
+                         : calibration.seconds_to_add_a_float() / sizeof(float) / hardware_.speed(),
+                link > 0});
     const double loading =
         calibration.seconds_to_load_a_sample() * static_cast<double>(batch) / sharding.replicas();
     double step = on_cpu() ? time.step + loading / device_.traits().streams : time.step;

@@ -14,10 +14,9 @@
 namespace ddp::engine {
 namespace {
 
-absl::Status Prepare(Device& device, const Workload& workload, StepExecutor& executor) {
+absl::Status Prepare(const Workload& workload, StepExecutor& executor) {
   for (const std::string& warning : workload.warnings)
     std::cerr << "warning: " << Printable(warning) << '\n';
-  DDP_RETURN_IF_ERROR(device.Join(runtime::Membership()).status());
   return executor.TakePlace(0, 1);
 }
 
@@ -86,7 +85,7 @@ absl::Status EvaluateModel(Device& device, const v1::JobSpec& spec, ScoringOptio
   DDP_ASSIGN_OR_RETURN(const Workload workload,
                        Workload::LoadTrained(spec, Phase::kTest, device.traits()));
   StepExecutor executor(device, workload);
-  DDP_RETURN_IF_ERROR(Prepare(device, workload, executor));
+  DDP_RETURN_IF_ERROR(Prepare(workload, executor));
   DDP_ASSIGN_OR_RETURN(const EvalMetrics score,
                        executor.Evaluate(Phase::kTest, [](Range) { return absl::OkStatus(); }));
   const v1::Evaluation scores = Describe(score, spec, workload.data.at(Phase::kTest).size());
@@ -101,7 +100,7 @@ absl::Status Predict(Device& device, const v1::JobSpec& spec, ScoringOptions opt
   DDP_ASSIGN_OR_RETURN(const Workload workload,
                        Workload::LoadTrained(spec, Phase::kPredict, device.traits()));
   StepExecutor executor(device, workload);
-  DDP_RETURN_IF_ERROR(Prepare(device, workload, executor));
+  DDP_RETURN_IF_ERROR(Prepare(workload, executor));
   std::map<int64_t, std::vector<Shape>> shapes;  // By batch size.
   const auto print = [&](Range samples) -> absl::Status {
     std::vector<Shape>& known = shapes[samples.size()];

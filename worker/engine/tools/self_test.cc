@@ -50,14 +50,14 @@ Update UpdateFor(const TestCase& test, const TestNetwork& network) {
   for (const Parameter& parameter : network.parameters) {
     for (int64_t i = 0; i < DivideUp(parameter.range().size(), kChunkFloats); ++i) {
       const Range piece = Piece(parameter.range(), kChunkFloats, i);
-      chunks->push_back({static_cast<int32_t>(piece.first), static_cast<int32_t>(piece.size()),
-                         0.1F, 0.01F, parameter.statistic ? 1 : 0});
+      chunks->push_back({piece.first, static_cast<int32_t>(piece.size()), 0.1F, 0.01F,
+                         parameter.statistic ? 1 : 0});
     }
   }
-  return {0,
-          size,
-          2 * size,
-          0,
+  return {{},
+          FloatPtr() + size,
+          FloatPtr() + 2 * size,
+          {},
           {test.optimizer, 1, 0.9F, 0.1F, 0.99F, 0.01F, 0.1F, test.bytes ? 0.2F : 0},
           chunks};
 }
@@ -73,11 +73,11 @@ absl::StatusOr<Trained> Train(Device& device, const TestCase& test, const Table&
   const int64_t size = std::ssize(network.weights);
   DDP_ASSIGN_OR_RETURN(const auto feed, device.OpenFeed(data, test.split.samples));
   StepRecipe recipe = {.split = test.split,
-                       .shares = {{0, test.split.pieces()}},
+                       .shares = {{0, test.split.micro_batches()}},
                        .streams = streams,
                        .feed = feed.get(),
                        .buckets = {{0, size + kStatsSize}},
-                       .scratch = 3 * size,
+                       .scratch = (FloatPtr() + 3 * size).address(),
                        .update = UpdateFor(test, network)};
   const bool fuses = precision == Precision::kBf16 && device.traits().has_fused_attention;
   std::vector<std::unique_ptr<Program>> programs;
@@ -89,7 +89,7 @@ absl::StatusOr<Trained> Train(Device& device, const TestCase& test, const Table&
   }
   const CommandList list = BuildStep(recipe);
   DDP_RETURN_IF_ERROR(device.Reserve(list.end));
-  DDP_RETURN_IF_ERROR(device.Write(0, network.weights));
+  DDP_RETURN_IF_ERROR(device.Write(FloatPtr(), network.weights));
   DDP_ASSIGN_OR_RETURN(const auto executable, device.Record(list));
 
   Trained trained = {std::vector<float>(size)};
@@ -99,7 +99,7 @@ absl::StatusOr<Trained> Train(Device& device, const TestCase& test, const Table&
     DDP_RETURN_IF_ERROR(executable->Launch(samples, {{step, 7}, 0.5F, 0.4F, 0.3F}));
     DDP_ASSIGN_OR_RETURN(trained.stats, device.Collect());
   }
-  DDP_RETURN_IF_ERROR(device.Read(0, trained.weights));
+  DDP_RETURN_IF_ERROR(device.Read(FloatPtr(), trained.weights));
   return trained;
 }
 

@@ -63,7 +63,7 @@ class Player {
       const double sent = Take(number, exchange->sends, receivers_, start);
       const double received = Take(number, exchange->receives, senders_, start);
       stream.free_at = start + costs_.latency +
-                       costs_.seconds_a_float *
+                       costs_.seconds_a_byte *
                            (costs_.both_ways_at_once ? std::max(sent, received) : sent + received);
     } else {
       const double seconds = costs_.seconds(command.work);
@@ -81,17 +81,17 @@ class Player {
     });
   }
 
-  // Returns their floats, and moves `start` to when the last peer was ready.
+  // Returns their bytes, and moves `start` to when the last peer was ready.
   static double Take(int rank, const std::vector<Transfer>& transfers, Arrivals& peers,
                      double& start) {
-    double floats = 0;
+    double bytes = 0;
     for (const Transfer& transfer : transfers) {
       std::deque<double>& arrivals = peers[{transfer.peer, rank}];
       start = std::max(start, arrivals.front());
       arrivals.pop_front();
-      floats += static_cast<double>(transfer.count);
+      bytes += static_cast<double>(transfer.bytes);
     }
-    return floats;
+    return bytes;
   }
 
   const std::vector<CommandList>& lists_;

@@ -10,7 +10,7 @@ namespace ddp::engine {
 struct StepCosts {
   std::function<double(const Command::Work&)> seconds;  // Of any command but an exchange.
   double latency = 0;                                   // Of an exchange.
-  double seconds_a_float = 0;
+  double seconds_a_byte = 0;
   bool both_ways_at_once = false;
 };
 
@@ -20,7 +20,7 @@ struct StepTime {
   double all_work = 0;
 };
 
-// Plays all ranks' scripts against each other. An exchange begins once its peers have reached
+// Plays all ranks' command lists against each other. An exchange begins once its peers have reached
 // theirs.
 StepTime PlayStep(const std::vector<CommandList>& lists, const StepCosts& costs);
 

@@ -28,8 +28,13 @@ void ForEachTensor(const Model& model, std::span<Floats> values, const Visit& vi
   }
 }
 
-absl::StatusOr<TrainingState> Decode(const v1::CheckpointHeader& header, absl::string_view bytes,
-                                     const Workload& workload, const std::string& fingerprint) {
+}  // namespace
+
+absl::StatusOr<TrainingState> DecodeState(const Workload& workload,
+                                          const runtime::SavedState& saved,
+                                          const std::string& fingerprint, bool has_values) {
+  const v1::CheckpointHeader& header = saved.header;
+  absl::string_view bytes = saved.values[0];
   if (header.steps() > workload.schedule.total_steps()) {
     return BadInput("it has ", header.steps(), " steps, and the job asks for only ",
                     workload.schedule.total_steps(), ". Raise epochs or steps.");
@@ -38,7 +43,7 @@ absl::StatusOr<TrainingState> Decode(const v1::CheckpointHeader& header, absl::s
   for (const int64_t count : {header.steps(), header.evaluations()}) {
     if (count < 0 || count > std::ssize(bytes)) return malformed;
   }
-  TrainingState state = {std::vector<float>(workload.state_size()),
+  TrainingState state = {std::vector<float>(has_values ? workload.state_size() : 0),
                          std::vector<BatchStats>(header.steps()), header.train_seconds(),
                          header.fingerprint() != fingerprint,
                          std::vector<EvalMetrics>(header.evaluations())};
@@ -55,17 +60,16 @@ absl::StatusOr<TrainingState> Decode(const v1::CheckpointHeader& header, absl::s
   return state;
 }
 
-}  // namespace
-
-absl::Status WriteCheckpoint(const runtime::OutputFolder& folder, const Workload& workload,
-                             const TrainingState& state, const std::string& fingerprint) {
+runtime::SavedState EncodeState(const Workload& workload,
+                                std::shared_ptr<const TrainingState> state,
+                                const std::string& fingerprint) {
   v1::CheckpointHeader header;
-  header.set_steps(state.steps());
-  header.set_train_seconds(state.train_seconds);
+  header.set_steps(state->steps());
+  header.set_train_seconds(state->train_seconds);
   header.set_slots(workload.slots);
-  header.set_evaluations(std::ssize(state.validations));
-  header.set_has_best_weights(state.best_weights != nullptr);
-  if (!state.mixed) header.set_fingerprint(fingerprint);
+  header.set_evaluations(std::ssize(state->validations));
+  header.set_has_best_weights(state->best_weights != nullptr);
+  if (!state->mixed) header.set_fingerprint(fingerprint);
 
   for (const Parameter& parameter : workload.model.parameters()) {
     auto& tensor = *header.add_tensors();
@@ -74,26 +78,24 @@ absl::Status WriteCheckpoint(const runtime::OutputFolder& folder, const Workload
     tensor.set_frozen(parameter.frozen);
     tensor.mutable_shape()->Add(parameter.shape.begin(), parameter.shape.end());
   }
-  std::vector<absl::string_view> pieces;
-  const auto put = [&](std::span<const float> values) { pieces.push_back(BytesOf(values)); };
-  ForEachTensor(workload.model, std::span(state.values), put);
-  if (state.best_weights) ForEachTensor(workload.model, std::span(*state.best_weights), put);
-  pieces.push_back(BytesOf<BatchStats>(state.history));
-  pieces.push_back(BytesOf<EvalMetrics>(state.validations));
-  return runtime::WriteCheckpointFile(folder, header, workload.Math(), pieces);
+  std::vector<absl::string_view> parts;
+  const auto put = [&](std::span<const float> values) { parts.push_back(BytesOf(values)); };
+  ForEachTensor(workload.model, std::span(state->values), put);
+  if (state->best_weights) ForEachTensor(workload.model, std::span(*state->best_weights), put);
+  parts.push_back(BytesOf<BatchStats>(state->history));
+  parts.push_back(BytesOf<EvalMetrics>(state->validations));
+  return {std::move(header), std::move(parts), std::move(state)};
 }
 
-absl::StatusOr<std::optional<TrainingState>> LoadNewestCheckpoint(
-    const Workload& workload, const std::string& fingerprint,
-    const std::function<void(const std::string&)>& warn) {
-  std::optional<TrainingState> state;
-  const auto take = [&](const v1::CheckpointHeader& header, absl::string_view values) {
-    DDP_ASSIGN_OR_RETURN(state, Decode(header, values, workload, fingerprint));
-    return absl::OkStatus();
-  };
-  DDP_RETURN_IF_ERROR(
-      runtime::ReadNewestCheckpoint(workload.spec.output(), workload.Math(), take, warn).status());
-  return state;
+runtime::CheckpointRanking RankCheckpoints(const Workload& workload,
+                                           std::shared_ptr<const TrainingState> state) {
+  const int64_t best = BestOf(state->validations, workload.spec.evaluation().early_stopping());
+  if (best >= 0) return {state->validations[best].step};
+  const int64_t epoch = workload.schedule.steps_per_epoch();
+  return {
+      std::nullopt, [epoch, state = std::move(state)](int64_t step) {
+        return Summarize(state->history, {std::max<int64_t>(step - epoch, 0), step}).mean_loss();
+      }};
 }
 
 }  // namespace ddp::engine

@@ -1,24 +1,25 @@
 #pragma once
 
-#include <functional>
-#include <optional>
-#include <string>
-
 #include "worker/engine/train/training_state.h"
 #include "worker/engine/workload/workload.h"
-#include "worker/runtime/checkpoint/checkpoint_file.h"
+#include "worker/runtime/checkpoint/checkpoint_manager.h"
 
-// The engine's checkpoints.
+// The content of the engine's checkpoints. Without the values, it is also what a rank hands to one
+// that is behind.
 
 namespace ddp::engine {
 
-absl::Status WriteCheckpoint(const runtime::OutputFolder& folder, const Workload& workload,
-                             const TrainingState& state, const std::string& fingerprint);
+// It copies no values, and keeps `state` alive.
+runtime::SavedState EncodeState(const Workload& workload,
+                                std::shared_ptr<const TrainingState> state,
+                                const std::string& fingerprint);
 
-// The newest sound checkpoint in the job's output, if any. Damaged ones are named to `warn`.
-// It is an error if that checkpoint's math is not the job's.
-absl::StatusOr<std::optional<TrainingState>> LoadNewestCheckpoint(
-    const Workload& workload, const std::string& fingerprint,
-    const std::function<void(const std::string&)>& warn);
+// DataLoss if it is malformed.
+absl::StatusOr<TrainingState> DecodeState(const Workload& workload,
+                                          const runtime::SavedState& saved,
+                                          const std::string& fingerprint, bool has_values);
+
+runtime::CheckpointRanking RankCheckpoints(const Workload& workload,
+                                           std::shared_ptr<const TrainingState> state);
 
 }  // namespace ddp::engine

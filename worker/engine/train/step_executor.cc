@@ -4,7 +4,7 @@
 
 #include "common/base/digest.h"
 #include "common/base/sampler.h"
-#include "common/base/stopwatch.h"
+#include "worker/engine/parallel/strategy_choice.h"
 #include "worker/engine/workload/optimizer.h"
 
 namespace ddp::engine {
@@ -13,6 +13,64 @@ namespace {
 constexpr uint64_t kAugmentationStream = 0x666c6970;
 
 }  // namespace
+
+absl::StatusOr<std::string> StepExecutor::Connect(runtime::ProcessGroup& group) {
+  Disconnect();
+  DDP_ASSIGN_OR_RETURN(communicator_, device_.Connect(group));
+  return communicator_->Describe();
+}
+
+void StepExecutor::Disconnect() {
+  communicator_ = nullptr;
+  executables_.clear();
+}
+
+absl::Status StepExecutor::TakePlace(int rank, int ranks, Strategy strategy) {
+  DDP_ASSIGN_OR_RETURN(ShardingPlan next,
+                       ShardingPlan::Make(workload_, strategy, ranks, workload_.micro_batch));
+  executables_.clear();
+  if (planner_ && sharding().is_whole() && next.is_whole()) {
+    planner_->Resize(std::move(next));
+  } else {
+    DDP_RETURN_IF_ERROR(state_.ChangeLayout(next.ShardOf(rank)));
+    planner_.emplace(device_, workload_, std::move(next));
+  }
+  rank_ = rank;
+  return RecordExecutables(std::vector<double>(ranks, 1));
+}
+
+absl::Status StepExecutor::Rebalance(const std::vector<double>& costs) {
+  DDP_RETURN_IF_ERROR(RecordExecutables(costs));
+  return state_.Place();
+}
+
+absl::StatusOr<bool> StepExecutor::Fits(const std::vector<double>& costs) {
+  DDP_ASSIGN_OR_RETURN(const int64_t free, UsableBytes());
+  DDP_ASSIGN_OR_RETURN(const StepPlanner::Passes passes, planner_->Plan(rank_, costs, 1));
+  return StepPlanner::BytesFor(passes) <= free;
+}
+
+absl::StatusOr<int64_t> StepExecutor::UsableBytes() {
+  DDP_RETURN_IF_ERROR(feeder_.Open(device_, workload_));
+  return engine::UsableBytes(device_, workload_.spec);
+}
+
+// It takes as many streams as fit in memory. Their number changes no result.
+absl::Status StepExecutor::RecordExecutables(const std::vector<double>& costs) {
+  DDP_ASSIGN_OR_RETURN(const int64_t free, UsableBytes());
+  executables_.clear();
+  DDP_ASSIGN_OR_RETURN(passes_, planner_->PlanWithin(free, rank_, costs, device_.traits().streams));
+  const int64_t bytes = StepPlanner::BytesFor(passes_);
+  if (bytes > free)
+    return StrategyChooser(device_, workload_, sharding().ranks(), free).OutOfMemory(bytes);
+  DDP_RETURN_IF_ERROR(state_.Reserve(bytes));
+  for (auto& [key, pass] : passes_) {
+    pass.list.feed = feeder_.FeedOf(key.first);
+    pass.list.communicator = communicator_.get();
+    DDP_ASSIGN_OR_RETURN(executables_[key], device_.Record(pass.list));
+  }
+  return absl::OkStatus();
+}
 
 Batch StepExecutor::BatchAt(Phase phase, Range positions) const {
   const Range share = passes_.at({phase, positions.size()}).share;
@@ -32,20 +90,34 @@ Batch StepExecutor::TrainingBatch(int64_t step) const {
 
 absl::Status StepExecutor::Launch(Key key, const Batch& batch, const StepValues& values,
                                   const std::function<Batch()>& next) {
-  const Stopwatch watch;
-  Loader& loader = *supplies_.at(key.first).loader;
-  DDP_ASSIGN_OR_RETURN(const std::span<const int64_t> rows, loader.Take(batch));
-  if (loader.table().changes && next) loader.Prefetch(next());
-  load_seconds_ += watch.Seconds();
+  DDP_ASSIGN_OR_RETURN(const std::span<const int64_t> rows, feeder_.Take(key.first, batch, next));
   return executables_.at(key)->Launch(rows, values);
 }
 
-absl::StatusOr<int64_t> StepExecutor::LaunchStep(int64_t step) {
+absl::Status StepExecutor::LaunchStep(int64_t step) {
   const Batch batch = TrainingBatch(step);
-  DDP_RETURN_IF_ERROR(Launch({Phase::kTrain, workload_.schedule.Plan(step).positions.size()}, batch,
-                             ValuesForStep(workload_.spec, workload_.schedule, step),
-                             [&] { return TrainingBatch(step + 1); }));
-  return std::ssize(batch.samples);
+  samples_ += std::ssize(batch.samples);
+  return Launch({Phase::kTrain, workload_.schedule.Plan(step).positions.size()}, batch,
+                ValuesForStep(workload_.spec, workload_.schedule, step),
+                [&] { return TrainingBatch(step + 1); });
+}
+
+// The device works ahead of the host by up to its queue's depth. After a launch has failed, the
+// earlier ones are still collected, because they may have changed the weights.
+absl::Status StepExecutor::Train(Range steps, const std::stop_token& over,
+                                 const std::function<absl::Status(const BatchStats&)>& finished) {
+  absl::Status launching;
+  int64_t launched = steps.first;
+  for (int64_t step = steps.first; step < steps.end; ++step) {
+    while (launching.ok() && launched < std::min(step + device_.traits().queue_depth, steps.end)) {
+      launching = over.stop_requested() ? runtime::GenerationOver() : LaunchStep(launched);
+      if (launching.ok()) ++launched;
+    }
+    if (launched == step) break;
+    DDP_ASSIGN_OR_RETURN(const BatchStats stats, device_.Collect());
+    DDP_RETURN_IF_ERROR(finished(stats));
+  }
+  return launching;
 }
 
 absl::StatusOr<EvalMetrics> StepExecutor::Evaluate(
@@ -73,10 +145,10 @@ absl::StatusOr<std::vector<float>> StepExecutor::ReadSums(Phase phase, int64_t b
   return sums;
 }
 
-DeviceTimes StepExecutor::TakeTimes() {
-  DeviceTimes times = device_.TakeTimes();
-  times.load += std::exchange(load_seconds_, 0);
-  return times;
+StepExecutor::Work StepExecutor::TakeWork() {
+  Work work = {device_.TakeTimes(), std::exchange(samples_, 0)};
+  work.times.load += feeder_.TakeSeconds();
+  return work;
 }
 
 absl::StatusOr<std::string> StepExecutor::Audit(std::vector<int64_t> samples) {

@@ -16,76 +16,63 @@
 namespace ddp::engine {
 namespace {
 
-constexpr auto kReportInterval = std::chrono::milliseconds(200);
 constexpr auto kWatchInterval = std::chrono::milliseconds(20);
 constexpr double kHangSeconds = 120;  // Well beyond what compiling a large model takes.
 
 class SupervisedRun {
  public:
   absl::Status Serve(const std::string& device_name) {
-    // Apart from the journal, because a slow disk must not hold up the heartbeat.
-    Repeat([this] { link_.Report({}); });
+    link_.StartHeartbeat();
     const absl::StatusOr<v1::Prepare> given = link_.AwaitJob();
     if (!given.ok()) Obey({});  // It was stopped while its daemon fetched the model.
     const v1::Prepare& job = *given;
     std::thread([this] { Obey(link_.Listen()); }).detach();
-    Repeat([this] { recorder_.Flush(); });
 
     const absl::StatusOr<std::unique_ptr<Device>> device = OpenDevice(device_name);
     if (!device.ok()) Fail(absl::InternalError(device.status().message()));
     const absl::StatusOr<Workload> workload = Workload::Load(job.spec(), (*device)->traits());
     if (!workload.ok()) Fail(workload.status());
-    on_gpu_ = (*device)->traits().kind == "cuda";
-    Trainer trainer(*workload, **device, recorder_, job.run_id());
+    Trainer trainer(*workload, **device, link_, job.run_id());
+    session_ = &trainer.session();
     v1::TrainerEvent ready;
     ready.set_ready(workload->ContentDigest());
     link_.Report(ready);
-    while (true) Follow(link_.NextOrder(), trainer);
+    while (true) FollowNextOrder(trainer, (*device)->traits().kind == "cuda");
   }
 
  private:
-  static void Repeat(std::function<void()> action) {
-    std::thread([action = std::move(action)] {
-      for (;; std::this_thread::sleep_for(kReportInterval)) action();
-    }).detach();
-  }
-
   // Ranks but the first stay after the last step: if that one dies now, they finish the job.
-  void Follow(const runtime::DaemonLink::Order& order, Trainer& trainer) {
-    if (order.command.has_stop()) {
-      const absl::Status saved = trainer.Save(order.command.stop().generation());
-      if (!saved.ok()) recorder_.Warn(absl::StrCat("no checkpoint on leaving: ", saved.message()));
-      Obey(order.command.stop());
+  void FollowNextOrder(Trainer& trainer, bool on_gpu) {
+    runtime::ElasticSession& session = trainer.session();
+    if (const std::optional<v1::Stop> stop = session.AwaitGeneration()) {
+      if (const absl::Status saved = trainer.Save(stop->generation()); !saved.ok())
+        session.recorder().Warn(absl::StrCat("no checkpoint on leaving: ", saved.message()));
+      Obey(*stop);
     }
-    const v1::Assignment& seat = order.command.assignment();
-    if (seat.world_size() == 0) return;
     std::jthread watchdog;
-    if (on_gpu_)
-      watchdog = std::jthread([&](const std::stop_token& done) { Watch(order, trainer, done); });
-    const absl::Status status = trainer.Run(seat.generation(), link_.MembershipFor(order));
+    if (on_gpu) watchdog = std::jthread([&](const std::stop_token& done) { Watch(trainer, done); });
+    const absl::Status status = trainer.Run();
     watchdog.request_stop();
-    if (status.ok() && seat.rank() == 0) Exit(v1::TrainerExit::finished, v1::Job::succeeded, "");
+    if (status.ok() && session.leads()) Exit(v1::TrainerExit::finished, v1::Job::succeeded, "");
     if (status.ok()) return;
     if (!runtime::IsPeerLost(status)) Fail(status);
-    v1::TrainerEvent stalled;
-    stalled.set_stalled(Printable(status.message()));
-    recorder_.Report(seat.generation(), stalled);
+    session.Stall(status);
   }
 
   // The driver can block for ever behind a dead peer, while the heartbeat goes on. Time is counted
   // in ticks, so that suspending the machine is no hang.
-  void Watch(const runtime::DaemonLink::Order& order, const Trainer& trainer,
-             const std::stop_token& done) {
+  void Watch(Trainer& trainer, const std::stop_token& done) {
     constexpr double kPatientSteps = 10;
     const char* given = std::getenv("DDP_GPU_HANG_SECONDS");
     double patience = 0;
     if (given == nullptr || !absl::SimpleAtod(given, &patience)) patience = kHangSeconds;
     for (double late = 0; !done.stop_requested(); std::this_thread::sleep_for(kWatchInterval)) {
-      if (order.over.stop_requested())
+      if (trainer.session().over().stop_requested())
         late += std::chrono::duration<double>(kWatchInterval).count();
       if (late <= patience + kPatientSteps * trainer.longest_step_seconds()) continue;
-      recorder_.Warn(absl::StrCat("this trainer has been stuck on its GPU for ", std::lround(late),
-                                  " s since its generation ended, so it starts again"));
+      trainer.session().recorder().Warn(
+          absl::StrCat("this trainer has been stuck on its GPU for ", std::lround(late),
+                       " s since its generation ended, so it starts again"));
       Obey({});  // A peer's death is no crash of this worker's.
     }
   }
@@ -105,19 +92,15 @@ class SupervisedRun {
   [[noreturn]] void Exit(v1::TrainerExit::Cause cause, v1::Job::State outcome,
                          const std::string& error) {
     exiting_.lock();
-    v1::TrainerEvent event;
-    event.mutable_exit()->set_cause(cause);
-    event.mutable_exit()->set_error(error);
-    if (const auto result = recorder_.End(outcome, error))
-      *event.mutable_exit()->mutable_result() = *result;
-    link_.Report(event);
+    runtime::ElasticSession* session = session_;
+    link_.ReportExit(cause, error,
+                     session != nullptr ? session->recorder().End(outcome, error) : std::nullopt);
     _exit(0);  // Other threads may be deep in a step, or waiting for a dead peer.
   }
 
   runtime::DaemonLink link_{UniqueFd(kTrainerControlFd)};
-  RunRecorder recorder_{[this](const v1::TrainerEvent& event) { link_.Report(event); }};
+  std::atomic<runtime::ElasticSession*> session_ = nullptr;  // Once the job is loaded.
   std::mutex exiting_;
-  bool on_gpu_ = false;
 };
 
 }  // namespace

@@ -1,85 +1,175 @@
 #include "worker/engine/train/sync_point.h"
 
-#include <algorithm>
-#include <map>
+#include <cmath>
+
+#include "common/base/digest.h"
+#include "common/base/text.h"
+#include "common/os/pages.h"
+#include "worker/engine/train/recovery.h"
+#include "worker/runtime/elastic/consistency.h"
 
 namespace ddp::engine {
 namespace {
 
-constexpr double kWeightOfNews = 0.5;
-// Rearranging has a price, and timings are noisy.
-constexpr double kWorthwhile = 0.93;
-// A rank without work cannot show that it has recovered, so it is slowly forgiven.
-constexpr double kForgiveness = 0.97;
+constexpr double kSyncSeconds = 0.25;
+constexpr int64_t kStepsToFirstSync = 8;
+constexpr double kCheckSeconds = 10;
+
+absl::Status CheckFinite(const Workload& workload, const TrainingState& state) {
+  for (const Parameter& parameter : workload.model.parameters()) {
+    const std::span<const float> values =
+        std::span(state.values).subspan(parameter.offset, Volume(parameter.shape));
+    if (!std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); })) {
+      return Diverged(absl::StrCat(Quoted(parameter.name), " holds NaN or infinity after step ",
+                                   state.steps()));
+    }
+  }
+  return absl::OkStatus();
+}
 
 }  // namespace
 
-std::optional<v1::Dispute> FindDispute(const std::vector<Answer>& answers) {
-  std::map<std::array<char, 32>, size_t> votes;
-  for (const Answer& answer : answers) ++votes[answer.digest];
-  if (votes.size() == 1) return std::nullopt;
-  v1::Dispute dispute;
-  for (const auto& [digest, count] : votes) {
-    for (size_t rank = 0; 2 * count > answers.size() && rank < answers.size(); ++rank) {
-      if (answers[rank].digest != digest) dispute.add_culprits(static_cast<int>(rank));
-    }
+void SyncPoint::BeginGeneration() {
+  const ShardingPlan& sharding = executor_.sharding();
+  const int64_t batch = std::min(workload_.spec.global_batch(), workload_.train().size());
+  balancer_.emplace(runtime::LoadBalancer::Options{
+      {batch, workload_.micro_batch}, sharding.ranks(), sharding.strategy().stages});
+  state_.TakeStepSeconds();
+  executor_.TakeWork();
+  previous_step_ = state_.steps();
+  check_is_due_ = sharding.is_whole() && !IsSolitary();
+}
+
+absl::StatusOr<int64_t> SyncPoint::Meet() {
+  const bool replicated = executor_.sharding().is_whole();
+  runtime::CheckpointManager& checkpoints = session_.checkpoints();
+  v1::RankReport own = ReportWork();
+  DDP_ASSIGN_OR_RETURN(const bool at_best, evaluator_.ValidateIfDue());
+
+  const bool at_milestone =
+      state_.IsFinished() || at_best || (recent_steps() > 0 && checkpoints.IsDueAt(state_.steps()));
+  std::shared_ptr<const TrainingState> whole;
+  if (at_milestone ||
+      (IsSolitary() ? checkpoints.IsOverdue() : check_is_due_ || workload_.spec.verify() > 0)) {
+    DDP_ASSIGN_OR_RETURN(auto values, state_.GatherValues(workload_.state_size(), false));
+    whole = state_.WithValues(std::move(values));
   }
-  return dispute;
+  if (whole != nullptr && replicated) {
+    DDP_ASSIGN_OR_RETURN(std::string digest, DigestWithAudits(*whole));
+    runtime::AddText(*own.mutable_digests(), "the state", std::move(digest));
+  }
+  own.set_wants_check(whole == nullptr && ((replicated && since_check_.Seconds() > kCheckSeconds) ||
+                                           checkpoints.IsOverdue()));
+  own.mutable_times()->set_peak_resident_bytes(PeakResidentBytes());
+
+  DDP_ASSIGN_OR_RETURN(const Reports reports, session_.AllGather(std::move(own)));
+  DDP_RETURN_IF_ERROR(RollBackIfDiverged(reports));
+  if (whole != nullptr) DDP_RETURN_IF_ERROR(Accept(whole, at_milestone));
+  DDP_RETURN_IF_ERROR(Balance(reports));
+  return ScheduleNext(reports[0]);
 }
 
-Balance::Balance(BatchSplit full_batch, int ranks, int stages)
-    : split_(full_batch), stages_(stages), frozen_(stages > 1), costs_(ranks, 1), measured_(ranks) {
-  for (int rank = 0; rank < ranks; ++rank) times_.add_ranks();
+bool SyncPoint::IsSolitary() const {
+  return workload_.spec.workers().max() == 1 && executor_.sharding().ranks() == 1;
 }
 
-bool Balance::Observe(const std::vector<Answer>& answers) {
-  for (size_t rank = 0; rank < answers.size(); ++rank) {
-    const auto& [compute, load, wait, sent_bytes] = answers[rank].times;
-    v1::RankTimes& total = *times_.mutable_ranks(static_cast<int>(rank));
-    total.set_compute_seconds(total.compute_seconds() + compute);
-    total.set_load_seconds(total.load_seconds() + load);
-    total.set_wait_seconds(total.wait_seconds() + wait);
-    total.set_sent_bytes(total.sent_bytes() + sent_bytes);
-    total.set_planned_bytes(answers[rank].planned_bytes);
-    total.set_optimizer_bytes(answers[rank].optimizer_bytes);
-    total.set_peak_resident_bytes(answers[rank].peak_resident_bytes);
-    double& cost = measured_[rank];
-    if (answers[rank].samples == 0) {
-      cost *= kForgiveness;
+v1::RankReport SyncPoint::ReportWork() {
+  const StepExecutor::Work work = executor_.TakeWork();
+  v1::RankReport report;
+  report.set_samples(work.samples);
+  const double pace = static_cast<double>(recent_steps()) / since_previous_.Seconds();
+  report.set_steps_to_next(recent_steps() == 0 ? kStepsToFirstSync
+                                               : std::max(std::llround(kSyncSeconds * pace), 1LL));
+  v1::RankTimes& times = *report.mutable_times();
+  times.set_compute_seconds(work.times.compute);
+  times.set_load_seconds(work.times.load);
+  times.set_wait_seconds(work.times.wait);
+  times.set_sent_bytes(work.times.sent_bytes);
+  times.set_planned_bytes(executor_.state().reserved_bytes());
+  times.set_optimizer_bytes(executor_.sharding().ShardOf(session_.rank()).optimizer_size *
+                            FloatPtr::kSize);
+  return report;
+}
+
+// All ranks compute the same few micro-batches, which exactness says must come out the same.
+absl::StatusOr<std::string> SyncPoint::DigestWithAudits(const TrainingState& whole) {
+  Digest digest;
+  digest.Add(std::as_bytes(std::span(whole.values)));
+  const v1::JobSpec& spec = workload_.spec;
+  const int ranks = executor_.sharding().ranks();
+  if (spec.verify() == 0 || ranks == 1) return digest.Hex();
+  const int64_t available = workload_.train().size();
+  const int64_t size = std::min(workload_.micro_batch, available);
+  const double computed_each =
+      static_cast<double>(recent_steps() * DivideUp(spec.global_batch(), workload_.micro_batch)) /
+      ranks;
+  std::vector<int64_t> samples(size);
+  for (int64_t audit = 0; audit < std::max(std::llround(spec.verify() * computed_each), 1LL);
+       ++audit) {
+    workload_.schedule.SamplesAt(state_.steps(), audit * size % (available - size + 1), samples);
+    DDP_ASSIGN_OR_RETURN(const std::string gradient, executor_.Audit(samples));
+    digest.Add(gradient);
+  }
+  executor_.TakeWork();  // Audits would distort the balance.
+  return digest.Hex();
+}
+
+absl::Status SyncPoint::RollBackIfDiverged(const Reports& reports) {
+  const auto divergence = runtime::FindDivergence(session_.members(), reports);
+  if (!divergence) return absl::OkStatus();
+  v1::TrainerEvent event;
+  v1::Dispute& dispute = *event.mutable_dispute();
+  dispute.mutable_culprits()->Add(divergence->outvoted.begin(), divergence->outvoted.end());
+  dispute.set_reason(absl::StrCat("the workers' results differ after step ", state_.steps()));
+  session_.Report(event);
+  state_.RollBack();
+  return runtime::PeerLost(dispute.reason());
+}
+
+absl::Status SyncPoint::Accept(const std::shared_ptr<const TrainingState>& whole,
+                               bool at_milestone) {
+  const bool replicated = executor_.sharding().is_whole();
+  if (replicated || session_.leads()) DDP_RETURN_IF_ERROR(CheckFinite(workload_, *whole));
+  const bool can_roll_back = replicated && !IsSolitary();
+  state_.set_verified(can_roll_back || state_.IsFinished() ? whole : nullptr);
+  since_check_ = {};
+  if (session_.leads() && state_.steps() > 0 &&
+      (at_milestone || session_.checkpoints().IsOverdue()))
+    state_.SaveCheckpoint(whole);
+  return absl::OkStatus();
+}
+
+absl::Status SyncPoint::Balance(const Reports& reports) {
+  runtime::LoadBalancer& balancer = *balancer_;
+  if (balancer.Observe(reports)) {
+    // An uneven share has more partial sums, for which a rank may have no room.
+    DDP_ASSIGN_OR_RETURN(const bool fits, executor_.Fits(balancer.costs()));
+    v1::DeviceReport own;
+    own.set_fits(fits);
+    DDP_ASSIGN_OR_RETURN(const auto devices, session_.AllGather(own));
+    if (std::ranges::all_of(devices, &v1::DeviceReport::fits)) {
+      DDP_RETURN_IF_ERROR(executor_.Rebalance(balancer.costs()));
+      // A rank may now have a new size of micro-batch.
+      DDP_RETURN_IF_ERROR(CompareEngines(workload_, device_, session_));
     } else {
-      const double latest = (compute + load) / static_cast<double>(answers[rank].samples);
-      cost = cost == 0 ? latest : cost + kWeightOfNews * (latest - cost);
+      balancer.Freeze();
     }
   }
-  // A rank that has had no work yet is taken for as slow as the slowest.
-  std::vector<double> proposal = measured_;
-  std::replace(proposal.begin(), proposal.end(), 0.0,
-               *std::max_element(measured_.begin(), measured_.end()));
-  const bool changes =
-      !frozen_ && proposal[0] > 0 && StepTime(proposal) < kWorthwhile * StepTime(costs_);
-  if (changes) earlier_costs_ = std::exchange(costs_, proposal);
-  const std::vector<Range> shares =
-      split_.ShareOut({costs_.begin(), costs_.begin() + std::ssize(costs_) / stages_});
-  for (size_t rank = 0; rank < shares.size() * stages_; ++rank)
-    times_.mutable_ranks(static_cast<int>(rank))
-        ->set_micro_batches(shares[rank % shares.size()].size());
-  return changes;
+  if (session_.leads()) session_.recorder().PostTimes(balancer.times());
+  return absl::OkStatus();
 }
 
-void Balance::Freeze() {
-  costs_ = earlier_costs_;
-  frozen_ = true;
-}
-
-double Balance::StepTime(const std::vector<double>& costs) const {
-  const std::vector<Range> shares = split_.ShareOut(costs);
-  const double slowest = *std::max_element(measured_.begin(), measured_.end());
-  double longest = 0;
-  for (size_t rank = 0; rank < shares.size(); ++rank) {
-    const auto samples = static_cast<double>(split_.SamplesOf(shares[rank]).size());
-    longest = std::max(longest, samples * (measured_[rank] > 0 ? measured_[rank] : slowest));
+int64_t SyncPoint::ScheduleNext(const v1::RankReport& leader) {
+  since_previous_ = {};
+  previous_step_ = state_.steps();
+  check_is_due_ = leader.wants_check();
+  int64_t next =
+      std::min(previous_step_ + leader.steps_to_next(), workload_.schedule.total_steps());
+  for (const int64_t interval :
+       {workload_.spec.checkpoint().every_steps(), evaluator_.StepsBetweenValidations()}) {
+    if (interval > 0) next = std::min(next, RoundUp(previous_step_ + 1, interval));
   }
-  return longest;
+  return next;
 }
 
 }  // namespace ddp::engine

@@ -1,62 +1,58 @@
 #pragma once
 
-#include <array>
-#include <optional>
-#include <vector>
-
-#include "common/job/schedule.h"
-#include "ddp/v1/trainer.pb.h"
-#include "worker/engine/backend/device.h"
-
-// A few times a second, at a step that all know, the ranks tell each other an Answer. Each then
-// draws the same conclusions from the same answers, without the coordinator.
+#include "common/base/stopwatch.h"
+#include "worker/engine/train/evaluator.h"
+#include "worker/runtime/elastic/load_balancer.h"
 
 namespace ddp::engine {
 
-struct Answer {
-  DeviceTimes times;  // Since the previous roll call.
-  int64_t samples = 0;
-  // Of the state and the audited gradients. Zeros unless this roll call is a check.
-  std::array<char, 32> digest = {};
-  // Rank 0's decide.
-  int64_t steps_to_next = 0;
-  int64_t next_is_check = 0;
-  // As in RankTimes.
-  int64_t planned_bytes = 0;
-  int64_t optimizer_bytes = 0;
-  int64_t peak_resident_bytes = 0;
-};
-
-// Empty if all digests agree. Otherwise it names those who differ from a majority, if there is one.
-std::optional<v1::Dispute> FindDispute(const std::vector<Answer>& answers);
-
-// Moves micro-batches from slow ranks to fast ones.
-class Balance {
+// What the ranks do together between steps, a few times a second: validate, compare their states,
+// write a checkpoint, and balance the load. They exchange one RankReport each, and all draw the
+// same conclusions from those, without the coordinator.
+class SyncPoint {
  public:
-  // With `stages`, micro-batches stay where they are.
-  Balance(BatchSplit full_batch, int ranks, int stages);
+  SyncPoint(const Workload& workload, Device& device, StepExecutor& executor, EngineState& state,
+            Evaluator& evaluator, runtime::ElasticSession& session)
+      : workload_(workload),
+        device_(device),
+        executor_(executor),
+        state_(state),
+        evaluator_(evaluator),
+        session_(session) {}
 
-  // What the routines should be arranged for.
-  const std::vector<double>& costs() const { return costs_; }
+  // Call it once the ranks have recovered.
+  void BeginGeneration();
 
-  // Returns whether the costs changed.
-  bool Observe(const std::vector<Answer>& answers);
-
-  // Goes back to the costs before the latest change, for good.
-  void Freeze();
-
-  const v1::AllRankTimes& times() const { return times_; }
+  // Returns the step of the next one. If the ranks' states differ, they go back to the last one on
+  // which they agreed, and the generation ends with PeerLost.
+  absl::StatusOr<int64_t> Meet();
 
  private:
-  double StepTime(const std::vector<double>& costs) const;
+  using Reports = std::vector<v1::RankReport>;
 
-  BatchSplit split_;
-  int stages_;
-  bool frozen_;
-  std::vector<double> costs_;
-  std::vector<double> earlier_costs_;
-  std::vector<double> measured_;  // Seconds a sample, smoothed. 0 until it is known.
-  v1::AllRankTimes times_;
+  int64_t recent_steps() const { return state_.steps() - previous_step_; }
+  // A job for one worker has nobody to disagree with, so it spares itself the copies.
+  bool IsSolitary() const;
+
+  v1::RankReport ReportWork();
+  absl::StatusOr<std::string> DigestWithAudits(const TrainingState& whole);
+  absl::Status RollBackIfDiverged(const Reports& reports);
+  absl::Status Accept(const std::shared_ptr<const TrainingState>& whole, bool at_milestone);
+  absl::Status Balance(const Reports& reports);
+  int64_t ScheduleNext(const v1::RankReport& leader);
+
+  const Workload& workload_;
+  Device& device_;
+  StepExecutor& executor_;
+  EngineState& state_;
+  Evaluator& evaluator_;
+  runtime::ElasticSession& session_;
+
+  std::optional<runtime::LoadBalancer> balancer_;
+  Stopwatch since_check_;
+  Stopwatch since_previous_;
+  int64_t previous_step_ = 0;
+  bool check_is_due_ = false;
 };
 
 }  // namespace ddp::engine

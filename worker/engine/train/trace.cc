@@ -5,12 +5,24 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include "common/base/stopwatch.h"
+
 namespace ddp::engine {
+namespace {
+
+constexpr int kStepStream = -1;
+
+}  // namespace
 
 void Trace::Add(const Activity& activity) {
-  constexpr size_t kMaxActivities = 5000;  // A rank's must fit in one letter.
+  constexpr size_t kMaxActivities = 5000;
   if (activities_.size() == kMaxActivities) activities_.pop_front();
   activities_.push_back(activity);
+}
+
+void Trace::AddStep(double seconds) {
+  const double now = WallClock();
+  Add({"step", kStepStream, std::max(now - seconds, std::exchange(step_end_, now)), now});
 }
 
 std::string Trace::Events(int rank) const {

@@ -11,9 +11,9 @@ namespace ddp::engine {
 // A rank's latest activities.
 class Trace {
  public:
-  static constexpr int kStepStream = -1;  // Whole steps, as the host sees them.
-
   void Add(const Activity& activity);
+  // A whole step that has just ended, as the host saw it.
+  void AddStep(double seconds);
 
   // As events of Chrome's trace format, which Perfetto opens.
   std::string Events(int rank) const;
@@ -21,6 +21,7 @@ class Trace {
 
  private:
   std::deque<Activity> activities_;
+  double step_end_ = 0;
 };
 
 }  // namespace ddp::engine

@@ -3,9 +3,14 @@
 #include <memory>
 #include <vector>
 
+#include "common/base/status.h"
 #include "worker/engine/train/eval_metrics.h"
 
 namespace ddp::engine {
+
+inline absl::Status Diverged(absl::string_view what) {
+  return BadInput(what, ". Lower optimizer.lr, or check that the data is normalized.");
+}
 
 // All that a job has learned. The position in the data follows from the number of steps.
 struct TrainingState {
@@ -13,7 +18,7 @@ struct TrainingState {
 
   // The weights, then the optimizer's vectors, each laid out like the weights that change.
   std::vector<float> values;
-  // Each step's totals, so that any rank can write metrics.jsonl from its start.
+  // Each step's statistics, so that any rank can write metrics.jsonl from its start.
   std::vector<BatchStats> history;
   double train_seconds = 0;
   // Whether some steps ran on another fingerprint.

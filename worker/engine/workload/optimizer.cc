@@ -78,7 +78,7 @@ absl::StatusOr<Update> PlanUpdate(const v1::JobSpec& spec,
         found == optimizer.groups().end() ? v1::ParameterGroup::default_instance() : *found;
     for (int64_t i = 0; i < DivideUp(parameter.range().size(), kChunkFloats); ++i) {
       const Range piece = Piece(parameter.range(), kChunkFloats, i);
-      chunks->push_back({static_cast<int32_t>(piece.first), static_cast<int32_t>(piece.size()),
+      chunks->push_back({piece.first, static_cast<int32_t>(piece.size()),
                          static_cast<float>(group.has_lr() ? group.lr() : optimizer.lr()),
                          static_cast<float>(group.has_weight_decay() ? group.weight_decay()
                                                                      : optimizer.weight_decay()),

@@ -73,8 +73,10 @@ std::map<int64_t, std::string> ListCheckpoints(const std::string& output) {
   return found;
 }
 
-absl::Status WriteCheckpointFile(const OutputFolder& folder, v1::CheckpointHeader header,
-                                 const Math& math, std::vector<absl::string_view> values) {
+absl::Status WriteCheckpointFile(const OutputFolder& folder, const SavedState& state,
+                                 const Math& math) {
+  v1::CheckpointHeader header = state.header;
+  std::vector<absl::string_view> values = state.values;
   for (const auto& [key, value] : math) {
     auto& setting = *header.add_math();
     setting.set_key(key);
@@ -86,7 +88,7 @@ absl::Status WriteCheckpointFile(const OutputFolder& folder, v1::CheckpointHeade
       values.begin(),
       {kMagic, {reinterpret_cast<const char*>(&preamble), sizeof preamble}, header_bytes});
   Digest digest;
-  for (const absl::string_view piece : values) digest.Continue(piece);
+  for (const absl::string_view part : values) digest.Continue(part);
   const std::string checksum = digest.Hex();
   values.emplace_back(checksum);
   return folder.Write(CheckpointName(header.steps()), values);
@@ -94,16 +96,16 @@ absl::Status WriteCheckpointFile(const OutputFolder& folder, v1::CheckpointHeade
 
 absl::StatusOr<bool> ReadNewestCheckpoint(
     const std::string& output, const Math& math,
-    const std::function<absl::Status(const v1::CheckpointHeader&, absl::string_view values)>& take,
+    const std::function<absl::Status(const SavedState&)>& take,
     const std::function<void(const std::string&)>& warn) {
   const auto read = [&](const std::string& path) {
-    const absl::StatusOr<Pages> file = Pages::MapFile(path);
+    absl::StatusOr<Pages> file = Pages::MapFile(path);
     if (!file.ok()) return absl::DataLossError(file.status().message());
-    absl::string_view bytes = file->text();
-    v1::CheckpointHeader header;
-    DDP_RETURN_IF_ERROR(Unwrap(bytes, header));
-    DDP_RETURN_IF_ERROR(CheckSameMath(math, header));
-    return take(header, bytes);
+    const auto pages = std::make_shared<Pages>(*std::move(file));
+    SavedState state = {.values = {pages->text()}, .owner = pages};
+    DDP_RETURN_IF_ERROR(Unwrap(state.values[0], state.header));
+    DDP_RETURN_IF_ERROR(CheckSameMath(math, state.header));
+    return take(state);
   };
   const std::map<int64_t, std::string> paths = ListCheckpoints(output);
   for (auto entry = paths.rbegin(); entry != paths.rend(); ++entry) {

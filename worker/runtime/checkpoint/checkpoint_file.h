@@ -14,20 +14,28 @@ namespace ddp::runtime {
 // All that defines a job's math, by name.
 using Math = std::map<std::string, std::string>;
 
+// A trainer's state as it is stored, or handed to another rank. Later steps do not change it.
+struct SavedState {
+  v1::CheckpointHeader header;
+  // One after another. A state that was read or received has them in one part.
+  std::vector<absl::string_view> values;
+  std::shared_ptr<const void> owner;  // Of their memory.
+};
+
 // Relative to the output folder.
 std::string CheckpointName(int64_t steps);
 
 // The paths of an output folder's checkpoints, by step.
 std::map<int64_t, std::string> ListCheckpoints(const std::string& output);
 
-absl::Status WriteCheckpointFile(const OutputFolder& folder, v1::CheckpointHeader header,
-                                 const Math& math, std::vector<absl::string_view> values);
+absl::Status WriteCheckpointFile(const OutputFolder& folder, const SavedState& state,
+                                 const Math& math);
 
 // Gives the newest sound checkpoint to `take`, and returns whether there was one. Damaged ones, and
 // those for which `take` returns DataLoss, are named to `warn`. Other math is an error.
 absl::StatusOr<bool> ReadNewestCheckpoint(
     const std::string& output, const Math& math,
-    const std::function<absl::Status(const v1::CheckpointHeader&, absl::string_view values)>& take,
+    const std::function<absl::Status(const SavedState&)>& take,
     const std::function<void(const std::string&)>& warn);
 
 }  // namespace ddp::runtime

@@ -7,42 +7,56 @@
 #include "worker/runtime/comm/tcp/tcp_transport.h"
 
 namespace ddp::runtime {
+namespace {
 
-HostProcessGroup::~HostProcessGroup() = default;
+class HostProcessGroup : public ProcessGroup {
+ public:
+  using ProcessGroup::ProcessGroup;
 
-absl::StatusOr<std::unique_ptr<HostProcessGroup>> HostProcessGroup::Join(
-    const Membership& membership) {
-  auto group = std::make_unique<HostProcessGroup>();
-  group->host_ranks_ = membership.host_ranks;
-  if (membership.host_ranks.size() > 1) {
-    DDP_ASSIGN_OR_RETURN(group->neighbours_, ShmTransport::Join(membership));
+  absl::Status Connect(const Membership& membership) {
+    if (host_ranks().size() > 1) {
+      DDP_ASSIGN_OR_RETURN(neighbours_, ShmTransport::Join(membership));
+    }
+    if (!is_on_one_host()) {
+      DDP_ASSIGN_OR_RETURN(remote_, TcpTransport::Join(membership));
+    }
+    return absl::OkStatus();
   }
-  if (membership.host_ranks.size() < membership.size) {
-    DDP_ASSIGN_OR_RETURN(group->remote_, TcpTransport::Join(membership));
+
+  absl::Status Exchange(std::span<const PeerBuffer> sends,
+                        std::span<const PeerBuffer> receives) override {
+    const auto any = [&](bool near) {
+      const auto fits = [&](const PeerBuffer& one) {
+        return host_ranks().contains(one.peer) == near;
+      };
+      return std::ranges::any_of(sends, fits) || std::ranges::any_of(receives, fits);
+    };
+    if (!remote_ || !any(false))
+      return neighbours_ ? neighbours_->Exchange(sends, receives) : absl::OkStatus();
+    if (!any(true)) return remote_->Exchange(sends, receives);
+    // A neighbour may wait for a remote rank that waits for us, so both kinds must move at once.
+    auto far = std::async(std::launch::async, [&] { return remote_->Exchange(sends, receives); });
+    absl::Status status = neighbours_->Exchange(sends, receives);
+    status.Update(far.get());
+    return status;
   }
+
+  std::string Describe() const override {
+    if (neighbours_) return remote_ ? "shared memory + tcp" : "shared memory";
+    return remote_ ? "tcp" : "none";
+  }
+
+ private:
+  std::unique_ptr<ShmTransport> neighbours_;
+  std::unique_ptr<TcpTransport> remote_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ProcessGroup>> JoinHostProcessGroup(const Membership& membership) {
+  auto group = std::make_unique<HostProcessGroup>(membership);
+  DDP_RETURN_IF_ERROR(group->Connect(membership));
   return group;
-}
-
-absl::Status HostProcessGroup::Exchange(std::span<const PeerBuffer> sends,
-                                        std::span<const PeerBuffer> receives) {
-  const auto any = [&](bool near) {
-    const auto fits = [&](const PeerBuffer& one) { return host_ranks_.contains(one.peer) == near; };
-    return std::any_of(sends.begin(), sends.end(), fits) ||
-           std::any_of(receives.begin(), receives.end(), fits);
-  };
-  if (!remote_ || !any(false))
-    return neighbours_ ? neighbours_->Exchange(sends, receives) : absl::OkStatus();
-  if (!any(true)) return remote_->Exchange(sends, receives);
-  // A neighbour may wait for a remote rank that waits for us, so both kinds must move at once.
-  auto far = std::async(std::launch::async, [&] { return remote_->Exchange(sends, receives); });
-  absl::Status status = neighbours_->Exchange(sends, receives);
-  status.Update(far.get());
-  return status;
-}
-
-std::string HostProcessGroup::Describe() const {
-  if (neighbours_) return remote_ ? "shared memory + tcp" : "shared memory";
-  return remote_ ? "tcp" : "none";
 }
 
 }  // namespace ddp::runtime

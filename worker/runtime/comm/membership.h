@@ -8,13 +8,14 @@
 
 namespace ddp::runtime {
 
-// Carries small rendezvous messages between the ranks of one generation, in order.
+// Carries the few messages with which a generation's ranks find each other, in order. They pass
+// through the coordinator.
 class Mailbox {
  public:
   virtual ~Mailbox() = default;
 
   virtual void Send(int peer, const std::string& content) = 0;
-  // Blocks for `peer`'s next letter, or until the generation is over.
+  // Blocks for `peer`'s next message, or until the generation is over.
   virtual absl::StatusOr<std::string> Receive(int peer) = 0;
 };
 
@@ -27,12 +28,6 @@ struct Membership {
   Mailbox* mailbox = nullptr;
   // Fires when the generation is over. Whatever waits for a peer then gives up with PeerLost.
   std::stop_token over;
-
-  // Returns rank 0's `content` on every rank.
-  absl::StatusOr<std::string> Broadcast(const std::string& content) const;
-
-  // Returns once every rank has called it.
-  absl::Status Barrier() const;
 };
 
 // The error of a rank that cannot go on in its generation. It is a symptom, never a first cause.

@@ -1,6 +1,16 @@
 #include "worker/runtime/elastic/daemon_link.h"
 
+#include <thread>
+
+#include "worker/runtime/comm/host_process_group.h"
+
 namespace ddp::runtime {
+
+void DaemonLink::StartHeartbeat() {
+  std::thread([this] {
+    for (;; std::this_thread::sleep_for(std::chrono::milliseconds(100))) Report({});
+  }).detach();
+}
 
 absl::StatusOr<v1::Prepare> DaemonLink::AwaitJob() {
   v1::TrainerCommand command;
@@ -34,15 +44,15 @@ DaemonLink::Order DaemonLink::NextOrder() {
   return {*std::exchange(waiting_order_, std::nullopt), current_order_.get_token()};
 }
 
-Membership DaemonLink::MembershipFor(const Order& order) {
+absl::StatusOr<std::unique_ptr<ProcessGroup>> DaemonLink::Connect(const Order& order) {
   const v1::Assignment& assignment = order.command.assignment();
   const int64_t first = assignment.host_first_rank();
-  return {assignment.rank(),
-          assignment.world_size(),
-          {first, first + assignment.host_size()},
-          assignment.address(),
-          this,
-          order.over};
+  return JoinHostProcessGroup({assignment.rank(),
+                               assignment.world_size(),
+                               {first, first + assignment.host_size()},
+                               assignment.address(),
+                               this,
+                               order.over});
 }
 
 void DaemonLink::Send(int peer, const std::string& content) {

@@ -8,39 +8,31 @@
 #include <optional>
 
 #include "common/net/message_socket.h"
-#include "ddp/v1/trainer.pb.h"
-#include "worker/runtime/comm/membership.h"
+#include "worker/runtime/elastic/supervisor_link.h"
 
 namespace ddp::runtime {
 
 // A trainer's line to its daemon, and through it to the coordinator and the other ranks.
 // Thread-safe.
-class DaemonLink : public Mailbox {
+class DaemonLink : public SupervisorLink, private Mailbox {
  public:
-  // An assignment or a stop, and the token that fires when another has come.
-  struct Order {
-    v1::TrainerCommand command;
-    std::stop_token over;
-  };
-
   explicit DaemonLink(UniqueFd socket) : socket_(std::move(socket)) {}
 
+  // Tells the daemon that this process is alive, until it ends. The link must last as long.
+  void StartHeartbeat();
   absl::StatusOr<v1::Prepare> AwaitJob();
-
-  // Delivers letters and orders. Returns a stop that cannot wait for the training thread.
+  // Delivers orders and the peers' messages. Returns a stop that cannot wait for the training
+  // thread.
   v1::Stop Listen();
 
-  // The latest order, once there is a new one. The mailbox then serves that order's generation.
-  Order NextOrder();
+  Order NextOrder() override;
+  absl::StatusOr<std::unique_ptr<ProcessGroup>> Connect(const Order& order) override;
+  void Report(const v1::TrainerEvent& event) override { socket_.Send(event); }
 
-  Membership MembershipFor(const Order& order);
-
-  void Report(const v1::TrainerEvent& event) { socket_.Send(event); }
-
+ private:
   void Send(int peer, const std::string& content) override;
   absl::StatusOr<std::string> Receive(int peer) override;
 
- private:
   MessageSocket socket_;
   std::mutex mutex_;
   std::condition_variable delivered_;

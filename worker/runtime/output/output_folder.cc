@@ -134,6 +134,10 @@ absl::Status OutputFolder::Append(absl::string_view name, GrowingFile& file,
   return absl::OkStatus();
 }
 
+void OutputFolder::BeginMetricsAnew() {
+  if (std::exchange(metrics_, {}).fd.valid()) board_ = {}, validation_bytes_ = 0;
+}
+
 absl::Status OutputFolder::AppendMetrics(absl::string_view lines) {
   DDP_RETURN_IF_ERROR(Append(kMetricsFile, metrics_, lines));
   Plot("train", lines);

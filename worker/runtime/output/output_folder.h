@@ -36,6 +36,8 @@ class OutputFolder {
   }
   void Remove(absl::string_view file) const;
 
+  // The next AppendMetrics replaces what is there.
+  void BeginMetricsAnew();
   // Both also go to TensorBoard's event file.
   absl::Status AppendMetrics(absl::string_view lines);
   absl::Status WriteValidations(absl::string_view all_lines);

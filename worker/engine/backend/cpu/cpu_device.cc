@@ -15,7 +15,6 @@
 #include "worker/engine/backend/cpu/lower.h"
 #include "worker/engine/backend/cpu/thread_team.h"
 #include "worker/engine/backend/cpu/timed.h"
-#include "worker/runtime/comm/host_process_group.h"
 
 namespace ddp::engine {
 namespace cpu {
@@ -26,36 +25,49 @@ struct CpuFeed : Feed {
   const Table& table;
 };
 
-// What routines share with their device.
+// A CPU's memory is the host's, so its transfers are the process group's.
+class CpuCommunicator : public Communicator {
+ public:
+  explicit CpuCommunicator(runtime::ProcessGroup& group) : group_(group) {}
+
+  std::string Describe() const override { return group_.Describe(); }
+
+  absl::Status Run(const Exchange& exchange, void* memory) {
+    Locate(exchange.sends, memory, sends_);
+    Locate(exchange.receives, memory, receives_);
+    return group_.Exchange(sends_, receives_);
+  }
+
+ private:
+  static void Locate(const std::vector<Transfer>& transfers, void* memory,
+                     std::vector<runtime::PeerBuffer>& located) {
+    located.clear();
+    for (const auto& [peer, data, bytes] : transfers)
+      located.push_back({peer, {data.In(memory), static_cast<size_t>(bytes)}});
+  }
+
+  runtime::ProcessGroup& group_;
+  // Kept between calls so that a step allocates nothing.
+  std::vector<runtime::PeerBuffer> sends_;
+  std::vector<runtime::PeerBuffer> receives_;
+};
+
+// What executables share with their device.
 struct Machine {
   explicit Machine(int threads) : team(threads, FlushDenormals) {}
 
-  float* At(Address address) const { return memory.as<float>() + address; }
-
-  absl::Status Transfer(const Exchange& exchange) {
-    Locate(exchange.sends, sends);
-    Locate(exchange.receives, receives);
-    for (const runtime::PeerBuffer& send : sends)
-      times.sent_bytes += std::ssize(std::as_bytes(send.data));
-    return group->Exchange(sends, receives);
-  }
-
-  void Locate(const std::vector<ddp::engine::Transfer>& transfers,
-              std::vector<runtime::PeerBuffer>& located) const {
-    located.clear();
-    for (const auto& [peer, data, count] : transfers)
-      located.push_back({peer, {At(data), static_cast<size_t>(count)}});
+  std::byte* base() const { return memory.as<std::byte>(); }
+  template <typename T>
+  T* At(DevicePtr<T> place) const {
+    return place.In(base());
   }
 
   ThreadTeam team;
-  Pages memory;  // Before `group`, whose transfers point into it.
-  std::unique_ptr<runtime::HostProcessGroup> group;
+  Pages memory;
   BatchStats stats;
   Timeline timeline;
   Profile* profile = nullptr;
   DeviceTimes times;
-  std::vector<runtime::PeerBuffer> sends;
-  std::vector<runtime::PeerBuffer> receives;
 };
 
 const char* NameOf(const Command::Work& work) {
@@ -68,7 +80,7 @@ const char* NameOf(const Command::Work& work) {
   return std::holds_alternative<AddVectors>(work) ? "add" : "gradient norm";
 }
 
-// Runs a script to its end within Launch, each stream on its own thread.
+// Runs a list to its end within Launch, each stream on its own thread.
 class CpuExecutable : public Executable {
  public:
   CpuExecutable(Machine& machine, CommandList list, int threads)
@@ -161,26 +173,25 @@ class CpuExecutable : public Executable {
     };
     const float divisor = DivisorFor(machine_.stats.weight);
     squares_.resize(chunks.size());
-    if (update.rule.largest_norm > 0 && update.squares.empty()) {
+    if (update.rule.largest_norm > 0 && update.square_count == 0) {
       for_each_chunk([&](int64_t i) {
         squares_[i] = SumOfSquares(machine_.At(update.sums), chunks[i], divisor);
       });
     }
     const std::span<const float> squares =
-        update.squares.empty()
-            ? std::span(squares_)
-            : std::span(machine_.At(update.squares.first), update.squares.size());
+        update.square_count == 0 ? std::span(squares_)
+                                 : std::span(machine_.At(update.squares), update.square_count);
     const float clip =
         ClipFactor(update.rule.largest_norm,
                    static_cast<float>(std::accumulate(squares.begin(), squares.end(), 0.0)));
     for_each_chunk([&](int64_t i) {
-      UpdateWeights(update, chunks[i], values_, divisor, clip, machine_.At(0));
+      UpdateWeights(update, chunks[i], values_, divisor, clip, machine_.base());
     });
   }
 
   absl::Status Do(const RunProgram& run, Stream& stream) {
     static_cast<const CpuProgram*>(run.program)
-        ->Run(run, machine_.At(0), static_cast<const CpuFeed*>(list_.feed)->table, rows_,
+        ->Run(run, machine_.base(), static_cast<const CpuFeed*>(list_.feed)->table, rows_,
               values_.key, stream.times.load, ProfileOf(stream));
     return absl::OkStatus();
   }
@@ -204,14 +215,16 @@ class CpuExecutable : public Executable {
   absl::Status Do(const Exchange& exchange, Stream& stream) {
     const Stopwatch watch;
     absl::Status status;
-    Timed(ProfileOf(stream), "exchange, with waiting", 0,
-          [&] { status = machine_.Transfer(exchange); });
+    Timed(ProfileOf(stream), "exchange, with waiting", 0, [&] {
+      status = static_cast<CpuCommunicator*>(list_.communicator)->Run(exchange, machine_.base());
+    });
+    for (const Transfer& send : exchange.sends) machine_.times.sent_bytes += send.bytes;
     stream.times.wait += watch.Seconds();
     return status;
   }
 
   static absl::Status Do(const AllReduce& /*reduce*/, Stream& /*stream*/) {
-    return absl::InternalError("a script needs an all-reduce, which this device does not offer");
+    return absl::InternalError("a step needs an all-reduce, which this device does not offer");
   }
 
   // Launch applies it once every stream has ended.
@@ -239,36 +252,33 @@ class CpuDevice : public Device {
 
   const DeviceTraits& traits() const override { return traits_; }
 
-  absl::StatusOr<std::string> Join(const runtime::Membership& membership) override {
-    DDP_ASSIGN_OR_RETURN(machine_.group, runtime::HostProcessGroup::Join(membership));
-    return machine_.group->Describe();
+  absl::StatusOr<std::unique_ptr<Communicator>> Connect(runtime::ProcessGroup& group) override {
+    return std::make_unique<CpuCommunicator>(group);
   }
-
-  void Leave() override { machine_.group.reset(); }
 
   absl::StatusOr<std::unique_ptr<Program>> Compile(const Graph& graph) override {
     return Lower(graph);
   }
 
   absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Table& table,
-                                                 int64_t /*most_rows*/) override {
+                                                 int64_t /*max_rows*/) override {
     return std::make_unique<CpuFeed>(table);
   }
 
   absl::StatusOr<int64_t> FreeBytes() override { return MemoryLimitBytes(); }
 
   absl::Status Reserve(Address end) override {
-    DDP_ASSIGN_OR_RETURN(machine_.memory, Pages::Allocate(end * int64_t{sizeof(float)}));
+    DDP_ASSIGN_OR_RETURN(machine_.memory, Pages::Allocate(end.bytes));
     return absl::OkStatus();
   }
 
-  absl::Status Write(Address to, std::span<const float> values) override {
-    std::copy(values.begin(), values.end(), machine_.At(to));
+  absl::Status WriteBytes(Address to, std::span<const std::byte> bytes) override {
+    std::ranges::copy(bytes, machine_.At(to));
     return absl::OkStatus();
   }
 
-  absl::Status Read(Address from, std::span<float> values) override {
-    std::copy_n(machine_.At(from), values.size(), values.begin());
+  absl::Status ReadBytes(Address from, std::span<std::byte> bytes) override {
+    std::copy_n(machine_.At(from), bytes.size(), bytes.begin());
     return absl::OkStatus();
   }
 
@@ -277,8 +287,6 @@ class CpuDevice : public Device {
   }
 
   absl::StatusOr<BatchStats> Collect() override { return machine_.stats; }
-
-  absl::Status Transfer(const Exchange& exchange) override { return machine_.Transfer(exchange); }
 
   DeviceTimes TakeTimes() override { return std::exchange(machine_.times, {}); }
 

@@ -12,14 +12,14 @@ CpuProgram::CpuProgram(int64_t samples, std::vector<Segment> segments, std::vect
       workspace_floats_(workspace_floats),
       constants_(std::move(constants)) {}
 
-void CpuProgram::Run(const RunProgram& command, float* memory, const Table& table,
+void CpuProgram::Run(const RunProgram& command, void* memory, const Table& table,
                      std::span<const int64_t> samples, RandomKey key, double& load_seconds,
                      Profile* profile) const {
   const auto locate = [&](int buffer, int64_t sample) -> float* {
     if (buffer == kNoBuffer) return nullptr;
     const Place& place = places_[buffer];
     float* base = place.storage == Storage::kConstants ? const_cast<float*>(constants_.data())
-                                                       : memory + command.Base(place.storage);
+                                                       : command.Base(place.storage).In(memory);
     return base + place.offset + sample * place.sample_pitch;
   };
   for (const Segment& segment : segments_) {
@@ -32,7 +32,7 @@ void CpuProgram::Run(const RunProgram& command, float* memory, const Table& tabl
                                piece.first,
                                piece.first == 0,
                                piece.end == samples_,
-                               key.With(command.piece),
+                               key.With(command.micro_batch),
                                &load_seconds};
       for (const Call& call : segment.calls) {
         float* buffers[kMaxBuffersACall];

@@ -49,10 +49,10 @@ class CpuProgram : public Program {
   CpuProgram(int64_t samples, std::vector<Segment> segments, std::vector<Place> places,
              int64_t workspace_floats, std::vector<float> constants);
 
-  int64_t workspace_floats() const override { return workspace_floats_; }
+  int64_t workspace_bytes() const override { return workspace_floats_ * FloatPtr::kSize; }
 
   // `memory` is what the command's addresses count from; `samples` are the whole launch's.
-  void Run(const RunProgram& command, float* memory, const Table& table,
+  void Run(const RunProgram& command, void* memory, const Table& table,
            std::span<const int64_t> samples, RandomKey key, double& load_seconds,
            Profile* profile) const;
 

@@ -11,6 +11,19 @@ namespace {
 // Kept back for what the libraries and the graphs allocate on first use.
 constexpr int64_t kHeadroom = int64_t{768} << 20;
 
+// The Gpu holds NCCL's own communicator, because it must abort that whenever a wait fails.
+class NcclCommunicator : public Communicator {
+ public:
+  NcclCommunicator(Gpu& gpu, int ranks) : gpu_(gpu), ranks_(ranks) {}
+  ~NcclCommunicator() override { gpu_.Disconnect(); }
+
+  std::string Describe() const override { return ranks_ == 1 ? "none" : "NCCL"; }
+
+ private:
+  Gpu& gpu_;
+  int ranks_;
+};
+
 class CudaDevice : public Device {
  public:
   CudaDevice(std::unique_ptr<Gpu> gpu, DeviceTraits traits, int architecture)
@@ -22,12 +35,10 @@ class CudaDevice : public Device {
 
   const DeviceTraits& traits() const override { return traits_; }
 
-  absl::StatusOr<std::string> Join(const runtime::Membership& membership) override {
-    DDP_RETURN_IF_ERROR(gpu_->Connect(membership));
-    return membership.size == 1 ? "none" : "NCCL";
+  absl::StatusOr<std::unique_ptr<Communicator>> Connect(runtime::ProcessGroup& group) override {
+    DDP_RETURN_IF_ERROR(gpu_->Connect(group));
+    return std::make_unique<NcclCommunicator>(*gpu_, group.size());
   }
-
-  void Leave() override { gpu_->Disconnect(); }
 
   absl::StatusOr<std::unique_ptr<Program>> Compile(const Graph& graph) override {
     DDP_ASSIGN_OR_RETURN(auto program, Lower(graph, {cudnn_, gpu_->cublas()}));
@@ -38,9 +49,9 @@ class CudaDevice : public Device {
 
   std::map<std::string, std::string> Engines() const override { return cudnn_.Engines(); }
 
-  absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Table& table, int64_t most_rows) override {
+  absl::StatusOr<std::unique_ptr<Feed>> OpenFeed(const Table& table, int64_t max_rows) override {
     DDP_ASSIGN_OR_RETURN(const int64_t free, FreeBytes());
-    return CudaFeed::Open(*gpu_, table, most_rows, free);
+    return CudaFeed::Open(*gpu_, table, max_rows, free);
   }
 
   absl::StatusOr<int64_t> FreeBytes() override {
@@ -52,16 +63,16 @@ class CudaDevice : public Device {
   }
 
   absl::Status Reserve(Address end) override {
-    reserved_bytes_ = end * int64_t{sizeof(float)};
+    reserved_bytes_ = end.bytes;
     return gpu_->Reserve(end);
   }
 
-  absl::Status Write(Address to, std::span<const float> values) override {
-    return gpu_->Copy(gpu_->memory() + to, values.data(), values.size_bytes());
+  absl::Status WriteBytes(Address to, std::span<const std::byte> bytes) override {
+    return gpu_->Copy(to.In(gpu_->memory()), bytes.data(), std::ssize(bytes));
   }
 
-  absl::Status Read(Address from, std::span<float> values) override {
-    return gpu_->Copy(values.data(), gpu_->memory() + from, values.size_bytes());
+  absl::Status ReadBytes(Address from, std::span<std::byte> bytes) override {
+    return gpu_->Copy(bytes.data(), from.In(gpu_->memory()), std::ssize(bytes));
   }
 
   absl::StatusOr<std::unique_ptr<Executable>> Record(const CommandList& list) override {
@@ -77,8 +88,6 @@ class CudaDevice : public Device {
   }
 
   absl::StatusOr<BatchStats> Collect() override { return gpu_->Collect(); }
-
-  absl::Status Transfer(const Exchange& exchange) override { return gpu_->Transfer(exchange); }
 
   DeviceTimes TakeTimes() override { return std::exchange(gpu_->times(), {}); }
 

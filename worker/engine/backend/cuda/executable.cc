@@ -32,7 +32,7 @@ class CudaExecutable : public Executable {
   const CudaFeed& feed_;
 };
 
-// Puts a script's commands on their streams, for real or into a capture.
+// Puts a list's commands on their streams, for real or into a capture.
 class Issuer {
  public:
   Issuer(Gpu& gpu, const CommandList& list, UpdateMemory& memory)
@@ -71,7 +71,7 @@ class Issuer {
     for (const Command& command : list_.commands) {
       if (IsCollective(command)) DDP_RETURN_IF_ERROR(gpu_.Complete(Do(command, lanes_[0])));
     }
-    return communicates() ? gpu_.Complete(gpu_.tokens().EnqueueWithAll()) : absl::OkStatus();
+    return communicates() ? gpu_.Complete(gpu_.tokens().Enqueue()) : absl::OkStatus();
   }
 
   enum class Part { kKernels, kAll };
@@ -84,7 +84,7 @@ class Issuer {
     // Even after a failure, a capture can end only once its streams have rejoined.
     for (const auto& [index, lane] : lanes_) status.Update(Order(lane.stream, main));
     DDP_RETURN_IF_ERROR(status);
-    if (part == Part::kAll && communicates()) DDP_RETURN_IF_ERROR(gpu_.tokens().EnqueueWithAll());
+    if (part == Part::kAll && communicates()) DDP_RETURN_IF_ERROR(gpu_.tokens().Enqueue());
     const Conclude conclusion = gpu_.Conclusion(list_.stats);
     DDP_CUDA(Launch(conclusion, main));
     return part == Part::kAll && update_ != nullptr ? IssueUpdate(conclusion.outcome, main)
@@ -96,7 +96,7 @@ class Issuer {
     return std::holds_alternative<Exchange>(command.work) ||
            std::holds_alternative<AllReduce>(command.work);
   }
-  // If one rank's script has a collective, even an empty one, every rank's has.
+  // If one rank's list has a collective, even an empty one, every rank's has.
   bool communicates() const { return std::ranges::any_of(list_.commands, IsCollective); }
 
   absl::Status IssueCommands(Part part) {
@@ -117,7 +117,7 @@ class Issuer {
     return gpu_.Upload(update_memory_.chunks[chunks.get()], std::as_bytes(std::span(*chunks)));
   }
 
-  SquareChunks SquaresOf(const Chunks& chunks, Address sums, float* squares) const {
+  SquareChunks SquaresOf(const Chunks& chunks, FloatPtr sums, float* squares) const {
     return {At(list_.stats),
             static_cast<const UpdateChunk*>(update_memory_.chunks.at(chunks.get()).get()), At(sums),
             squares, std::ssize(*chunks)};
@@ -125,13 +125,12 @@ class Issuer {
 
   absl::Status IssueUpdate(const Outcome* outcome, cudaStream_t stream) const {
     auto* total = static_cast<float*>(update_memory_.squares.get());
-    const Range shared = update_->squares;
+    const int64_t shared = update_->square_count;
     SquareChunks gradient =
-        SquaresOf(update_->chunks, update_->sums, shared.empty() ? total + 1 : At(shared.first));
+        SquaresOf(update_->chunks, update_->sums, shared == 0 ? total + 1 : At(update_->squares));
     if (update_->rule.largest_norm > 0) {
-      if (shared.empty()) DDP_CUDA(Launch(gradient, stream));
-      const auto count =
-          static_cast<int32_t>(shared.empty() ? gradient.chunk_count : shared.size());
+      if (shared == 0) DDP_CUDA(Launch(gradient, stream));
+      const auto count = static_cast<int32_t>(shared == 0 ? gradient.chunk_count : shared);
       DDP_CUDA(Launch(SumSlices{{gradient.squares}, {total}, 1, count, 1, 1}, stream));
     }
     gradient.squares = total;
@@ -142,7 +141,7 @@ class Issuer {
     return absl::OkStatus();
   }
 
-  float* At(Address address) const { return gpu_.memory() + address; }
+  float* At(FloatPtr place) const { return place.In(gpu_.memory()); }
 
   absl::Status Order(cudaStream_t first, cudaStream_t second) {
     if (first == second) return absl::OkStatus();
@@ -165,7 +164,7 @@ class Issuer {
     DDP_CUDA(Launch(SquaresOf(work.chunks, work.sums, At(work.squares)), lane.stream));
     return absl::OkStatus();
   }
-  // It is a script's last command, and Issue puts it after the conclusion.
+  // It is a list's last command, and Issue puts it after the conclusion.
   static absl::Status Do(const Update& /*update*/, Lane /*lane*/) { return absl::OkStatus(); }
 
   template <typename Collective>

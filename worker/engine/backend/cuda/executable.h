@@ -6,8 +6,8 @@
 
 namespace ddp::engine::cuda {
 
-// Captures a script as one CUDA graph, whose streams become parallel branches. Every rank must
-// record its scripts in the same order, because each is run once, without its update.
+// Captures a list as one CUDA graph, whose streams become parallel branches. Every rank must
+// record its lists in the same order, because each is run once, without its update.
 absl::StatusOr<std::unique_ptr<Executable>> RecordExecutable(Gpu& gpu, const CommandList& list);
 
 }  // namespace ddp::engine::cuda

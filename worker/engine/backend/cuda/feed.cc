@@ -13,10 +13,10 @@ std::byte* Bytes(void* start) { return static_cast<std::byte*>(start); }
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<CudaFeed>> CudaFeed::Open(Gpu& gpu, const Table& table,
-                                                         int64_t most_rows, int64_t free_bytes) {
-  auto feed = std::make_unique<CudaFeed>(gpu, table, most_rows);
-  const int64_t in_flight = kQueueDepth * most_rows;
-  DDP_RETURN_IF_ERROR(gpu.Allocate(feed->rows_, most_rows * kRowBytes));
+                                                         int64_t max_rows, int64_t free_bytes) {
+  auto feed = std::make_unique<CudaFeed>(gpu, table, max_rows);
+  const int64_t in_flight = kQueueDepth * max_rows;
+  DDP_RETURN_IF_ERROR(gpu.Allocate(feed->rows_, max_rows * kRowBytes));
   DDP_CUDA(cudaHostAlloc(Into(feed->pinned_rows_), in_flight * kRowBytes, cudaHostAllocDefault));
   int64_t bytes = 0;
   for (const Column& column : table.columns) bytes += table.rows * column.row_bytes();
@@ -58,7 +58,7 @@ std::vector<SampleSource> CudaFeed::Sources() const {
 // The launch that last used this slot has been collected, so its buffers are free.
 absl::Status CudaFeed::Select(std::span<const int64_t> selected) const {
   if (selected.empty()) return absl::OkStatus();
-  const int64_t first_row = gpu_.next_slot() * most_rows_;
+  const int64_t first_row = gpu_.next_slot() * max_rows_;
   int64_t* rows = static_cast<int64_t*>(pinned_rows_.get()) + first_row;
   if (copy_stream_ == nullptr) {
     std::copy(selected.begin(), selected.end(), rows);

@@ -13,10 +13,10 @@ namespace ddp::engine::cuda {
 class CudaFeed : public Feed {
  public:
   static absl::StatusOr<std::unique_ptr<CudaFeed>> Open(Gpu& gpu, const Table& table,
-                                                        int64_t most_rows, int64_t free_bytes);
+                                                        int64_t max_rows, int64_t free_bytes);
 
-  CudaFeed(Gpu& gpu, const Table& table, int64_t most_rows)
-      : gpu_(gpu), table_(table), most_rows_(most_rows) {}
+  CudaFeed(Gpu& gpu, const Table& table, int64_t max_rows)
+      : gpu_(gpu), table_(table), max_rows_(max_rows) {}
 
   // One for each column. They are the same for every launch, as a graph's arguments must be.
   std::vector<SampleSource> Sources() const;
@@ -34,7 +34,7 @@ class CudaFeed : public Feed {
 
   Gpu& gpu_;
   const Table& table_;
-  int64_t most_rows_;
+  int64_t max_rows_;
   std::vector<ColumnMemory> columns_;
   DeviceMemory rows_;
   PinnedMemory pinned_rows_;

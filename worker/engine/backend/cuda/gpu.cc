@@ -2,16 +2,10 @@
 
 #include <atomic>
 #include <bit>
-#include <set>
+
+#include "worker/runtime/comm/host_process_group.h"
 
 namespace ddp::engine::cuda {
-namespace {
-
-absl::Status WrongToken() {
-  return runtime::PeerLost("a rank aborted, so its data may be incomplete");
-}
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Gpu>> Gpu::Open(int index) {
   DDP_CUDA(cudaSetDevice(index));
@@ -43,7 +37,7 @@ absl::StatusOr<Lane> Gpu::LaneAt(int index) {
 absl::Status Gpu::Reserve(Address end) {
   graphs_.clear();
   memory_.reset();
-  return Allocate(memory_, end * int64_t{sizeof(float)});
+  return Allocate(memory_, end.bytes);
 }
 
 absl::Status Gpu::Allocate(DeviceMemory& memory, int64_t bytes) {
@@ -64,14 +58,15 @@ absl::Status Gpu::Copy(void* to, const void* from, int64_t bytes) {
   return AwaitIdle();
 }
 
-absl::Status Gpu::Connect(const runtime::Membership& membership) {
+absl::Status Gpu::Connect(runtime::ProcessGroup& group) {
   DDP_RETURN_IF_ERROR(Reset());
-  return membership.size == 1 ? absl::OkStatus() : Join(membership);
+  return group.size() == 1 ? absl::OkStatus() : Join(group);
 }
 
 absl::Status Gpu::ConnectToItself(const std::stop_token& over) {
   DDP_RETURN_IF_ERROR(Reset());
-  return Join({.over = over});
+  DDP_ASSIGN_OR_RETURN(const auto alone, runtime::JoinHostProcessGroup({.over = over}));
+  return Join(*alone);
 }
 
 absl::Status Gpu::Reset() {
@@ -85,9 +80,9 @@ absl::Status Gpu::Reset() {
   return absl::OkStatus();
 }
 
-absl::Status Gpu::Join(const runtime::Membership& membership) {
-  DDP_ASSIGN_OR_RETURN(nccl_, NcclGroup::Join(membership));
-  auto tokens = TokenExchange::Open(*this, membership.rank, membership.size);
+absl::Status Gpu::Join(runtime::ProcessGroup& group) {
+  DDP_ASSIGN_OR_RETURN(nccl_, NcclGroup::Join(group));
+  auto tokens = TokenExchange::Open(*this, group.rank(), group.size());
   if (!tokens.ok()) return Fail(tokens.status());
   tokens_ = *std::move(tokens);
   return absl::OkStatus();
@@ -120,21 +115,8 @@ absl::Status Gpu::Complete(const absl::Status& enqueued) {
   return enqueued.ok() ? AwaitIdle() : Fail(enqueued);
 }
 
-absl::Status Gpu::Transfer(const Exchange& exchange) {
-  std::set<int32_t> peers;
-  for (const auto* transfers : {&exchange.sends, &exchange.receives}) {
-    for (const ddp::engine::Transfer& transfer : *transfers) peers.insert(transfer.peer);
-  }
-  DDP_ASSIGN_OR_RETURN(NcclGroup* const nccl, Nccl());
-  DDP_RETURN_IF_ERROR(Complete(nccl->Enqueue(exchange, memory(), main_stream())));
-  DDP_RETURN_IF_ERROR(Complete(tokens_->EnqueueWith({peers.begin(), peers.end()})));
-  int32_t failed = 0;
-  DDP_RETURN_IF_ERROR(Copy(&failed, failed_flag(), sizeof failed));
-  return failed == 0 ? absl::OkStatus() : Fail(WrongToken());
-}
-
-Conclude Gpu::Conclusion(Address stats) const {
-  return {memory() + stats, failed_flag(), static_cast<Outcome*>(outcome_.get()), Clock(0),
+Conclude Gpu::Conclusion(FloatPtr stats) const {
+  return {stats.In(memory()), failed_flag(), static_cast<Outcome*>(outcome_.get()), Clock(0),
           kClocks};
 }
 
@@ -155,7 +137,8 @@ absl::StatusOr<BatchStats> Gpu::Collect() {
   const int64_t slot = collected_++ % kQueueDepth;
   DDP_RETURN_IF_ERROR(Await([&] { return cudaEventQuery(finished_[slot].get()); }));
   const Outcome outcome = pinned().outcomes[slot];
-  if (outcome.whole == 0) return Fail(WrongToken());
+  if (outcome.whole == 0)
+    return Fail(runtime::PeerLost("a rank aborted, so its data may be incomplete"));
   times_.compute += outcome.compute_seconds;
   times_.wait += outcome.wait_seconds;
   return std::bit_cast<BatchStats>(outcome.stats);

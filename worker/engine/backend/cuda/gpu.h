@@ -34,7 +34,7 @@ class Gpu {
   cublasLtHandle_t cublas() const { return cublas_.get(); }
 
   absl::Status Reserve(Address end);
-  float* memory() const { return static_cast<float*>(memory_.get()); }
+  void* memory() const { return memory_.get(); }
 
   // Zeroed.
   absl::Status Allocate(DeviceMemory& memory, int64_t bytes);
@@ -42,7 +42,7 @@ class Gpu {
   // In either direction, after all earlier launches. Returns when the copy is complete.
   absl::Status Copy(void* to, const void* from, int64_t bytes);
 
-  absl::Status Connect(const runtime::Membership& membership);
+  absl::Status Connect(runtime::ProcessGroup& group);
   // Connect makes no communicator for one rank. This does, to test NCCL on one GPU.
   absl::Status ConnectToItself(const std::stop_token& over);
   void Disconnect();
@@ -61,14 +61,12 @@ class Gpu {
   // Waits for collectives that were just queued outside a capture, or aborts if `enqueued` is a
   // failure. Either way, no kernel is left waiting for a peer.
   absl::Status Complete(const absl::Status& enqueued);
-  // Succeeds only with proof that what it received is whole.
-  absl::Status Transfer(const Exchange& exchange);
 
   // Graphs belong to the communicator that they captured, and end with it.
   std::map<const Executable*, GraphExec>& graphs() { return graphs_; }
 
-  // The kernel that ends a launch whose BatchStats are at `totals`.
-  Conclude Conclusion(Address stats) const;
+  // The kernel that ends a launch whose BatchStats are at `stats`.
+  Conclude Conclusion(FloatPtr stats) const;
   // Which of the kQueueDepth copies the next launch uses.
   int next_slot() const { return static_cast<int>(launched_ % kQueueDepth); }
   absl::Status Launch(const Executable& executable, const StepValues& values);
@@ -95,7 +93,7 @@ class Gpu {
 
   Pinned& pinned() const { return *static_cast<Pinned*>(pinned_.get()); }
   absl::Status Reset();
-  absl::Status Join(const runtime::Membership& membership);
+  absl::Status Join(runtime::ProcessGroup& group);
   // Aborts, and returns the communicator's first failure.
   absl::Status Fail(const absl::Status& cause);
   // Waits for `query`, and aborts the communicator if that fails meanwhile.

@@ -7,7 +7,7 @@ absl::Status CudaProgram::Enqueue(const RunProgram& command, const Surroundings&
   const Frame frame = {lane, surroundings, static_cast<float*>(constants.get()), command,
                        graph.values};
   const int64_t middle = graph.first_backward_node.value_or(0);
-  const Range nodes = command.direction == Direction::kBoth ? graph.NodesFor(command.part)
+  const Range nodes = command.direction == Direction::kBoth ? graph.NodesFor(command.bucket)
                       : command.direction == Direction::kForward
                           ? Range{0, middle}
                           : Range{middle, std::ssize(graph.nodes)};

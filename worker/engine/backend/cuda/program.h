@@ -19,7 +19,7 @@ struct Lane {
 
 // What is the same for all of a launch's micro-batches.
 struct Surroundings {
-  float* memory;  // What addresses count from.
+  void* memory;  // What addresses count from.
   const StepValues* step;
   std::vector<SampleSource> fields;
 };
@@ -33,7 +33,7 @@ struct Frame {
     const Value& value = values[id];
     return reinterpret_cast<T*>((value.storage == Storage::kConstants
                                      ? constants
-                                     : surroundings.memory + command.Base(value.storage)) +
+                                     : command.Base(value.storage).In(surroundings.memory)) +
                                 value.offset);
   }
   Array array(ValueId id) const { return {at(id), id != kNoValue && values[id].narrow}; }
@@ -50,7 +50,7 @@ using Call = std::function<absl::Status(const Frame&)>;
 
 // It can run once its kernels are loaded and the graph's constants are in `constants`.
 struct CudaProgram : Program {
-  int64_t workspace_floats() const override { return workspace_size; }
+  int64_t workspace_bytes() const override { return workspace_size * FloatPtr::kSize; }
 
   absl::Status Enqueue(const RunProgram& command, const Surroundings& surroundings,
                        Lane lane) const;

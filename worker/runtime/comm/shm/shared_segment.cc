@@ -85,10 +85,10 @@ absl::StatusOr<UniqueFd> Offer(const Membership& membership, int64_t bytes) {
 }
 
 absl::StatusOr<UniqueFd> Collect(const Membership& membership) {
-  DDP_ASSIGN_OR_RETURN(const std::string letter,
+  DDP_ASSIGN_OR_RETURN(const std::string mailed,
                        membership.mailbox->Receive(static_cast<int>(membership.host_ranks.first)));
   SegmentInvitation invitation = {};
-  letter.copy(reinterpret_cast<char*>(&invitation), sizeof invitation);
+  mailed.copy(reinterpret_cast<char*>(&invitation), sizeof invitation);
   const SocketName name(invitation.socket_name);
   const UniqueFd link = Impatient(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
   DescriptorMessage message;

@@ -12,11 +12,11 @@ namespace ddp::runtime {
 namespace {
 
 // Small enough for the reader to start while the writer is still at work.
-constexpr uint64_t kChunkFloats = 8192;
+constexpr uint64_t kChunkBytes = 1 << 15;
 
 }  // namespace
 
-// The segment holds one RankSlot a rank, then the rings, each followed by its floats.
+// The segment holds one RankSlot a rank, then the rings, each followed by its bytes.
 struct ShmTransport::RankSlot {
   Doorbell doorbell;
   std::atomic<int> core;  // Counted from one.
@@ -26,17 +26,17 @@ struct ShmTransport::Ring {
   alignas(64) std::atomic<uint64_t> written;
   alignas(64) std::atomic<uint64_t> read;
 
-  float* floats() { return reinterpret_cast<float*>(this + 1); }
+  std::byte* bytes() { return reinterpret_cast<std::byte*>(this + 1); }
 };
 
-int64_t ShmTransport::RingFloats(int64_t ranks) {
-  constexpr uint64_t kFloatsARank = 1 << 19;
+int64_t ShmTransport::RingCapacity(int64_t ranks) {
+  constexpr uint64_t kBytesARank = 1 << 21;
   return static_cast<int64_t>(
-      std::clamp<uint64_t>(std::bit_floor(kFloatsARank / ranks), 1 << 11, 1 << 16));
+      std::clamp<uint64_t>(std::bit_floor(kBytesARank / ranks), 1 << 13, 1 << 18));
 }
 
 int64_t ShmTransport::RingBytes(int64_t ranks) {
-  return int64_t{sizeof(Ring)} + RingFloats(ranks) * int64_t{sizeof(float)};
+  return int64_t{sizeof(Ring)} + RingCapacity(ranks);
 }
 
 absl::StatusOr<std::unique_ptr<ShmTransport>> ShmTransport::Join(const Membership& membership) {
@@ -102,22 +102,22 @@ bool ShmTransport::Advance(Direction direction, std::span<const PeerBuffer> tran
   return complete;
 }
 
-size_t ShmTransport::Move(Direction direction, int peer, std::span<float> data) {
+size_t ShmTransport::Move(Direction direction, int peer, std::span<std::byte> data) {
   const bool sending = direction == Direction::kSend;
   Ring& ring = sending ? RingOf(rank_, peer) : RingOf(peer, rank_);
-  const uint64_t capacity = RingFloats(ranks_.size());
+  const uint64_t capacity = RingCapacity(ranks_.size());
   std::atomic<uint64_t>& cursor = sending ? ring.written : ring.read;
   size_t moved = 0;
   while (moved < data.size()) {
     const uint64_t filled = ring.written - ring.read;
     const uint64_t at = cursor % capacity;
     const uint64_t count = std::min(
-        {sending ? capacity - filled : filled, capacity - at, data.size() - moved, kChunkFloats});
+        {sending ? capacity - filled : filled, capacity - at, data.size() - moved, kChunkBytes});
     if (count == 0) break;
     if (sending) {
-      std::copy_n(&data[moved], count, ring.floats() + at);
+      std::copy_n(&data[moved], count, ring.bytes() + at);
     } else {
-      std::copy_n(ring.floats() + at, count, &data[moved]);
+      std::copy_n(ring.bytes() + at, count, &data[moved]);
     }
     cursor += count;
     moved += count;

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "common/os/pages.h"
-#include "worker/runtime/comm/host_process_group.h"
+#include "worker/runtime/comm/process_group.h"
 
 namespace ddp::runtime {
 
@@ -23,7 +23,7 @@ class ShmTransport {
   struct Ring;
   enum class Direction { kSend, kReceive };
 
-  static int64_t RingFloats(int64_t ranks);
+  static int64_t RingCapacity(int64_t ranks);
   static int64_t RingBytes(int64_t ranks);
 
   RankSlot& SlotOf(int64_t rank) const;
@@ -35,7 +35,7 @@ class ShmTransport {
   // Moves what it can without waiting. Returns whether all transfers are complete.
   bool Advance(Direction direction, std::span<const PeerBuffer> transfers,
                std::vector<size_t>& moved);
-  size_t Move(Direction direction, int peer, std::span<float> data);
+  size_t Move(Direction direction, int peer, std::span<std::byte> data);
 
   int rank_;
   Range ranks_;

@@ -97,10 +97,10 @@ class Connector {
   }
 
   absl::Status Call(int peer) {
-    DDP_ASSIGN_OR_RETURN(const std::string letter, membership_.mailbox->Receive(peer));
+    DDP_ASSIGN_OR_RETURN(const std::string message, membership_.mailbox->Receive(peer));
     Invitation& theirs = invitations_[peer];
-    if (letter.size() != sizeof theirs) return PeerLost("it sent a garbled letter");
-    std::memcpy(&theirs, letter.data(), sizeof theirs);
+    if (message.size() != sizeof theirs) return PeerLost("it sent a garbled message");
+    std::memcpy(&theirs, message.data(), sizeof theirs);
     UniqueFd link(socket(theirs.address.ss_family, kSocketType, 0));
     if (connect(link.get(), reinterpret_cast<sockaddr*>(&theirs.address), theirs.address_size) !=
             0 &&

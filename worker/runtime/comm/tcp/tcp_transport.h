@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "common/os/files.h"
-#include "worker/runtime/comm/host_process_group.h"
+#include "worker/runtime/comm/process_group.h"
 
 namespace ddp::runtime {
 

@@ -27,11 +27,11 @@ float SumOfSquares(const float* sums, const UpdateChunk& chunk, float divisor) {
 }
 
 void UpdateWeights(const Update& update, const UpdateChunk& chunk, const StepValues& values,
-                   float divisor, float clip, float* memory) {
-  float* weights = memory + update.weights + chunk.offset;
-  float* firsts = memory + update.first_moment + chunk.offset;
-  float* seconds = memory + update.second_moment + chunk.offset;
-  const float* sums = memory + update.sums + chunk.offset;
+                   float divisor, float clip, void* memory) {
+  float* weights = update.weights.In(memory) + chunk.offset;
+  float* firsts = update.first_moment.In(memory) + chunk.offset;
+  float* seconds = update.second_moment.In(memory) + chunk.offset;
+  const float* sums = update.sums.In(memory) + chunk.offset;
   const UpdateRule rule = update.rule;
   if (chunk.is_statistic != 0) {
     for (int32_t i = 0; i < chunk.count; ++i) weights[i] += sums[i] / rule.samples;
@@ -84,7 +84,7 @@ float SumOfSquares(const float* sums, const UpdateChunk& chunk, float divisor) {
 }
 
 void UpdateWeights(const Update& update, const UpdateChunk& chunk, const StepValues& values,
-                   float divisor, float clip, float* memory) {
+                   float divisor, float clip, void* memory) {
   HWY_DYNAMIC_DISPATCH(UpdateWeights)(update, chunk, values, divisor, clip, memory);
 }
 

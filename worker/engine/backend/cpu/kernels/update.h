@@ -10,6 +10,6 @@ namespace ddp::engine::cpu {
 // 0 for a running statistic.
 float SumOfSquares(const float* sums, const UpdateChunk& chunk, float divisor);
 void UpdateWeights(const Update& update, const UpdateChunk& chunk, const StepValues& values,
-                   float divisor, float clip, float* memory);
+                   float divisor, float clip, void* memory);
 
 }  // namespace ddp::engine::cpu

@@ -33,7 +33,7 @@ __device__ inline void Run(const Conclude& p) {
                 *p.failed == 0};
 }
 
-__device__ inline float GradientAt(const SquareChunks& p, int at) {
+__device__ inline float GradientAt(const SquareChunks& p, int64_t at) {
   return p.sums[at] / DivisorFor(p.stats[1]);
 }
 
@@ -52,7 +52,7 @@ __device__ inline void Run(const UpdateChunks& p) {
   const float clip = ClipFactor(rule.largest_norm, p.gradient.squares[0]);
   const float rate = chunk.learning_rate * p.step->rate_factor;
   ForRow(chunk.count, [&](int index) {
-    const int i = chunk.offset + index;
+    const int64_t i = chunk.offset + index;
     float& weight = p.weights[i];
     if (chunk.is_statistic) {
       weight += p.gradient.sums[i] / rule.samples;

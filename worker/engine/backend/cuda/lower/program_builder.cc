@@ -11,7 +11,7 @@ int64_t FloatsFor(int64_t count, bool narrow) { return narrow ? DivideUp(count, 
 
 absl::Status LaunchFused(const FusedKernel& kernel, const Frame& f) {
   const RandomKey* key = &f.surroundings.step->key;
-  uint64_t piece = f.command.piece;
+  uint64_t piece = f.command.micro_batch;
   std::vector<float*> buffers;
   for (const ValueId id : kernel.buffers) buffers.push_back(f.at(id));
   std::vector<void*> parameters = {&key, &piece};

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "common/base/sampler.h"
+#include "worker/runtime/comm/collectives.h"
 
 namespace ddp::engine::cuda {
 
@@ -21,20 +22,20 @@ absl::Status PollUntil(const std::function<absl::StatusOr<bool>()>& poll) {
   }
 }
 
-absl::StatusOr<std::unique_ptr<NcclGroup>> NcclGroup::Join(const runtime::Membership& membership) {
+absl::StatusOr<std::unique_ptr<NcclGroup>> NcclGroup::Join(runtime::ProcessGroup& hosts) {
   ncclUniqueId id = {};
-  if (membership.rank == 0) DDP_CUDA(ncclGetUniqueId(&id));
-  DDP_ASSIGN_OR_RETURN(const std::string shared,
-                       membership.Broadcast({id.internal, sizeof id.internal}));
+  if (hosts.rank() == 0) DDP_CUDA(ncclGetUniqueId(&id));
+  DDP_ASSIGN_OR_RETURN(
+      const std::string shared,
+      runtime::Broadcast(hosts, hosts.AllRanks(), {id.internal, sizeof id.internal}));
   shared.copy(id.internal, sizeof id.internal);
 
   auto group = std::make_unique<NcclGroup>();
   for (const char byte : shared) group->id_ = MixWords(group->id_, static_cast<uint8_t>(byte));
-  group->over_ = membership.over;
+  group->over_ = hosts.over();
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
-  DDP_CUDA(
-      ncclCommInitRankConfig(&group->communicator_, membership.size, id, membership.rank, &config));
+  DDP_CUDA(ncclCommInitRankConfig(&group->communicator_, hosts.size(), id, hosts.rank(), &config));
   DDP_RETURN_IF_ERROR(PollUntil([&] { return group->Poll(); }));
   return group;
 }
@@ -43,24 +44,24 @@ NcclGroup::~NcclGroup() {
   if (communicator_ != nullptr) ncclCommAbort(communicator_);
 }
 
-absl::Status NcclGroup::Enqueue(const Exchange& exchange, float* memory, cudaStream_t stream) {
+absl::Status NcclGroup::Enqueue(const Exchange& exchange, void* memory, cudaStream_t stream) {
   if (exchange.sends.empty() && exchange.receives.empty()) return absl::OkStatus();
   DDP_CUDA(ncclGroupStart());
   absl::Status status;  // The group must be closed even after an error.
-  for (const auto& [peer, data, count] : exchange.sends) {
-    status.Update(ToStatus(ncclSend(memory + data, count, ncclFloat, peer, communicator_, stream),
+  for (const auto& [peer, data, bytes] : exchange.sends) {
+    status.Update(ToStatus(ncclSend(data.In(memory), bytes, ncclUint8, peer, communicator_, stream),
                            "ncclSend"));
   }
-  for (const auto& [peer, data, count] : exchange.receives) {
-    status.Update(ToStatus(ncclRecv(memory + data, count, ncclFloat, peer, communicator_, stream),
+  for (const auto& [peer, data, bytes] : exchange.receives) {
+    status.Update(ToStatus(ncclRecv(data.In(memory), bytes, ncclUint8, peer, communicator_, stream),
                            "ncclRecv"));
   }
   status.Update(ToStatus(ncclGroupEnd(), "ncclGroupEnd"));
   return status.ok() ? AwaitEnqueued(stream) : status;
 }
 
-absl::Status NcclGroup::Enqueue(const AllReduce& reduce, float* memory, cudaStream_t stream) {
-  float* data = memory + reduce.data;
+absl::Status NcclGroup::Enqueue(const AllReduce& reduce, void* memory, cudaStream_t stream) {
+  float* data = reduce.data.In(memory);
   if (!reduce.contributes) DDP_CUDA(cudaMemsetAsync(data, 0, reduce.count * sizeof(float), stream));
   DDP_CUDA(ncclAllReduce(data, data, reduce.count, ncclFloat, ncclSum, communicator_, stream));
   return AwaitEnqueued(stream);

@@ -5,7 +5,7 @@
 
 #include "worker/engine/backend/command_list.h"
 #include "worker/engine/backend/cuda/errors.h"
-#include "worker/runtime/comm/membership.h"
+#include "worker/runtime/comm/process_group.h"
 
 namespace ddp::engine::cuda {
 
@@ -17,15 +17,15 @@ absl::Status PollUntil(const std::function<absl::StatusOr<bool>()>& poll);
 class NcclGroup {
  public:
   // Every rank must call it, with its GPU current.
-  static absl::StatusOr<std::unique_ptr<NcclGroup>> Join(const runtime::Membership& membership);
+  static absl::StatusOr<std::unique_ptr<NcclGroup>> Join(runtime::ProcessGroup& hosts);
 
   // Aborts whatever is in flight. NCCL waits here for the graphs that captured this communicator,
   // so destroy those first.
   ~NcclGroup();
 
   // Both return once the work is on `stream`. `memory` is what the addresses count from.
-  absl::Status Enqueue(const Exchange& exchange, float* memory, cudaStream_t stream);
-  absl::Status Enqueue(const AllReduce& reduce, float* memory, cudaStream_t stream);
+  absl::Status Enqueue(const Exchange& exchange, void* memory, cudaStream_t stream);
+  absl::Status Enqueue(const AllReduce& reduce, void* memory, cudaStream_t stream);
 
   // Fails once the communicator has, or its generation is over. Otherwise says whether it is ready
   // for another call.

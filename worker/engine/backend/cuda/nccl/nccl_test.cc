@@ -18,18 +18,17 @@ constexpr int kReplays = 2 * kQueueDepth;
 // The memory is four vectors. Each travels in two parts, of sizes that NCCL treats differently.
 constexpr int64_t kFloats = 1 << 18;
 constexpr int64_t kFew = 64;
-constexpr Address kSource = 0;
-constexpr Address kInbox = kFloats;
-constexpr Address kSum = 2 * kFloats;
-constexpr Address kZeroed = 3 * kFloats;
+constexpr FloatPtr kSource;
+constexpr FloatPtr kInbox = kSource + kFloats;
+constexpr FloatPtr kSum = kInbox + kFloats;
+constexpr FloatPtr kZeroed = kSum + kFloats;
 
-Exchange SourceToInbox() {
-  return {{{0, kSource, kFew}, {0, kSource + kFew, kFloats - kFew}},
-          {{0, kInbox, kFew}, {0, kInbox + kFew, kFloats - kFew}}};
+std::vector<Transfer> InTwoParts(FloatPtr vector) {
+  return {TransferOf(0, vector, kFew), TransferOf(0, vector + kFew, kFloats - kFew)};
 }
 
-absl::Status Fill(Gpu& gpu, Address vector, const std::vector<float>& values) {
-  return gpu.Copy(gpu.memory() + vector, values.data(), kFloats * sizeof(float));
+absl::Status Fill(Gpu& gpu, FloatPtr vector, const std::vector<float>& values) {
+  return gpu.Copy(vector.In(gpu.memory()), values.data(), kFloats * sizeof(float));
 }
 
 // Small whole numbers, so that their sums are exact.
@@ -39,9 +38,9 @@ std::vector<float> Ramp(int factor) {
   return values;
 }
 
-absl::Status Expect(Gpu& gpu, Address vector, int factor, absl::string_view what) {
+absl::Status Expect(Gpu& gpu, FloatPtr vector, int factor, absl::string_view what) {
   std::vector<float> values(kFloats);
-  DDP_RETURN_IF_ERROR(gpu.Copy(values.data(), gpu.memory() + vector, kFloats * sizeof(float)));
+  DDP_RETURN_IF_ERROR(gpu.Copy(values.data(), vector.In(gpu.memory()), kFloats * sizeof(float)));
   if (values == Ramp(factor)) return absl::OkStatus();
   return absl::DataLossError(absl::StrCat(what, " gave wrong data"));
 }
@@ -51,7 +50,7 @@ absl::Status TestCommunicator(Gpu& gpu, const std::stop_token& over) {
   const Table no_data;
   const CudaFeed feed(gpu, no_data, 0);
   const CommandList list = {&feed,
-                            {{.work = SourceToInbox()},
+                            {{.work = Exchange{InTwoParts(kSource), InTwoParts(kInbox)}},
                              {1, {0}, AddVectors{kSum, kSum, kInbox, kFloats}},
                              {0, {1}, AllReduce{kSum, kFloats}},
                              {.work = AllReduce{kZeroed, kFloats, false}}}};
@@ -65,10 +64,6 @@ absl::Status TestCommunicator(Gpu& gpu, const std::stop_token& over) {
   }
   DDP_RETURN_IF_ERROR(Expect(gpu, kSum, kReplays, "a graph's send, receive and all-reduce"));
   DDP_RETURN_IF_ERROR(Expect(gpu, kZeroed, 0, "a graph's all-reduce of zeros"));
-
-  DDP_RETURN_IF_ERROR(Fill(gpu, kSource, Ramp(3)));
-  DDP_RETURN_IF_ERROR(gpu.Transfer(SourceToInbox()));
-  DDP_RETURN_IF_ERROR(Expect(gpu, kInbox, 3, "a send and receive outside a graph"));
 
   // The first Collect finds a wrong token, and aborts while the next launch is in flight.
   gpu.RaiseAbortFlag();
@@ -85,7 +80,7 @@ absl::Status TestCommunicator(Gpu& gpu, const std::stop_token& over) {
 
 absl::StatusOr<std::string> TestNccl(int index) {
   DDP_ASSIGN_OR_RETURN(const std::unique_ptr<Gpu> gpu, Gpu::Open(index));
-  DDP_RETURN_IF_ERROR(gpu->Reserve(kZeroed + kFloats));
+  DDP_RETURN_IF_ERROR(gpu->Reserve((kZeroed + kFloats).address()));
   const std::stop_source over;
   const std::jthread timer([&over](const std::stop_token& done) {
     std::mutex mutex;

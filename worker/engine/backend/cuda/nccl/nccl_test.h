@@ -7,7 +7,7 @@
 namespace ddp::engine::cuda {
 
 // Makes every NCCL call of a job on one GPU, whose only peer is itself: transfers, all-reduces and
-// tokens in a replayed graph and outside one, an abort with a launch in flight, and a new
+// tokens in a warm-up and in a replayed graph, an abort with a launch in flight, and a new
 // communicator after it. Returns a line for people.
 absl::StatusOr<std::string> TestNccl(int index);
 

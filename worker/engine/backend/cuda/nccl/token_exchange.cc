@@ -8,8 +8,7 @@ namespace ddp::engine::cuda {
 namespace {
 
 Transfer TokenAt(int peer, size_t offset) {
-  return {peer, static_cast<Address>((peer * sizeof(TokenSlot) + offset) / sizeof(float)),
-          sizeof(uint64_t) / sizeof(float)};
+  return {peer, {static_cast<int64_t>(peer * sizeof(TokenSlot) + offset)}, sizeof(uint64_t)};
 }
 
 }  // namespace
@@ -18,30 +17,19 @@ absl::StatusOr<std::unique_ptr<TokenExchange>> TokenExchange::Open(Gpu& gpu, int
   auto tokens = std::make_unique<TokenExchange>(gpu);
   tokens->rank_ = rank;
   for (int peer = 0; peer < ranks; ++peer) {
-    if (peer != rank || ranks == 1) tokens->all_.push_back(peer);
+    if (peer != rank || ranks == 1) tokens->peers_.push_back(peer);
   }
   DDP_RETURN_IF_ERROR(gpu.Allocate(tokens->slots_, ranks * int64_t{sizeof(TokenSlot)}));
-  DDP_RETURN_IF_ERROR(gpu.Allocate(tokens->list_of_some_, ranks * int64_t{sizeof(int32_t)}));
-  DDP_RETURN_IF_ERROR(gpu.Upload(tokens->list_of_all_, std::as_bytes(std::span(tokens->all_))));
+  DDP_RETURN_IF_ERROR(gpu.Upload(tokens->peer_list_, std::as_bytes(std::span(tokens->peers_))));
   // A round without peers loads the kernels, which must not happen behind a transfer.
   DDP_RETURN_IF_ERROR(gpu.Complete(tokens->EnqueueWith({})));
   return tokens;
 }
 
-absl::Status TokenExchange::EnqueueWithAll() { return Enqueue(all_, list_of_all_); }
-
 absl::Status TokenExchange::EnqueueWith(const std::vector<int32_t>& peers) {
-  if (!peers.empty()) {
-    DDP_RETURN_IF_ERROR(
-        gpu_.Copy(list_of_some_.get(), peers.data(), std::ssize(peers) * int64_t{sizeof(int32_t)}));
-  }
-  return Enqueue(peers, list_of_some_);
-}
-
-absl::Status TokenExchange::Enqueue(const std::vector<int32_t>& peers, const DeviceMemory& list) {
   DDP_ASSIGN_OR_RETURN(NcclGroup* const nccl, gpu_.Nccl());
   const TokenRound round = {static_cast<TokenSlot*>(slots_.get()),
-                            static_cast<const int32_t*>(list.get()),
+                            static_cast<const int32_t*>(peer_list_.get()),
                             gpu_.failed_flag(),
                             nccl->id(),
                             rank_,
@@ -53,7 +41,7 @@ absl::Status TokenExchange::Enqueue(const std::vector<int32_t>& peers, const Dev
   }
   cudaStream_t stream = gpu_.main_stream();
   DDP_CUDA(Launch(WriteTokens{round, gpu_.abort_flag()}, stream));
-  DDP_RETURN_IF_ERROR(nccl->Enqueue(exchange, static_cast<float*>(slots_.get()), stream));
+  DDP_RETURN_IF_ERROR(nccl->Enqueue(exchange, slots_.get(), stream));
   DDP_CUDA(Launch(CheckTokens{round}, stream));
   return absl::OkStatus();
 }

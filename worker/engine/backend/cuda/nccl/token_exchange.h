@@ -24,21 +24,19 @@ class TokenExchange {
 
   explicit TokenExchange(Gpu& gpu) : gpu_(gpu) {}
 
-  // Both queue a round on the main stream, which sets the GPU's `failed` flag unless it succeeds.
-  // The peers must do the same. This one can be captured. A rank that is alone is its own peer.
-  absl::Status EnqueueWithAll();
-  // This one first waits for the stream.
-  absl::Status EnqueueWith(const std::vector<int32_t>& peers);
+  // Queues a round on the main stream, which sets the GPU's `failed` flag unless it succeeds. All
+  // ranks must do the same. It can be captured. A rank that is alone is its own peer.
+  absl::Status Enqueue() { return EnqueueWith(peers_); }
 
  private:
-  absl::Status Enqueue(const std::vector<int32_t>& peers, const DeviceMemory& list);
+  // With all peers, or with none.
+  absl::Status EnqueueWith(const std::vector<int32_t>& peers);
 
   Gpu& gpu_;
   int32_t rank_ = 0;
-  std::vector<int32_t> all_;
+  std::vector<int32_t> peers_;
   DeviceMemory slots_;
-  DeviceMemory list_of_all_;
-  DeviceMemory list_of_some_;
+  DeviceMemory peer_list_;
 };
 
 }  // namespace ddp::engine::cuda

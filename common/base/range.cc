@@ -1,6 +1,6 @@
-#include "worker/engine/parallel/state_shard.h"
+#include "common/base/range.h"
 
-namespace ddp::engine {
+namespace ddp {
 
 std::vector<Range> Merged(std::vector<Range> ranges) {
   std::sort(ranges.begin(), ranges.end(), [](Range a, Range b) { return a.first < b.first; });
@@ -30,17 +30,4 @@ std::vector<Range> Common(const std::vector<Range>& a, const std::vector<Range>&
   return Without(a, Without(a, b));
 }
 
-StateShard::StateShard(std::vector<Range> ranges) : ranges_(std::move(ranges)) {
-  int64_t size = 0;
-  for (const Range range : ranges_) size += range.size();
-  values_.resize(size);
-}
-
-std::span<float> StateShard::At(Range range) {
-  int64_t offset = 0;
-  auto own = ranges_.begin();
-  for (; own->end < range.end; ++own) offset += own->size();
-  return std::span(values_).subspan(offset + range.first - own->first, range.size());
-}
-
-}  // namespace ddp::engine
+}  // namespace ddp

@@ -1,0 +1,89 @@
+#include "worker/runtime/checkpoint/checkpoint_manager.h"
+
+#include <algorithm>
+
+#include "worker/runtime/comm/membership.h"
+
+namespace ddp::runtime {
+
+CheckpointManager::CheckpointManager(std::string output, v1::CheckpointSpec spec, Math math,
+                                     Warn warn)
+    : output_(std::move(output)),
+      spec_(std::move(spec)),
+      math_(std::move(math)),
+      warn_(std::move(warn)),
+      thread_([this](const std::stop_token& closing) { Serve(closing); }) {}
+
+bool CheckpointManager::IsDueAt(int64_t step) const {
+  return !output_.empty() && spec_.every_steps() > 0 && step % spec_.every_steps() == 0;
+}
+
+bool CheckpointManager::IsOverdue() {
+  const double every = spec_.every_seconds();
+  if (output_.empty() || every == 0 || since_save_.Seconds() < every) return false;
+  const std::lock_guard lock(mutex_);
+  return waiting_.empty() && !writing_;
+}
+
+void CheckpointManager::Save(std::shared_ptr<const OutputFolder> folder, SavedState state,
+                             CheckpointRanking ranking) {
+  since_save_ = {};
+  const std::lock_guard lock(mutex_);
+  std::erase_if(waiting_, [&](const Request& earlier) {
+    const int64_t step = earlier.state.header.steps();
+    return step != ranking.best_validation || step == state.header.steps();
+  });
+  waiting_.push_back({std::move(folder), std::move(state), std::move(ranking)});
+  changed_.notify_all();
+}
+
+void CheckpointManager::AwaitIdle() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this] { return waiting_.empty() && !writing_; });
+}
+
+absl::StatusOr<bool> CheckpointManager::ReadNewest(
+    const std::function<absl::Status(const SavedState&)>& take) {
+  AwaitIdle();
+  return ReadNewestCheckpoint(output_, math_, take, warn_);
+}
+
+void CheckpointManager::Serve(const std::stop_token& closing) {
+  std::unique_lock lock(mutex_);
+  while (changed_.wait(lock, closing, [this] { return !waiting_.empty(); })) {
+    Request request = std::move(waiting_.front());
+    waiting_.pop_front();
+    writing_ = true;
+    lock.unlock();
+    Write(std::exchange(request, {}));
+    lock.lock();
+    writing_ = false;
+    changed_.notify_all();
+  }
+}
+
+void CheckpointManager::Write(const Request& request) const {
+  const absl::Status written = WriteCheckpointFile(*request.folder, request.state, math_);
+  if (written.ok()) {
+    RemoveOld(request);
+  } else if (!IsPeerLost(written)) {
+    warn_(absl::StrCat("no checkpoint of step ", request.state.header.steps(), ": ",
+                       written.message()));
+  }
+}
+
+void CheckpointManager::RemoveOld(const Request& request) const {
+  // One from beyond this step is left alone. It will be reached again.
+  std::vector<int64_t> steps;
+  for (const auto& [step, path] : ListCheckpoints(output_)) {
+    if (step > 0 && step <= request.state.header.steps()) steps.push_back(step);
+  }
+  std::optional<int64_t> best = request.ranking.best_validation;
+  if (!best && request.ranking.training_loss && !steps.empty())
+    best = std::ranges::min(steps, {}, request.ranking.training_loss);
+  for (auto step = steps.begin(); steps.end() - step > spec_.keep(); ++step) {
+    if (*step != best) request.folder->Remove(CheckpointName(*step));
+  }
+}
+
+}  // namespace ddp::runtime

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "common/base/stopwatch.h"
+#include "worker/runtime/checkpoint/checkpoint_file.h"
+
+namespace ddp::runtime {
+
+// Says which checkpoint is kept besides the latest ones.
+struct CheckpointRanking {
+  std::optional<int64_t> best_validation;  // A step.
+  // Otherwise the one with the lowest of these, if there is this function.
+  std::function<double(int64_t step)> training_loss;
+};
+
+// Decides when a checkpoint is due, writes it on a thread of its own, and removes those that are
+// neither among the latest nor the best. A failure is a warning: training goes on, and older
+// checkpoints stay.
+class CheckpointManager {
+ public:
+  using Warn = std::function<void(const std::string&)>;
+
+  // `output` is empty for a job that has none.
+  CheckpointManager(std::string output, v1::CheckpointSpec spec, Math math, Warn warn);
+
+  bool IsDueAt(int64_t step) const;
+  // By the clock, and only once the previous one is written.
+  bool IsOverdue();
+  bool HasAny() const { return !output_.empty() && !ListCheckpoints(output_).empty(); }
+
+  // If the disk is slower than the requests, only the latest and the best that wait are written.
+  void Save(std::shared_ptr<const OutputFolder> folder, SavedState state,
+            CheckpointRanking ranking);
+  void AwaitIdle();
+
+  // As ReadNewestCheckpoint.
+  absl::StatusOr<bool> ReadNewest(const std::function<absl::Status(const SavedState&)>& take);
+
+ private:
+  struct Request {
+    std::shared_ptr<const OutputFolder> folder;
+    SavedState state;
+    CheckpointRanking ranking;
+  };
+
+  void Serve(const std::stop_token& closing);
+  void Write(const Request& request) const;
+  void RemoveOld(const Request& request) const;
+
+  const std::string output_;
+  const v1::CheckpointSpec spec_;
+  const Math math_;
+  const Warn warn_;
+  Stopwatch since_save_;
+  std::mutex mutex_;
+  std::condition_variable_any changed_;
+  std::deque<Request> waiting_;
+  bool writing_ = false;
+  std::jthread thread_;
+};
+
+}  // namespace ddp::runtime

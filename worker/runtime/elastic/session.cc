@@ -1,0 +1,191 @@
+#include "worker/runtime/elastic/session.h"
+
+#include <algorithm>
+
+#include "common/base/text.h"
+#include "worker/runtime/elastic/consistency.h"
+
+namespace ddp::runtime {
+
+// The engine can make its history's lines again from its state. A script's are part of its state.
+ElasticSession::ElasticSession(SupervisorLink& link, RunSettings settings)
+    : link_(link),
+      settings_(std::move(settings)),
+      recorder_([&link](const v1::TrainerEvent& event) { link.Report(event); },
+                settings_.fingerprint,
+                settings_.commit_rule == CommitRule::kBarrier && !settings_.output.empty()),
+      checkpoints_(settings_.output, settings_.checkpoint, settings_.math,
+                   [this](const std::string& text) { recorder_.Warn(text); }) {}
+
+std::optional<v1::Stop> ElasticSession::AwaitGeneration() {
+  do {
+    order_ = link_.NextOrder();
+    group_ = nullptr;  // Not before: a peer may still have been reading what this rank sent last.
+    if (order_.command.has_stop()) return order_.command.stop();
+  } while (order_.command.assignment().world_size() == 0);
+  generation_ = order_.command.assignment().generation();
+  const bool led = leads();
+  rank_ = order_.command.assignment().rank();
+  // Until the ranks have agreed, it goes on leading if it did.
+  members_.assign(led ? 1 : 0, rank_);
+  return std::nullopt;
+}
+
+absl::StatusOr<RecoveryPlan> ElasticSession::Join(TrainState& state) {
+  DDP_ASSIGN_OR_RETURN(group_, link_.Connect(order_));
+  DDP_ASSIGN_OR_RETURN(std::vector<v1::StateOffer> offers,
+                       AllGatherMessages(*group_, group_->AllRanks(), state.Offer()));
+  RecoveryPlan plan = PlanRecovery(offers, state.ShardedRanges(), settings_.commit_rule);
+  DDP_RETURN_IF_ERROR(CheckAccepted(plan, offers));
+  if (!plan.version) {
+    DDP_RETURN_IF_ERROR(RestoreOnRankZero(state, offers));
+    plan = PlanRecovery(offers, state.ShardedRanges(), settings_.commit_rule);
+  }
+  members_ = plan.holders;
+  return plan;
+}
+
+// A job that is under way goes on without a rank that differs. A new one fails on every rank.
+absl::Status ElasticSession::CheckAccepted(const RecoveryPlan& plan,
+                                           std::span<const v1::StateOffer> offers) {
+  for (const int rank : plan.refused) {
+    if (plan.version && rank != rank_) continue;
+    refused_ = plan.version.has_value();
+    const auto [name, ours, theirs] =
+        FirstDifference(offers[plan.source()].description(), offers[rank].description())
+            .value_or(TextDifference());
+    return BadInput("the ranks differ in ", name, ": ", ours, " on rank ", plan.source(), ", but ",
+                    theirs, " on rank ", rank,
+                    ". Every rank must build the same model and data set; seed whatever splits or "
+                    "generates the data.");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ElasticSession::RestoreOnRankZero(TrainState& state,
+                                               std::vector<v1::StateOffer>& offers) {
+  int64_t furthest = 0;
+  for (v1::StateOffer& offer : offers) {
+    furthest = std::max(furthest, offer.version().step());
+    offer.clear_version();
+  }
+  DDP_RETURN_IF_ERROR(rank_ == 0 ? Restore(state) : state.Restart(nullptr));
+  DDP_ASSIGN_OR_RETURN(offers[0], BroadcastMessage(*group_, group_->AllRanks(), state.Offer()));
+  if (const int64_t restored = offers[0].version().step(); rank_ == 0 && furthest > restored) {
+    recorder_.Warn(absl::StrCat("no worker has a part of the state of step ", furthest,
+                                "; going back to step ", restored));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ElasticSession::Restore(TrainState& state) {
+  const std::string& output = settings_.output;
+  const bool ours = !output.empty() && OutputFolder::BelongsTo(output, settings_.run_id);
+  if (!ours && !settings_.resume) return state.Restart(nullptr);
+  DDP_ASSIGN_OR_RETURN(const bool found, checkpoints_.ReadNewest([&](const SavedState& saved) {
+    return state.Restart(&saved);
+  }));
+  if (found) return absl::OkStatus();
+  if (ours) return state.Restart(nullptr);
+  return BadInput("output: ", output,
+                  " has no sound checkpoint to resume from. Check the path, or start without "
+                  "resuming.");
+}
+
+// A rank keeps its old state until it has all of the new one, in case this is cut short.
+absl::Status ElasticSession::HandOver(const RecoveryPlan& plan, TrainState& state,
+                                      const ShardMap& needs) {
+  TrainState::Delivery delivery;
+  if (plan.version && !needs.empty()) {
+    ShardMap lacking = needs;
+    for (size_t rank = 0; rank < needs.size(); ++rank) {
+      if (Without(needs[rank], plan.shards[rank]).empty()) lacking[rank].clear();
+    }
+    delivery.shard = StateShard(lacking[rank_]);
+    DDP_RETURN_IF_ERROR(Redistribute(*group_, plan.shards, lacking,
+                                     std::bind_front(&TrainState::ReadShard, &state),
+                                     [&](Range range) { return delivery.shard.At(range); }));
+  }
+  if (plan.version) {
+    delivery.version = *plan.version;
+    DDP_RETURN_IF_ERROR(SendReplicated(plan, state, delivery));
+    DDP_RETURN_IF_ERROR(state.Adopt(std::move(delivery)));
+  }
+  members_.clear();
+  std::ranges::merge(plan.holders, plan.receivers, std::back_inserter(members_));
+  return absl::OkStatus();
+}
+
+absl::Status ElasticSession::SendReplicated(const RecoveryPlan& plan, TrainState& state,
+                                            TrainState::Delivery& delivery) {
+  std::vector<int> ranks = {plan.source()};
+  ranks.insert(ranks.end(), plan.receivers.begin(), plan.receivers.end());
+  if (ranks.size() == 1 || std::ranges::count(ranks, rank_) == 0) return absl::OkStatus();
+  v1::StateTransfer transfer;
+  if (rank_ != plan.source()) {
+    DDP_ASSIGN_OR_RETURN(transfer, BroadcastMessage(*group_, ranks, transfer));
+    const auto bytes = std::make_shared<std::string>(transfer.bytes(), '\0');
+    const PeerBuffer receive = {plan.source(), std::as_writable_bytes(std::span(*bytes))};
+    DDP_RETURN_IF_ERROR(group_->Exchange({}, {&receive, 1}));
+    delivery.replicated = {transfer.header(), {*bytes}, bytes};
+    if (transfer.has_last_commit()) delivery.last_commit = transfer.last_commit();
+    return absl::OkStatus();
+  }
+  DDP_ASSIGN_OR_RETURN(const SavedState saved, state.SaveReplicated());
+  *transfer.mutable_header() = saved.header;
+  if (const v1::StateOffer own = state.Offer(); own.has_last_commit())
+    *transfer.mutable_last_commit() = own.last_commit();
+  std::vector<PeerBuffer> sends;
+  for (const absl::string_view part : saved.values) {
+    transfer.set_bytes(transfer.bytes() + std::ssize(part));
+    const std::span only_read(const_cast<char*>(part.data()), part.size());
+    for (const int peer : plan.receivers)
+      sends.push_back({peer, std::as_writable_bytes(only_read)});
+  }
+  DDP_RETURN_IF_ERROR(BroadcastMessage(*group_, ranks, transfer).status());
+  return group_->Exchange(sends, {});
+}
+
+void ElasticSession::Stall(const absl::Status& peer_lost) {
+  group_ = nullptr;
+  v1::TrainerEvent event;
+  event.set_stalled(Printable(peer_lost.message()));
+  Report(std::move(event));
+}
+
+void ElasticSession::GoOnAlone(int64_t generation) {
+  if (generation > 0) generation_ = generation;
+  members_ = {rank_};
+}
+
+absl::Status ElasticSession::FollowLead() {
+  if (!leads()) return Resign(), absl::OkStatus();
+  if (led_generation_ == generation_) return absl::OkStatus();
+  checkpoints_.AwaitIdle();  // The new claim would fence it off.
+  Resign();
+  if (!settings_.output.empty()) {
+    DDP_ASSIGN_OR_RETURN(output_, OutputFolder::Claim(settings_.output, settings_.run_id,
+                                                      generation_, settings_.resume));
+  }
+  recorder_.Lead(generation_, output_);
+  led_generation_ = generation_;
+  return absl::OkStatus();
+}
+
+void ElasticSession::Resign() {
+  if (!std::exchange(led_generation_, std::nullopt)) return;
+  recorder_.Flush();
+  recorder_.Resign();
+  output_ = nullptr;
+}
+
+void ElasticSession::SaveCheckpoint(SavedState state, CheckpointRanking ranking) {
+  if (output_ != nullptr) checkpoints_.Save(output_, std::move(state), std::move(ranking));
+}
+
+void ElasticSession::Report(v1::TrainerEvent event) {
+  event.set_generation(generation_);
+  link_.Report(event);
+}
+
+}  // namespace ddp::runtime

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <optional>
+
+#include "worker/runtime/checkpoint/checkpoint_manager.h"
+#include "worker/runtime/elastic/messages.h"
+#include "worker/runtime/elastic/recovery_plan.h"
+#include "worker/runtime/elastic/supervisor_link.h"
+#include "worker/runtime/elastic/train_state.h"
+#include "worker/runtime/output/run_recorder.h"
+
+namespace ddp::runtime {
+
+struct RunSettings {
+  CommitRule commit_rule = CommitRule::kRedo;
+  std::string run_id;
+  std::string output;  // A script may have none.
+  bool resume = false;
+  v1::CheckpointSpec checkpoint;
+  Math math;
+  std::string fingerprint;
+};
+
+// One rank's part in a job, through all of its generations. The engine and PyTorch scripts both
+// train inside one. A generation goes: AwaitGeneration, Join, HandOver, and then steps, until
+// something fails with PeerLost and the trainer calls Stall.
+class ElasticSession {
+ public:
+  ElasticSession(SupervisorLink& link, RunSettings settings);
+
+  // Waits for a place in a new generation. Returns the order to stop, if that comes instead.
+  std::optional<v1::Stop> AwaitGeneration();
+
+  // Connects, and agrees on the newest state that the ranks have. If they have none, rank 0 reads a
+  // checkpoint. The plan's holders are then the members.
+  absl::StatusOr<RecoveryPlan> Join(TrainState& state);
+
+  // Makes the plan's receivers members too. Every holder and receiver must call it. `needs` says
+  // which shards each rank is to have.
+  absl::Status HandOver(const RecoveryPlan& plan, TrainState& state, const ShardMap& needs = {});
+
+  // Leaves the generation, and tells the supervisor why.
+  void Stall(const absl::Status& peer_lost);
+  // Makes this rank the only member, to write a checkpoint in the name of a stop's generation.
+  void GoOnAlone(int64_t generation);
+
+  // Each member's message, in the order of the members.
+  template <typename Message>
+  absl::StatusOr<std::vector<Message>> AllGather(Message own) {
+    if (members_.size() == 1) return std::vector<Message>{std::move(own)};
+    return AllGatherMessages(*group_, members_, std::move(own));
+  }
+
+  // The leading rank claims the output and the recorder, and the others let go of them.
+  absl::Status FollowLead();
+  // Null unless this rank has claimed an output.
+  const std::shared_ptr<OutputFolder>& output() const { return output_; }
+  // It returns at once. Only the rank that has the output writes it.
+  void SaveCheckpoint(SavedState state, CheckpointRanking ranking);
+
+  // Sends an event in the generation's name.
+  void Report(v1::TrainerEvent event);
+
+  int64_t generation() const { return generation_; }
+  int rank() const { return rank_; }
+  // The ranks that have the job's state. The first one leads.
+  const std::vector<int>& members() const { return members_; }
+  bool leads() const { return !members_.empty() && members_[0] == rank_; }
+  bool is_connected() const { return group_ != nullptr; }
+  // Only while it is connected.
+  ProcessGroup& group() const { return *group_; }
+  // It fires when another order has come.
+  const std::stop_token& over() const { return order_.over; }
+  // Whether Join failed because this rank does not fit a job that is under way.
+  bool was_refused() const { return refused_; }
+
+  const RunSettings& settings() const { return settings_; }
+  RunRecorder& recorder() { return recorder_; }
+  CheckpointManager& checkpoints() { return checkpoints_; }
+
+ private:
+  absl::Status CheckAccepted(const RecoveryPlan& plan, std::span<const v1::StateOffer> offers);
+  absl::Status RestoreOnRankZero(TrainState& state, std::vector<v1::StateOffer>& offers);
+  absl::Status Restore(TrainState& state);
+  absl::Status SendReplicated(const RecoveryPlan& plan, TrainState& state,
+                              TrainState::Delivery& delivery);
+  void Resign();
+
+  SupervisorLink& link_;
+  const RunSettings settings_;
+  RunRecorder recorder_;
+  CheckpointManager checkpoints_;
+
+  SupervisorLink::Order order_;
+  int64_t generation_ = 0;
+  int rank_ = 0;
+  std::unique_ptr<ProcessGroup> group_;
+  std::vector<int> members_;
+  bool refused_ = false;
+  std::optional<int64_t> led_generation_;
+  std::shared_ptr<OutputFolder> output_;
+};
+
+}  // namespace ddp::runtime
