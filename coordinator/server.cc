@@ -21,6 +21,7 @@
 #include "coordinator/http/routes.h"
 #include "coordinator/listeners.h"
 #include "coordinator/rpc/client_services.h"
+#include "coordinator/rpc/transfers.h"
 #include "coordinator/rpc/worker_gateway.h"
 
 namespace ddp::coordinator {
@@ -64,10 +65,12 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const Listeners& listene
   return credentials;
 }
 
-ArtifactStore::Judge JudgeOfArtifacts(ClusterHost& cluster_host) {
+// Until the jobs are loaded, nothing may go.
+ArtifactStore::Judge JudgeOfArtifacts(std::optional<ClusterHost>& cluster_host) {
+  using Need = ArtifactStore::Need;
   return [&cluster_host](const std::string& id, const std::string& job) {
-    return cluster_host.Ask([&](const Cluster& cluster) {
-      using Need = ArtifactStore::Need;
+    if (!cluster_host) return Need::kMust;
+    return cluster_host->Ask([&](const Cluster& cluster) {
       if (job.empty()) return cluster.NeedsUpload(id) ? Need::kMust : Need::kNone;
       return cluster.Find(job).ok() ? Need::kNice : Need::kNone;
     });
@@ -150,19 +153,22 @@ absl::Status RunCoordinator(const CoordinatorOptions& options) {
   const std::string state =
       options.state.empty() ? DefaultState(listeners.rpc.port) : options.state;
   DDP_ASSIGN_OR_RETURN(StateStore store, StateStore::Open(state));
+  std::optional<ClusterHost> loaded;
+  DDP_ASSIGN_OR_RETURN(const auto artifacts,
+                       ArtifactStore::Open(state == kNoState ? "" : state + ".files", *room,
+                                           JudgeOfArtifacts(loaded)));
+  DDP_RETURN_IF_ERROR(store.MoveFolders(std::bind_front(StoreFolder, std::ref(*artifacts))));
   DDP_ASSIGN_OR_RETURN(StoredCluster stored, store.Load());
   DDP_ASSIGN_OR_RETURN(const std::vector<v1::StoredToken> later_tokens, store.LoadTokens());
-  ClusterHost cluster_host(options.heartbeat_timeout, {options.keep_jobs, options.keep_days},
-                           std::move(store), std::move(stored));
+  ClusterHost& cluster_host =
+      loaded.emplace(options.heartbeat_timeout, Retention{options.keep_jobs, options.keep_days},
+                     std::move(store), std::move(stored));
   if (listeners.tokens)
     listeners.tokens->insert(listeners.tokens->end(), later_tokens.begin(), later_tokens.end());
   Authorizer authorizer =
       listeners.tokens
           ? Authorizer(*listeners.tokens, std::bind_front(&ClusterHost::SaveToken, &cluster_host))
           : Authorizer();
-  DDP_ASSIGN_OR_RETURN(const auto artifacts,
-                       ArtifactStore::Open(state == kNoState ? "" : state + ".files", *room,
-                                           JudgeOfArtifacts(cluster_host)));
   Backend backend = {cluster_host, authorizer, *artifacts};
   return Serve(listeners, backend);
 }

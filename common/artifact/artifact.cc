@@ -35,6 +35,20 @@ absl::Status SendArtifact(const std::vector<ArtifactFile>& files,
   return absl::OkStatus();
 }
 
+std::vector<v1::FileChunk> ChunksOf(const std::string& name, absl::string_view content) {
+  std::vector<v1::FileChunk> chunks;
+  Sha256 hash;
+  for (size_t at = 0; at == 0 || at < content.size(); at += kChunkBytes) {
+    v1::FileChunk& chunk = chunks.emplace_back();
+    chunk.set_name(name);
+    chunk.set_content(std::string(content.substr(at, kChunkBytes)));
+    hash.Add(chunk.content());
+  }
+  chunks.back().set_sha256(hash.Hex());
+  chunks.back().set_last(true);
+  return chunks;
+}
+
 absl::Status ArtifactInspector::Add(const v1::FileChunk& chunk) {
   whole_ = chunk.last();
   if (!open_file_) {

@@ -25,6 +25,9 @@ struct ArtifactFile {
 absl::Status SendArtifact(const std::vector<ArtifactFile>& files,
                           const std::function<bool(const v1::FileChunk&)>& send);
 
+// Of an artifact with one file, which is in memory.
+std::vector<v1::FileChunk> ChunksOf(const std::string& name, absl::string_view content);
+
 // Checks names, limits and checksums.
 class ArtifactInspector {
  public:
@@ -39,7 +42,7 @@ class ArtifactInspector {
   bool whole_ = false;
 };
 
-// Writes a parcel's files into a folder, which should be new.
+// Writes an artifact's files into a folder, which should be new.
 class ArtifactUnpacker {
  public:
   explicit ArtifactUnpacker(std::string folder) : folder_(std::move(folder)) {}

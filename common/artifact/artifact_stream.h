@@ -9,7 +9,7 @@
 
 namespace ddp {
 
-// Writes a call's parcel into `folder`, and ends the call.
+// Writes a call's artifact into `folder`, and ends the call.
 inline absl::StatusOr<v1::ParcelReceipt> UnpackStream(grpc::ClientReader<v1::FileChunk>& stream,
                                                       grpc::ClientContext& context,
                                                       const std::string& folder) {

@@ -15,6 +15,9 @@ inline constexpr int kMaxShippedFiles = 10'000;
 // Of a request with such a folder, names included.
 inline constexpr int kLargestRequest = 48'000'000;
 
+// The one file of the artifact in which such a folder travels.
+inline constexpr char kShippedFolderFile[] = "folder.binpb";
+
 // Refuses paths that would lead out of the folder.
 absl::Status CheckShippedFolder(const v1::ShippedFolder& folder);
 

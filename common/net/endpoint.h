@@ -10,7 +10,11 @@ inline constexpr int kDefaultRpcPort = 7470;
 inline constexpr int kDefaultHttpPort = 7471;
 
 // Between a coordinator and its workers. It rises when either must understand something new.
-inline constexpr int kWorkerProtocol = 1;
+inline constexpr int kWorkerProtocol = 2;
+// A coordinator still takes these, so that running jobs go on while it is upgraded first.
+inline constexpr int kOldestWorkerProtocol = 1;
+// Older workers cannot fetch a script's folder.
+inline constexpr int kProtocolWithFolderArtifacts = 2;
 
 struct Endpoint {
   std::string host;

@@ -5,7 +5,6 @@
 
 #include "common/base/text.h"
 #include "common/job/job_check.h"
-#include "common/job/shipped_folder.h"
 #include "common/net/endpoint.h"
 #include "coordinator/core/scheduler.h"
 
@@ -14,7 +13,6 @@ namespace {
 
 constexpr size_t kMaxUnfinishedJobs = 1000;
 constexpr Seconds kDay = 86'400;
-constexpr int64_t kMaxFolderBytes = 512'000'000;
 constexpr size_t kMaxLostWorkers = 100;
 constexpr size_t kLargestHello = 4096;
 
@@ -37,7 +35,8 @@ absl::Status CheckHello(const v1::Hello& hello) {
     return BadInput("a worker must first send a Hello with its name, host and device, in at most ",
                     kLargestHello, " bytes");
   }
-  if (hello.protocol() == kWorkerProtocol) return absl::OkStatus();
+  if (hello.protocol() >= kOldestWorkerProtocol && hello.protocol() <= kWorkerProtocol)
+    return absl::OkStatus();
   return BadInput("the worker speaks protocol ", hello.protocol(),
                   ", and the coordinator (" DDP_VERSION ") speaks ", kWorkerProtocol,
                   ". Upgrade the ",
@@ -62,12 +61,9 @@ Cluster::Cluster(Seconds heartbeat_timeout, StoredCluster stored, Seconds now, R
       newcomers_(true) {
   for (v1::StoredJob& row : stored.jobs) {
     const int64_t number = std::atoll(row.job().id().c_str());
-    std::string folder = std::move(stored.folders[row.job().id()]);
-    JobRun& run =
-        jobs_.try_emplace(number, std::move(row), std::move(folder), now + heartbeat_timeout)
-            .first->second;
+    Job& run = jobs_.try_emplace(number, std::move(row), now + heartbeat_timeout).first->second;
     if (!IsFinal(run.job().state())) unfinished_.push_back(&run);
-    run.ArchiveIfOld(std::numeric_limits<Seconds>::max());
+    run.record().ArchiveIfOld(std::numeric_limits<Seconds>::max());
   }
 }
 
@@ -120,7 +116,7 @@ absl::Status Cluster::Admit(ConnectionId connection, const v1::Hello& hello,
   const size_t welcome_at = context.effects.sends.size();
   context.effects.sends.push_back({connection, welcome});
   bool concerns_a_job = false;
-  for (JobRun* run : unfinished_) {
+  for (Job* run : unfinished_) {
     concerns_a_job |=
         run->awaits_its_workers() || run->stored().run_id() == hello.incumbent().run_id();
     if (run->Adopt(worker.info, IsUsable(worker), context)) worker.job = run;
@@ -140,7 +136,7 @@ absl::Status Cluster::Admit(ConnectionId connection, const v1::Hello& hello,
 }
 
 void Cluster::OnReport(Worker& worker, const v1::Report& report, EventContext& context) {
-  JobRun* run = worker.job;
+  Job* run = worker.job;
   if (run == nullptr || report.ticket() != worker.info.ticket) return;
   const v1::TrainerEvent& event = report.event();
   for (const ConnectionId culprit : run->OnEvent(worker.info.connection, event, context)) {
@@ -181,7 +177,7 @@ void Cluster::OnTick(EventContext& context) {
         {connection, absl::DeadlineExceededError("dropped because " + how)});
     Drop(connection, how, context);
   }
-  for (JobRun* run : unfinished_) {
+  for (Job* run : unfinished_) {
     newcomers_ |= run->awaits_its_workers();
     run->OnTick(context);
   }
@@ -205,7 +201,7 @@ void Cluster::Drop(ConnectionId connection, const std::string& how, EventContext
   workers_.erase(connection);
 }
 
-absl::Status Cluster::CheckRoomFor(const v1::JobSpec& spec, int64_t folder_bytes) const {
+absl::Status Cluster::CheckRoomFor(const v1::JobSpec& spec) const {
   const auto has_gpu = [](const auto& entry) {
     return entry.second.info.hello.device().kind() == "cuda";
   };
@@ -220,18 +216,12 @@ absl::Status Cluster::CheckRoomFor(const v1::JobSpec& spec, int64_t folder_bytes
     return absl::FailedPreconditionError(
         "no worker runs commands. Start one with --allow-commands, or run with --local N.");
   }
-  for (const JobRun* run : unfinished_) {
-    folder_bytes += run->folder_bytes();
+  for (const Job* run : unfinished_) {
     if (!spec.resume() || spec.output().empty() || run->job().spec().output() != spec.output())
       continue;
     return absl::FailedPreconditionError(absl::StrCat("output: job ", run->job().id(),
                                                       " is still using ", spec.output(),
                                                       ". Cancel it first, or let it finish."));
-  }
-  if (folder_bytes > kMaxFolderBytes) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the queue is full at ", FormatBytes(kMaxFolderBytes),
-                     " of shipped folders. Cancel some jobs, or wait."));
   }
   if (unfinished_.size() < kMaxUnfinishedJobs) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrCat(
@@ -239,14 +229,10 @@ absl::Status Cluster::CheckRoomFor(const v1::JobSpec& spec, int64_t folder_bytes
 }
 
 absl::StatusOr<v1::Job> Cluster::Submit(const v1::SubmitJobRequest& request, EventContext& context,
-                                        const std::string& owner) {
+                                        const std::string& owner, const std::string& folder_id) {
   if (request.request_id().size() > kLargestHello)
     return BadInput("request_id is longer than ", kLargestHello, " bytes.");
-  for (const auto& [number, run] : jobs_) {
-    if (!request.request_id().empty() && run.stored().request_id() == request.request_id() &&
-        run.job().owner() == owner)
-      return run.job();
-  }
+  if (const Job* earlier = FindRepeated(request, owner)) return earlier->job();
   v1::StoredJob row;
   v1::Job& job = *row.mutable_job();
   v1::JobSpec& spec = *job.mutable_spec() = request.spec();
@@ -256,9 +242,7 @@ absl::StatusOr<v1::Job> Cluster::Submit(const v1::SubmitJobRequest& request, Eve
     return BadInput("a request has a folder if, and only if, its job has ship and a command.");
   if (!request.upload_id().empty() && (!spec.ship() || !spec.command().empty()))
     return BadInput("upload_id is for a job with ship and a model.");
-  DDP_RETURN_IF_ERROR(CheckShippedFolder(request.folder()));
-  std::string folder = request.folder().SerializeAsString();
-  DDP_RETURN_IF_ERROR(CheckRoomFor(spec, std::ssize(folder)));
+  DDP_RETURN_IF_ERROR(CheckRoomFor(spec));
 
   const int64_t number = jobs_.empty() ? 1 : jobs_.rbegin()->first + 1;
   job.set_id(absl::StrCat(number));
@@ -266,20 +250,18 @@ absl::StatusOr<v1::Job> Cluster::Submit(const v1::SubmitJobRequest& request, Eve
   job.set_submit_time(context.now);
   job.set_exact(spec.reduction() == "exact");
   job.set_owner(owner);
-  row.set_upload_id(request.upload_id());
+  row.set_upload_id(request.has_folder() ? folder_id : request.upload_id());
   row.set_request_id(request.request_id());
   row.set_run_id(absl::StrCat(number, ".", static_cast<int64_t>(context.now * 1e6)));
-  if (!folder.empty()) context.effects.folders.emplace_back(job.id(), folder);
-  JobRun& run =
-      jobs_.try_emplace(number, std::move(row), std::move(folder), context.now).first->second;
-  run.Log(std::nullopt, "submitted as " + run.job().spec().name(), context);
+  Job& run = jobs_.try_emplace(number, std::move(row), context.now).first->second;
+  run.record().Log(std::nullopt, "submitted as " + run.job().spec().name(), context);
   unfinished_.push_back(&run);
   Reschedule(context);
   return run.job();
 }
 
-absl::StatusOr<JobRun*> Cluster::FindUnfinished(const std::string& id) {
-  DDP_ASSIGN_OR_RETURN(const JobRun* run, Find(id));
+absl::StatusOr<Job*> Cluster::FindUnfinished(const std::string& id) {
+  DDP_ASSIGN_OR_RETURN(const Job* run, Find(id));
   const auto found = std::find(unfinished_.begin(), unfinished_.end(), run);
   if (found != unfinished_.end()) return *found;
   return absl::FailedPreconditionError(
@@ -288,9 +270,9 @@ absl::StatusOr<JobRun*> Cluster::FindUnfinished(const std::string& id) {
 }
 
 absl::StatusOr<v1::Job> Cluster::Cancel(const std::string& id, EventContext& context) {
-  DDP_ASSIGN_OR_RETURN(const JobRun* found, Find(id));
+  DDP_ASSIGN_OR_RETURN(const Job* found, Find(id));
   if (found->job().state() == v1::Job::cancelled) return found->job();
-  DDP_ASSIGN_OR_RETURN(JobRun * run, FindUnfinished(id));
+  DDP_ASSIGN_OR_RETURN(Job * run, FindUnfinished(id));
   run->Cancel(context);
   Reschedule(context);
   return run->job();
@@ -298,7 +280,7 @@ absl::StatusOr<v1::Job> Cluster::Cancel(const std::string& id, EventContext& con
 
 absl::StatusOr<v1::Job> Cluster::Scale(const std::string& id, const v1::WorkerRange& workers,
                                        EventContext& context) {
-  DDP_ASSIGN_OR_RETURN(JobRun * run, FindUnfinished(id));
+  DDP_ASSIGN_OR_RETURN(Job * run, FindUnfinished(id));
   v1::JobSpec spec = run->job().spec();
   *spec.mutable_workers() = workers;
   if (const std::optional<JobProblem> problem = CheckJob(spec)) return BadInput(problem->message);
@@ -309,7 +291,7 @@ absl::StatusOr<v1::Job> Cluster::Scale(const std::string& id, const v1::WorkerRa
 
 absl::StatusOr<v1::Job> Cluster::SetPaused(const std::string& id, bool paused,
                                            EventContext& context) {
-  DDP_ASSIGN_OR_RETURN(JobRun * run, FindUnfinished(id));
+  DDP_ASSIGN_OR_RETURN(Job * run, FindUnfinished(id));
   run->SetPaused(paused, context);
   Reschedule(context);
   return run->job();
@@ -335,8 +317,8 @@ absl::StatusOr<v1::Worker> Cluster::Drain(const std::string& name, bool undo,
 void Cluster::Reschedule(EventContext& context) {
   newcomers_ = false;
   last_schedule_ = context.now;
-  const auto wants_more = [](const JobRun* run) {
-    return run->active() && run->size() < run->most_workers();
+  const auto wants_more = [](const Job* run) {
+    return run->active() && run->size() < run->max_workers();
   };
   if (std::any_of(unfinished_.begin(), unfinished_.end(), wants_more)) {
     std::vector<Offer> offers;
@@ -349,9 +331,9 @@ void Cluster::Reschedule(EventContext& context) {
 }
 
 void Cluster::Reconcile(EventContext& context) {
-  for (JobRun* run : unfinished_) run->Reconcile(context);
+  for (Job* run : unfinished_) run->Reconcile(context);
   newcomers_ |=
-      std::erase_if(unfinished_, [](const JobRun* run) { return IsFinal(run->job().state()); }) > 0;
+      std::erase_if(unfinished_, [](const Job* run) { return IsFinal(run->job().state()); }) > 0;
 }
 
 // The newest job always stays, so that no id is used twice.
@@ -359,7 +341,7 @@ void Cluster::ForgetOldJobs(EventContext& context) {
   last_sweep_ = context.now;
   int64_t excess = std::ssize(jobs_) - std::ssize(unfinished_) - retention_.jobs;
   for (auto entry = jobs_.begin(); entry != jobs_.end();) {
-    entry->second.ArchiveIfOld(context.now);
+    entry->second.record().ArchiveIfOld(context.now);
     const v1::Job& job = entry->second.job();
     const bool goes = IsFinal(job.state()) && entry->first != jobs_.rbegin()->first &&
                       (excess-- > 0 || context.now - job.end_time() > retention_.days * kDay);

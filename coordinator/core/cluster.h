@@ -12,7 +12,6 @@ namespace ddp::coordinator {
 // What a coordinator finds in its database.
 struct StoredCluster {
   std::vector<v1::StoredJob> jobs;
-  std::map<std::string, std::string> folders;         // By job id.
   std::map<std::string, v1::Worker::State> cordoned;  // Drained or quarantined, by name.
 };
 
@@ -26,7 +25,7 @@ struct Retention {
 };
 
 // The coordinator's core: membership, health and the queue. It is a pure state machine, without
-// threads, sockets or clocks. Each event comes with a EventContext, which has the time and takes
+// threads, sockets or clocks. Each event comes with an EventContext, which has the time and takes
 // the effects. What is to be stored must be stored before anything is sent.
 class Cluster {
  public:
@@ -37,8 +36,9 @@ class Cluster {
   // Call it several times a second.
   void OnTick(EventContext& context);
 
+  // `folder_id` is the artifact in which the caller has stored the request's folder.
   absl::StatusOr<v1::Job> Submit(const v1::SubmitJobRequest& request, EventContext& context,
-                                 const std::string& owner = "");
+                                 const std::string& owner = "", const std::string& folder_id = "");
   absl::StatusOr<v1::Job> Cancel(const std::string& id, EventContext& context);
   absl::StatusOr<v1::Job> Scale(const std::string& id, const v1::WorkerRange& workers,
                                 EventContext& context);
@@ -46,7 +46,9 @@ class Cluster {
   absl::StatusOr<v1::Worker> Drain(const std::string& name, bool undo, EventContext& context);
 
   // These are in cluster_queries.cc. Pointers are valid until the next event.
-  absl::StatusOr<const JobRun*> Find(const std::string& id) const;
+  absl::StatusOr<const Job*> Find(const std::string& id) const;
+  // The job that an earlier copy of this request made, or null.
+  const Job* FindRepeated(const v1::SubmitJobRequest& request, const std::string& owner) const;
   v1::ClusterStatus Status() const;
   absl::StatusOr<v1::ListJobsResponse> ListJobs(const v1::ListJobsRequest& request) const;
   absl::StatusOr<v1::ListWorkersResponse> ListWorkers(const v1::ListWorkersRequest& request) const;
@@ -57,7 +59,7 @@ class Cluster {
   struct Worker {
     WorkerInfo info;
     Seconds last_seen = 0;
-    JobRun* job = nullptr;
+    Job* job = nullptr;
     bool leaving = false;
     std::optional<v1::GpuHealth> gpu_health;
   };
@@ -71,8 +73,8 @@ class Cluster {
   void OnReport(Worker& worker, const v1::Report& report, EventContext& context);
   void Drop(ConnectionId connection, const std::string& how, EventContext& context);
   void Cordon(Worker& worker, v1::Worker::State state, EventContext& context);
-  absl::Status CheckRoomFor(const v1::JobSpec& spec, int64_t folder_bytes) const;
-  absl::StatusOr<JobRun*> FindUnfinished(const std::string& id);
+  absl::Status CheckRoomFor(const v1::JobSpec& spec) const;
+  absl::StatusOr<Job*> FindUnfinished(const std::string& id);
   // Ends every event that changed who could run what.
   void Reschedule(EventContext& context);
   void Reconcile(EventContext& context);
@@ -86,9 +88,9 @@ class Cluster {
   std::map<std::string, ConnectionId> by_name_;
   std::map<std::string, v1::Worker::State> cordoned_;
   std::deque<v1::Worker> lost_;
-  std::map<int64_t, JobRun> jobs_;
-  std::vector<JobRun*> unfinished_;  // Oldest first.
-  bool newcomers_ = false;           // Workers that the scheduler has not seen yet.
+  std::map<int64_t, Job> jobs_;
+  std::vector<Job*> unfinished_;  // Oldest first.
+  bool newcomers_ = false;        // Workers that the scheduler has not seen yet.
   Seconds last_schedule_ = 0;
 };
 

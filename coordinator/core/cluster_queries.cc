@@ -16,12 +16,22 @@ v1::Job Shown(v1::Job job) {
   return job;
 }
 
-absl::StatusOr<const JobRun*> Cluster::Find(const std::string& id) const {
+absl::StatusOr<const Job*> Cluster::Find(const std::string& id) const {
   int64_t number = 0;
   const auto found = absl::SimpleAtoi(id, &number) ? jobs_.find(number) : jobs_.end();
   if (found != jobs_.end()) return &found->second;
   return absl::NotFoundError(
       absl::StrCat("there is no job ", Quoted(id), ". `ddpctl jobs` lists the ids."));
+}
+
+const Job* Cluster::FindRepeated(const v1::SubmitJobRequest& request,
+                                 const std::string& owner) const {
+  if (request.request_id().empty()) return nullptr;
+  for (const auto& [number, run] : jobs_) {
+    if (run.stored().request_id() == request.request_id() && run.job().owner() == owner)
+      return &run;
+  }
+  return nullptr;
 }
 
 v1::Worker Cluster::Describe(const Worker& worker) const {
@@ -96,7 +106,7 @@ absl::StatusOr<v1::ListWorkersResponse> Cluster::ListWorkers(
 
 bool Cluster::NeedsUpload(const std::string& id) const {
   return std::any_of(unfinished_.begin(), unfinished_.end(),
-                     [&](const JobRun* run) { return run->stored().upload_id() == id; });
+                     [&](const Job* run) { return run->stored().upload_id() == id; });
 }
 
 }  // namespace ddp::coordinator

@@ -34,8 +34,6 @@ struct Effects {
 
   std::vector<v1::StoredJob> stores;
   std::vector<int64_t> forgotten_jobs;
-  // By job id: a serialised ShippedFolder, or nothing once the job is over.
-  std::vector<std::pair<std::string, std::string>> folders;
   std::vector<std::pair<std::string, v1::Worker::State>> cordons;  // `idle` lifts one.
   std::vector<Send> sends;
   std::vector<Close> closes;

@@ -39,8 +39,8 @@ JobHistory JobHistory::TakeFrom(v1::StoredJob& row) {
   return history;
 }
 
-void JobHistory::WriteTo(v1::StoredJob& row, int64_t most_lines) const {
-  const int64_t lines = std::min(std::ssize(log.items), most_lines);
+void JobHistory::WriteTo(v1::StoredJob& row, int64_t max_lines) const {
+  const int64_t lines = std::min(std::ssize(log.items), max_lines);
   row.mutable_log()->Add(log.items.end() - lines, log.items.end());
   row.set_dropped_lines(log.numbers().end - lines);
   row.mutable_events()->Add(events.items.begin(), events.items.end());

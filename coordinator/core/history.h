@@ -35,7 +35,7 @@ struct Tail {
 struct JobHistory {
   // Moves it out of the row.
   static JobHistory TakeFrom(v1::StoredJob& row);
-  void WriteTo(v1::StoredJob& row, int64_t most_lines) const;
+  void WriteTo(v1::StoredJob& row, int64_t max_lines) const;
 
   // From the job's latest progress.
   void AddPoint(const v1::Job& job, double now);

@@ -1,94 +1,84 @@
-// A job's members and outcome. Its generations are in job_generations.cc.
-
 #include "coordinator/core/job.h"
 
 #include <algorithm>
 
 #include "common/base/text.h"
 #include "common/job/job_check.h"
+#include "common/net/endpoint.h"
 #include "coordinator/core/bottleneck.h"
 
 namespace ddp::coordinator {
 namespace {
 
-constexpr size_t kMaxLogLines = 20'000;
-constexpr size_t kMaxEvents = 500;
-constexpr Seconds kTimeToReadLog = 60;
-constexpr size_t kLongestLogLine = 2000;
+// A lost connection is usually the symptom of a death that is about to be reported.
+constexpr Seconds kTimeForTheCause = 1;
+constexpr Seconds kTimeForPythonToExit = 10;
 
 }  // namespace
 
-JobRun::JobRun(v1::StoredJob stored, std::string folder, Seconds deadline)
-    : stored_(std::move(stored)),
-      folder_(std::move(folder)),
-      unstored_(!IsFinal(job().state())),
-      history_(JobHistory::TakeFrom(stored_)),
-      expected_(stored_.workers().begin(), stored_.workers().end()),
+Job::Job(v1::StoredJob stored, Seconds deadline)
+    : record_(std::move(stored)),
+      expected_(record_.stored().workers().begin(), record_.stored().workers().end()),
       expected_until_(deadline) {}
 
-void JobRun::ArchiveIfOld(Seconds now) {
-  if (archived_ || !job().has_end_time() || now - job().end_time() < kTimeToReadLog) return;
-  history_ = {};
-  archived_ = true;
-}
-
-bool JobRun::Accepts(const WorkerInfo& info) const {
-  const v1::Device& device = info.hello.device();
-  if (barred_.contains(info.hello.name())) return false;
-  if (!job().spec().command().empty() && !info.hello.allows_commands()) return false;
-  if (!stored_.has_placement())
+bool Job::Suits(const v1::Hello& hello) const {
+  if (restarts_.IsBarred(hello.name()) || (IsCommand() && !hello.allows_commands())) return false;
+  if (!members().empty() && members().begin()->second.info->hello.protocol() != hello.protocol())
+    return false;
+  const v1::Device& device = hello.device();
+  if (!stored().has_placement())
     return job().spec().device() == "auto" || job().spec().device() == device.kind();
-  return device.kind() == stored_.placement().kind() &&
+  return device.kind() == stored().placement().kind() &&
          (job().spec().mix_fingerprints() ||
-          device.fingerprint() == stored_.placement().fingerprint());
+          device.fingerprint() == stored().placement().fingerprint());
 }
 
-TakenGpus JobRun::Gpus() const {
+bool Job::Accepts(const WorkerInfo& info) const {
+  const bool ships_a_folder = IsCommand() && job().spec().ship();
+  return Suits(info.hello) &&
+         (!ships_a_folder || info.hello.protocol() >= kProtocolWithFolderArtifacts);
+}
+
+TakenGpus Job::Gpus() const {
   TakenGpus gpus;
-  for (const auto& [connection, member] : members_) {
+  for (const auto& [connection, member] : members()) {
     if (!member.leaving) gpus.Take(member.info->hello.device(), member.info->hello.host());
   }
   return gpus;
 }
 
-JobRun::Member& JobRun::Enrol(const WorkerInfo& info) {
+Member& Job::Enrol(const WorkerInfo& info) {
   const v1::Device& device = info.hello.device();
-  if (!stored_.has_placement()) {
-    stored_.mutable_placement()->set_kind(device.kind());
-    stored_.mutable_placement()->set_fingerprint(device.fingerprint());
+  if (!stored().has_placement()) {
+    v1::Placement& placement = *record_.mutable_stored().mutable_placement();
+    placement.set_kind(device.kind());
+    placement.set_fingerprint(device.fingerprint());
   }
-  if (device.fingerprint() != stored_.placement().fingerprint()) mutable_job().set_exact(false);
-  ++loading_;
-  unstored_ = true;
-  return members_[info.connection] = {.info = &info};
+  if (device.fingerprint() != stored().placement().fingerprint())
+    record_.mutable_job().set_exact(false);
+  record_.MarkUnstored();
+  return rendezvous_.Enrol(info);
 }
 
-void JobRun::Remove(ConnectionId connection) {
-  const Member member = members_.extract(connection).mapped();
-  leaving_ -= member.leaving ? 1 : 0;
-  loading_ -= member.ready || member.leaving ? 0 : 1;
-  broken_ |= member.rank.has_value();
-}
-
-void JobRun::Add(WorkerInfo& info, EventContext& context) {
-  if (!has_begun()) mutable_job().set_start_time(context.now);
+void Job::Add(WorkerInfo& info, EventContext& context) {
+  if (!has_begun()) record_.mutable_job().set_start_time(context.now);
   const Member& member = Enrol(info);
   if (job().generation() > 0)
-    Announce(v1::Event::joined, &member, Who(member) + " is joining", context);
+    record_.Announce(v1::Event::joined, member.name(), member.Describe() + " is joining", context);
   v1::Prepare& prepare = *context.effects.CommandFor(info.connection).mutable_prepare();
   prepare.set_job_id(job().id());
-  prepare.set_run_id(stored_.run_id());
+  prepare.set_run_id(stored().run_id());
   *prepare.mutable_spec() = job().spec();
   prepare.set_ticket(++info.ticket);
   prepare.set_attached(job().attached());
-  prepare.set_folder_bytes(folder_bytes());
-  prepare.set_upload_id(stored_.upload_id());
+  prepare.set_upload_id(stored().upload_id());
 }
 
-bool JobRun::Adopt(const WorkerInfo& info, bool usable, EventContext& context) {
+bool Job::Adopt(const WorkerInfo& info, bool usable, EventContext& context) {
   const v1::Incumbent& incumbent = info.hello.incumbent();
   const bool was_expected = expected_.erase(info.hello.name()) > 0;
-  if (incumbent.run_id() != stored_.run_id() || stored_.outcome() != v1::Job::unknown) return false;
+  if (incumbent.run_id() != stored().run_id() || stored().outcome() != v1::Job::unknown)
+    return false;
   if (incumbent.has_exit()) {
     // It ended while nobody listened.
     if (was_expected || incumbent.exit().result().state() == v1::Job::succeeded) {
@@ -97,255 +87,260 @@ bool JobRun::Adopt(const WorkerInfo& info, bool usable, EventContext& context) {
     }
     return false;
   }
-  if (!usable || !active() || !Accepts(info) || size() >= most_workers()) return false;
+  if (!usable || !active() || !Suits(info.hello) || size() >= max_workers()) return false;
   if (Gpus().Excludes(info.hello.device(), info.hello.host())) return false;
   Member& member = Enrol(info);
   member.has_state = incumbent.has_state();
-  if (incumbent.attached()) mutable_job().set_attached(true);
+  if (incumbent.attached()) record_.mutable_job().set_attached(true);
   // It may still be in a generation that is over.
-  broken_ |= member.has_state && ranks_.empty();
+  if (member.has_state && !rendezvous_.has_generation()) rendezvous_.Break();
   if (!incumbent.ready().empty()) OnReady(member, incumbent.ready(), context);
   return true;
 }
 
-void JobRun::Dismiss(ConnectionId connection, EventContext& context) {
-  Member& member = members_.at(connection);
-  if (std::exchange(member.leaving, true)) return;
-  ++leaving_;
-  loading_ -= member.ready ? 0 : 1;
-  broken_ |= member.rank.has_value();
+void Job::Dismiss(ConnectionId connection, EventContext& context) {
+  Member& member = rendezvous_.members().at(connection);
+  if (member.leaving) return;
+  rendezvous_.MarkLeaving(member);
   if (active() && member.rank)
-    Announce(v1::Event::left, &member, Who(member) + " is leaving", context);
+    record_.Announce(v1::Event::left, member.name(), member.Describe() + " is leaving", context);
   v1::Stop& stop = *context.effects.CommandFor(connection).mutable_stop();
-  stop.set_outcome(stored_.outcome());
-  stop.set_reason(stored_.outcome() == v1::Job::cancelled ? "the job was cancelled"
-                                                          : job().error());
+  stop.set_outcome(stored().outcome());
+  stop.set_reason(stored().outcome() == v1::Job::cancelled ? "the job was cancelled"
+                                                           : job().error());
   const auto keeps_state = [](const auto& entry) {
     return entry.second.has_state && !entry.second.leaving;
   };
-  if (stored_.outcome() != v1::Job::unknown || !member.has_state ||
-      std::any_of(members_.begin(), members_.end(), keeps_state))
+  if (stored().outcome() != v1::Job::unknown || !member.has_state ||
+      std::any_of(members().begin(), members().end(), keeps_state))
     return;
   member.saving = true;
-  mutable_job().set_generation(job().generation() + 1);
+  record_.mutable_job().set_generation(job().generation() + 1);
   stop.set_save(true);
   stop.set_generation(job().generation());
-  Changed(context, true);
+  record_.Changed(context, true);
 }
 
 // Those that have not begun go first, and rank 0 last.
-void JobRun::ShrinkTo(int workers, EventContext& context) {
+void Job::ShrinkTo(int workers, EventContext& context) {
   if (size() <= workers) return;
   std::multimap<int, ConnectionId, std::greater<>> by_rank;
-  for (const auto& [connection, member] : members_)
+  for (const auto& [connection, member] : members())
     by_rank.emplace(member.rank.value_or(kMaxWorkers), connection);
   for (auto next = by_rank.begin(); size() > workers; ++next) Dismiss(next->second, context);
 }
 
-std::vector<ConnectionId> JobRun::OnEvent(ConnectionId connection, const v1::TrainerEvent& event,
-                                          EventContext& context) {
-  Member& member = members_.at(connection);
+std::vector<ConnectionId> Job::OnEvent(ConnectionId connection, const v1::TrainerEvent& event,
+                                       EventContext& context) {
+  Member& member = rendezvous_.members().at(connection);
   if (event.has_log()) {
-    const bool unlabelled = !member.rank && !job().spec().command().empty();
-    Log(member.rank, (unlabelled ? Who(member) + ": " : "") + event.log(), context,
-        event.standard_error());
+    const bool unlabelled = !member.rank && IsCommand();
+    record_.Log(member.rank, (unlabelled ? member.Describe() + ": " : "") + event.log(), context,
+                event.standard_error());
   }
   OnCommandEvent(member, event, context);
   if (event.has_ready()) OnReady(member, event.ready(), context);
   if (event.has_exit()) OnExit(connection, event.exit(), context);
   if (event.has_exit() || event.generation() != job().generation() || !member.rank) return {};
-
-  if (const int peer = event.letter().peer();
-      event.has_letter() && !broken_ && peer >= 0 && peer < std::ssize(ranks_)) {
-    (*context.effects.CommandFor(ranks_[peer]).mutable_letter() = event.letter())
-        .set_peer(*member.rank);
-  } else if (event.has_plan()) {
-    *mutable_job().mutable_plan() = event.plan();
-    if (event.plan().mixed_history()) mutable_job().set_exact(false);
-    for (auto& [id, other] : members_) other.has_state |= other.rank.has_value();
-    if (job().state() == v1::Job::starting) SetState(v1::Job::running, context);
-    Changed(context, false);
-  } else if (event.has_progress()) {
-    OnProgress(event.progress(), context);
-  } else if (event.has_times() && event.times().ranks_size() == job().members_size()) {
-    for (v1::Member& listed : *mutable_job().mutable_members())
-      *listed.mutable_times() = event.times().ranks(listed.rank());
-    mutable_job().set_bottleneck(NameBottleneck(job()));
-  } else if (event.has_stalled() && !stalled_since_) {
-    stalled_since_ = context.now;
-    last_symptom_ = absl::StrCat(Who(member), " ", event.stalled());
-  } else if (event.has_dispute() && !broken_) {
-    return OnDispute(event.dispute(), context);
-  }
+  if (event.has_dispute() && !rendezvous_.is_broken()) return OnDispute(event.dispute(), context);
+  OnRankEvent(member, event, context);
   return {};
 }
 
-void JobRun::OnReady(Member& member, const std::string& digest, EventContext& context) {
-  if (member.ready || member.leaving) return;
-  if (stored_.content_digest().empty()) stored_.set_content_digest(digest);
-  if (digest == stored_.content_digest()) {
-    member.ready = true;
-    --loading_;
-    return;
+void Job::OnCommandEvent(Member& member, const v1::TrainerEvent& event, EventContext& context) {
+  if (event.attached() && RestartsAll(job())) {
+    record_.mutable_job().set_attached(true);
+    record_.mutable_job().set_exact(true);  // Until its plan says otherwise.
+    record_.Changed(context, true);
+  } else if (event.done() && job().attached()) {
+    Fail(member.Describe() + " exited without creating a ddpctl.Job. Every rank must create one.",
+         context);
+  } else if (event.done() && member.rank && event.generation() == job().generation()) {
+    member.done = true;
+    if (rendezvous_.AreAllRanksDone()) Decide(v1::Job::succeeded, "", context);
   }
-  const std::string problem = absl::StrCat(
-      Who(member), " has other model or data files under the job's paths than the job began with. ",
-      "Copy the same files to every host.");
+}
+
+// From a rank of the present generation.
+void Job::OnRankEvent(const Member& member, const v1::TrainerEvent& event, EventContext& context) {
+  v1::Job& shown = record_.mutable_job();
+  if (event.has_letter() && !rendezvous_.is_broken()) {
+    if (const Member* peer = rendezvous_.WithRank(event.letter().peer()))
+      (*context.effects.CommandFor(peer->info->connection).mutable_letter() = event.letter())
+          .set_peer(member.rank.value_or(0));
+  } else if (event.has_plan()) {
+    *shown.mutable_plan() = event.plan();
+    if (event.plan().mixed_history()) shown.set_exact(false);
+    for (auto& [id, other] : rendezvous_.members()) other.has_state |= other.rank.has_value();
+    if (shown.state() == v1::Job::starting) record_.SetState(v1::Job::running, context);
+    record_.Changed(context, false);
+  } else if (event.has_progress() && !member.leaving) {
+    record_.SetProgress(event.progress(), context);
+    restarts_.OnProgress(event.progress().step());
+  } else if (event.has_times() && event.times().ranks_size() == shown.members_size()) {
+    for (v1::Member& listed : *shown.mutable_members())
+      *listed.mutable_times() = event.times().ranks(listed.rank());
+    shown.set_bottleneck(NameBottleneck(shown));
+  } else if (event.has_stalled()) {
+    rendezvous_.NoteStall({context.now, absl::StrCat(member.Describe(), " ", event.stalled())});
+  }
+}
+
+void Job::OnReady(Member& member, const std::string& digest, EventContext& context) {
+  if (member.ready || member.leaving) return;
+  if (stored().content_digest().empty()) record_.mutable_stored().set_content_digest(digest);
+  if (digest == stored().content_digest()) return rendezvous_.MarkReady(member);
+  const std::string problem =
+      absl::StrCat(member.Describe(),
+                   " has other model or data files under the job's paths than the job began with. ",
+                   "Copy the same files to every host.");
   if (job().generation() == 0) return Fail(problem, context);
   Bar(member, problem, context);
   Dismiss(member.info->connection, context);
 }
 
-void JobRun::OnProgress(const v1::Progress& progress, EventContext& context) {
-  if (!job().has_first_step_time()) mutable_job().set_first_step_time(context.now);
-  if (std::exchange(trained_in_, job().generation()) != job().generation() &&
-      job().has_progress()) {
-    Log(std::nullopt, absl::StrCat("training again, at step ", progress.step()), context);
-  }
-  *mutable_job().mutable_progress() = progress;
-  history_.AddPoint(job(), context.now);
-  if (progress.step() > furthest_step_) {
-    furthest_step_ = progress.step();
-    crashes_.clear();
-    setbacks_ = 0;
-    first_cause_.clear();
-  }
-  Changed(context, false);
-}
-
-void JobRun::OnLost(ConnectionId connection, const std::string& how, EventContext& context) {
-  const Member& member = members_.at(connection);
-  const std::string cause = absl::StrCat(Who(member), " is lost: ", how);
-  const bool breaks = RestartsAll() && member.rank && !broken_;
-  if (!member.leaving) Announce(v1::Event::lost, &member, cause, context);
-  Remove(connection);
+void Job::OnLost(ConnectionId connection, const std::string& how, EventContext& context) {
+  const Member& member = members().at(connection);
+  const std::string cause = absl::StrCat(member.Describe(), " is lost: ", how);
+  const bool breaks = RestartsAll(job()) && member.rank && !rendezvous_.is_broken();
+  if (!member.leaving) record_.Announce(v1::Event::lost, member.name(), cause, context);
+  rendezvous_.Remove(connection);
   if (breaks) RestartAll(cause, context);
 }
 
-void JobRun::OnExit(ConnectionId connection, const v1::TrainerExit& exit, EventContext& context) {
-  const Member member = members_.at(connection);
-  // A rigid command's ranks fall together, and only the first tells why.
-  const bool comes_first =
-      !member.leaving && (!RestartsAll() || !member.ready || (member.rank && !broken_));
-  Remove(connection);
+void Job::OnExit(ConnectionId connection, const v1::TrainerExit& exit, EventContext& context) {
+  const Member member = members().at(connection);
+  // The ranks of a command that restarts all fall together, and only the first tells why.
+  const bool comes_first = !member.leaving && (!RestartsAll(job()) || !member.ready ||
+                                               (member.rank && !rendezvous_.is_broken()));
+  rendezvous_.Remove(connection);
   for (int i = 0; comes_first && i < exit.traceback_size(); ++i)
-    Log(member.rank, exit.traceback(i), context, true);
-  if (exit.has_result()) *mutable_job().mutable_result() = exit.result();
+    record_.Log(member.rank, exit.traceback(i), context, true);
+  if (exit.has_result()) *record_.mutable_job().mutable_result() = exit.result();
   if (exit.result().state() == v1::Job::succeeded) {
     // The model is on disk, whatever else happened meanwhile.
-    stored_.set_outcome(v1::Job::unknown);
+    record_.mutable_stored().set_outcome(v1::Job::unknown);
     Decide(v1::Job::succeeded, "", context);
   } else if (exit.cause() == v1::TrainerExit::job_error) {
     // A file may be wrong on one host only, which is no reason to end a job that is under way.
     const auto elsewhere = [&](const auto& entry) {
       return entry.second.info->hello.host() != member.info->hello.host();
     };
-    const bool one_host = std::none_of(members_.begin(), members_.end(), elsewhere);
+    const bool one_host = std::none_of(members().begin(), members().end(), elsewhere);
     const std::string error =
-        !job().spec().command().empty() ? absl::StrCat(Who(member), " failed: ", exit.error())
-        : one_host                      ? exit.error()
-                   : absl::StrCat(exit.error(), " (seen by ", Who(member), ")");
+        IsCommand() ? absl::StrCat(member.Describe(), " failed: ", exit.error())
+        : one_host  ? exit.error()
+                    : absl::StrCat(exit.error(), " (seen by ", member.Describe(), ")");
     (member.ready && !exit.joining()) || job().generation() == 0 ? Fail(error, context)
                                                                  : Bar(member, error, context);
   } else if (exit.cause() == v1::TrainerExit::crashed && comes_first) {
-    const std::string cause = absl::StrCat(Who(member), " failed: ", exit.error());
-    if (RestartsAll()) return RestartAll(cause, context);
-    Announce(v1::Event::fault, &member, cause, context);
-    if (first_cause_.empty()) first_cause_ = cause;
-    if (++crashes_[member.info->hello.name()] > MostRestarts()) Bar(member, first_cause_, context);
+    const std::string cause = absl::StrCat(member.Describe(), " failed: ", exit.error());
+    if (RestartsAll(job())) return RestartAll(cause, context);
+    record_.Announce(v1::Event::fault, member.name(), cause, context);
+    if (restarts_.CountCrash(job(), member.name(), cause))
+      Bar(member, restarts_.first_cause(), context);
   }
 }
 
-void JobRun::Bar(const Member& member, const std::string& cause, EventContext& context) {
-  barred_.insert(member.info->hello.name());
-  if (barred_for_.empty()) barred_for_ = cause;
-  Announce(v1::Event::fault, &member,
-           absl::StrCat("giving up on worker ", member.info->hello.name(), ": ", cause), context);
+std::vector<ConnectionId> Job::OnDispute(const v1::Dispute& dispute, EventContext& context) {
+  std::vector<ConnectionId> culprits;
+  std::string verdict;
+  for (const int rank : dispute.culprits()) {
+    Member* member = rendezvous_.WithRank(rank);
+    if (member == nullptr) continue;
+    culprits.push_back(member->info->connection);
+    member->has_state = false;  // It must not write a checkpoint on its way out.
+    absl::StrAppend(&verdict, member->Describe(), " is outvoted and quarantined; ");
+  }
+  restarts_.OnDispute(!culprits.empty());
+  if (culprits.empty()) verdict = "it takes a third worker to tell which is wrong; ";
+  OnSetback(absl::StrCat(dispute.reason(), ": ", verdict, "going back to the last verified state"),
+            context);
+  if (!culprits.empty()) ShrinkTo(max_workers() + static_cast<int>(culprits.size()), context);
+  return culprits;
 }
 
-void JobRun::OnShortage(const std::string& waiting_for, bool for_good, EventContext& context) {
-  if (for_good && !barred_.empty()) return Fail(barred_for_, context);
+void Job::OnTick(EventContext& context) {
+  if (!expected_.empty() && context.now > expected_until_) {
+    record_.Log(std::nullopt,
+                absl::StrCat("worker ", *expected_.begin(),
+                             " did not return after the coordinator's restart"),
+                context);
+    expected_.clear();
+  }
+  const std::optional<Rendezvous::Stall>& stall = rendezvous_.stall();
+  const Seconds patience = IsCommand() ? kTimeForPythonToExit : kTimeForTheCause;
+  if (!stall || rendezvous_.is_broken() || context.now - stall->since <= patience) return;
+  RestartsAll(job()) ? RestartAll(stall->symptom, context) : OnSetback(stall->symptom, context);
+}
+
+void Job::OnSetback(const std::string& what, EventContext& context) {
+  rendezvous_.Break();
+  record_.Announce(v1::Event::fault, "", what, context);
+  if (restarts_.CountSetback(job()))
+    Fail(restarts_.first_cause().empty() ? what : restarts_.first_cause(), context);
+}
+
+void Job::RestartAll(const std::string& cause, EventContext& context) {
+  rendezvous_.Break();
+  if (restarts_.CountRestartOfAll(job(), cause)) return Fail(restarts_.first_cause(), context);
+  record_.Announce(
+      v1::Event::fault, "",
+      absl::StrCat(cause, "; restart ", restarts_.restarts(), " of ", MaxRestarts(job())), context);
+}
+
+void Job::Bar(const Member& member, const std::string& cause, EventContext& context) {
+  restarts_.Bar(member.name(), cause);
+  record_.Announce(v1::Event::fault, member.name(),
+                   absl::StrCat("giving up on worker ", member.name(), ": ", cause), context);
+}
+
+void Job::OnShortage(const std::string& waiting_for, bool for_good, EventContext& context) {
+  if (for_good && !restarts_.barred_for().empty()) return Fail(restarts_.barred_for(), context);
   if (job().waiting_for() == waiting_for) return;
-  mutable_job().set_waiting_for(waiting_for);
-  Changed(context, false);
+  record_.mutable_job().set_waiting_for(waiting_for);
+  record_.Changed(context, false);
 }
 
-void JobRun::Scale(const v1::WorkerRange& workers, EventContext& context) {
-  *mutable_job().mutable_spec()->mutable_workers() = workers;
-  Announce(
-      v1::Event::changed, nullptr,
+void Job::Scale(const v1::WorkerRange& workers, EventContext& context) {
+  *record_.mutable_job().mutable_spec()->mutable_workers() = workers;
+  record_.Announce(
+      v1::Event::changed, "",
       absl::StrCat("scaled to between ", workers.min(), " and ", Count(workers.max(), "worker")),
       context);
-  ShrinkTo(most_workers(), context);
-  Changed(context, true);
+  ShrinkTo(max_workers(), context);
+  record_.Changed(context, true);
 }
 
-void JobRun::SetPaused(bool paused, EventContext& context) {
-  stored_.set_paused(paused);
+void Job::SetPaused(bool paused, EventContext& context) {
+  record_.mutable_stored().set_paused(paused);
   if (paused) ShrinkTo(0, context);
-  Changed(context, true);
+  record_.Changed(context, true);
 }
 
 // The first outcome stands.
-void JobRun::Decide(v1::Job::State outcome, const std::string& error, EventContext& context) {
-  if (stored_.outcome() != v1::Job::unknown) return;
-  stored_.set_outcome(outcome);
-  mutable_job().set_error(outcome == v1::Job::failed ? error : "");
+void Job::Decide(v1::Job::State outcome, const std::string& error, EventContext& context) {
+  if (stored().outcome() != v1::Job::unknown) return;
+  record_.mutable_stored().set_outcome(outcome);
+  record_.mutable_job().set_error(error);
   expected_.clear();
-  SetState(v1::Job::stopping, context);
+  record_.SetState(v1::Job::stopping, context);
   ShrinkTo(0, context);
 }
 
-void JobRun::SetState(v1::Job::State state, EventContext& context) {
-  if (job().state() == state) return;
-  mutable_job().set_state(state);
-  if (state != v1::Job::queued && state != v1::Job::waiting) mutable_job().clear_waiting_for();
-  if (IsFinal(state)) mutable_job().set_end_time(context.now);
-  if (IsFinal(state) && !std::exchange(folder_, {}).empty())
-    context.effects.folders.emplace_back(job().id(), "");
-  if (IsFinal(state) || state == v1::Job::paused || state == v1::Job::waiting) {
-    Announce(
-        v1::Event::changed, nullptr,
-        absl::StrCat(v1::Job::State_Name(state), job().error().empty() ? "" : ": ", job().error()),
-        context);
+void Job::Reconcile(EventContext& context) {
+  if (stored().outcome() != v1::Job::unknown) {
+    if (members().empty()) record_.SetState(stored().outcome(), context);
+  } else if (stored().paused()) {
+    if (members().empty()) record_.SetState(v1::Job::paused, context);
+  } else if (expected_.empty()) {
+    const absl::Status placed = rendezvous_.Regroup(record_, restarts_.needs_a_judge(), context);
+    if (!placed.ok()) Fail(std::string(placed.message()), context);
   }
-  Changed(context, true);
-}
-
-std::string JobRun::Who(const Member& member) {
-  const v1::Hello& hello = member.info->hello;
-  return absl::StrCat("worker ", hello.name(), " (",
-                      member.rank ? absl::StrCat("rank ", *member.rank, " ") : "", "on ",
-                      hello.host(), ")");
-}
-
-void JobRun::Log(std::optional<int> rank, const std::string& text, EventContext& context,
-                 bool standard_error) {
-  v1::LogLine line;
-  line.set_time(context.now);
-  line.set_standard_error(standard_error);
-  line.set_text(Printable(text.substr(0, kLongestLogLine)));
-  if (rank) {
-    line.set_rank(*rank);
-  } else {
-    context.effects.notes.push_back(absl::StrCat("job ", job().id(), ": ", line.text()));
-  }
-  history_.log.Add(std::move(line), kMaxLogLines);
-  Changed(context, false);
-}
-
-void JobRun::Announce(v1::Event::Kind kind, const Member* member, const std::string& text,
-                      EventContext& context) {
-  Log(std::nullopt, text, context);
-  const std::string worker = member != nullptr ? member->info->hello.name() : "";
-  history_.events.Add(context.Announce(kind, job().id(), worker, history_.log.items.back().text()),
-                      kMaxEvents);
-}
-
-void JobRun::Changed(EventContext& context, bool store) {
-  ++revision_;
-  unstored_ |= store;
-  context.effects.jobs_changed = true;
+  if (!record_.NeedsStoring(context.now)) return;
+  std::vector<std::string> workers(expected_.begin(), expected_.end());
+  for (const auto& [connection, member] : members()) workers.push_back(member.name());
+  record_.Store(workers, context);
 }
 
 }  // namespace ddp::coordinator

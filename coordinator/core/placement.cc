@@ -22,12 +22,13 @@ auto Merit(const v1::JobSpec& spec, const WorkerList& pool) {
 }  // namespace
 
 WorkerList BestPool(const v1::JobSpec& spec, const WorkerList& candidates) {
-  std::map<std::string, WorkerList> pools;
+  std::map<std::pair<std::string, int>, WorkerList> pools;
   for (const WorkerInfo* info : candidates) {
     const v1::Device& device = info->hello.device();
 
-    // Even a mix stays within one kind, since the kinds have different collectives.
-    pools[spec.mix_fingerprints() ? device.kind() : device.fingerprint()].push_back(info);
+    // Even a mix stays within one kind and one protocol, since those have different collectives.
+    pools[{spec.mix_fingerprints() ? device.kind() : device.fingerprint(), info->hello.protocol()}]
+        .push_back(info);
   }
   WorkerList best;
   for (auto& [key, pool] : pools) {

@@ -1,101 +1,87 @@
-// When a job's members regroup, and how.
+#include "coordinator/core/rendezvous.h"
 
 #include <algorithm>
 
 #include "common/base/text.h"
-#include "common/job/job_check.h"
-#include "coordinator/core/job.h"
+#include "coordinator/core/restart_policy.h"
 
 namespace ddp::coordinator {
-namespace {
 
-constexpr int64_t kStoredLogLines = 200;
-constexpr int64_t kFinalLogLines = 2000;
-constexpr Seconds kHistoryInterval = 60;
-// A lost connection is usually the symptom of a death that is about to be reported.
-constexpr Seconds kTimeForTheCause = 1;
-constexpr Seconds kTimeForPythonToExit = 10;
-constexpr int kFewestSetbacks = 5;
+std::string Member::Describe() const {
+  return absl::StrCat("worker ", name(), " (", rank ? absl::StrCat("rank ", *rank, " ") : "", "on ",
+                      info->hello.host(), ")");
+}
 
-}  // namespace
+Member* Rendezvous::WithRank(int rank) {
+  return rank >= 0 && rank < std::ssize(ranks_) ? &members_.at(ranks_[rank]) : nullptr;
+}
 
-void JobRun::OnTick(EventContext& context) {
-  if (!expected_.empty() && context.now > expected_until_) {
-    Log(std::nullopt,
-        absl::StrCat("worker ", *expected_.begin(),
-                     " did not return after the coordinator's restart"),
-        context);
-    expected_.clear();
+bool Rendezvous::AreAllRanksDone() const {
+  return !broken_ &&
+         std::ranges::all_of(ranks_, [&](ConnectionId rank) { return members_.at(rank).done; });
+}
+
+Member& Rendezvous::Enrol(const WorkerInfo& info) {
+  ++loading_;
+  return members_[info.connection] = {.info = &info};
+}
+
+void Rendezvous::MarkReady(Member& member) {
+  member.ready = true;
+  --loading_;
+}
+
+void Rendezvous::MarkLeaving(Member& member) {
+  member.leaving = true;
+  ++leaving_;
+  loading_ -= member.ready ? 0 : 1;
+  broken_ |= member.rank.has_value();
+}
+
+void Rendezvous::Remove(ConnectionId connection) {
+  const Member member = members_.extract(connection).mapped();
+  leaving_ -= member.leaving ? 1 : 0;
+  loading_ -= member.ready || member.leaving ? 0 : 1;
+  broken_ |= member.rank.has_value();
+}
+
+// After the coordinator's restart, a generation whose ranks have all come back just goes on.
+void Rendezvous::RejoinRanks(const v1::Job& job) {
+  std::map<std::string, ConnectionId> running;
+  for (const auto& [connection, member] : members_) {
+    if (member.has_state && !member.leaving) running[member.name()] = connection;
   }
-  const Seconds patience = job().spec().command().empty() ? kTimeForTheCause : kTimeForPythonToExit;
-  if (!stalled_since_ || broken_ || context.now - *stalled_since_ <= patience) return;
-  RestartsAll() ? RestartAll(last_symptom_, context) : OnSetback(last_symptom_, context);
-}
-
-void JobRun::OnSetback(const std::string& what, EventContext& context) {
-  broken_ = true;
-  Announce(v1::Event::fault, nullptr, what, context);
-  if (++setbacks_ > std::max(kFewestSetbacks, MostRestarts()))
-    Fail(first_cause_.empty() ? what : first_cause_, context);
-}
-
-std::vector<ConnectionId> JobRun::OnDispute(const v1::Dispute& dispute, EventContext& context) {
-  std::vector<ConnectionId> culprits;
-  std::string verdict;
-  for (const int rank : dispute.culprits()) {
-    if (rank < 0 || rank >= std::ssize(ranks_)) continue;
-    culprits.push_back(ranks_[rank]);
-    Member& member = members_.at(ranks_[rank]);
-    member.has_state = false;  // It must not write a checkpoint on its way out.
-    absl::StrAppend(&verdict, Who(member), " is outvoted and quarantined; ");
+  const auto is_back = [&](const v1::Member& listed) { return running.contains(listed.worker()); };
+  if (job.members().empty() || !std::all_of(job.members().begin(), job.members().end(), is_back))
+    return;
+  for (const v1::Member& listed : job.members()) {
+    ranks_.push_back(running.at(listed.worker()));
+    members_.at(ranks_.back()).rank = listed.rank();
   }
-  disputed_ = culprits.empty();
-  // Progress between them does not excuse disputes, so one that always recurs ends the job.
-  disputes_ = disputed_ ? disputes_ + 1 : 0;
-  setbacks_ = std::max(disputes_ - 1, 0);
-  if (disputed_) verdict = "it takes a third worker to tell which is wrong; ";
-  OnSetback(absl::StrCat(dispute.reason(), ": ", verdict, "going back to the last verified state"),
-            context);
-  if (!disputed_) ShrinkTo(most_workers() + static_cast<int>(culprits.size()), context);
-  return culprits;
+  broken_ = false;
 }
 
-void JobRun::Reconcile(EventContext& context) {
-  if (stored_.outcome() != v1::Job::unknown) {
-    if (members_.empty()) SetState(stored_.outcome(), context);
-  } else if (stored_.paused()) {
-    if (members_.empty()) SetState(v1::Job::paused, context);
-  } else if (expected_.empty()) {
-    Regroup(context);
-  }
-  unstored_ |= job().state() == v1::Job::running && context.now - stored_at_ > kHistoryInterval;
-  if (!std::exchange(unstored_, false)) return;
-  stored_at_ = context.now;
-  stored_.mutable_workers()->Assign(expected_.begin(), expected_.end());
-  for (const auto& [connection, member] : members_) stored_.add_workers(member.info->hello.name());
-  v1::StoredJob& row = context.effects.stores.emplace_back(stored_);
-  history_.WriteTo(row, IsFinal(job().state()) ? kFinalLogLines : kStoredLogLines);
-}
-
-void JobRun::Regroup(EventContext& context) {
-  if (RestartsAll() && ranks_.empty()) RejoinRanks();
+absl::Status Rendezvous::Regroup(JobRecord& record, bool awaits_a_judge, EventContext& context) {
+  const v1::Job& job = record.job();
+  if (RestartsAll(job) && ranks_.empty()) RejoinRanks(job);
+  const int least = job.spec().workers().min();
   const int ready = size() - loading_;
-  const bool running = !ranks_.empty() && !broken_;
-  if (size() < least_workers()) {
-    SetState(has_begun() ? v1::Job::waiting : v1::Job::queued, context);
-  } else if (job().state() != v1::Job::running) {
-    SetState(v1::Job::starting, context);
+  if (size() < least) {
+    record.SetState(job.has_start_time() ? v1::Job::waiting : v1::Job::queued, context);
+  } else if (job.state() != v1::Job::running) {
+    record.SetState(v1::Job::starting, context);
   }
   // Joiners are taken in together, and survivors never wait for them.
-  if (running && size() >= least_workers() && (loading_ > 0 || ready == std::ssize(ranks_))) return;
-  if (job().generation() == 0 && loading_ > 0) return;
+  const bool running = !ranks_.empty() && !broken_;
+  if (running && size() >= least && (loading_ > 0 || ready == std::ssize(ranks_)))
+    return absl::OkStatus();
+  if (job.generation() == 0 && loading_ > 0) return absl::OkStatus();
   const auto saves = [](const auto& entry) { return entry.second.saving; };
-  const bool awaits_a_judge = disputed_ && loading_ > 0;
   // Its old processes may hold ports and GPUs, and each start costs it dearly.
-  const bool awaits_everyone = RestartsAll() && loading_ + leaving_ > 0;
-  const bool can_train = ready >= least_workers() && !awaits_a_judge && !awaits_everyone &&
-                         (leaving_ == 0 || std::none_of(members_.begin(), members_.end(), saves));
-  if (!can_train && ranks_.empty() && !broken_) return;
+  const bool awaits_everyone = RestartsAll(job) && loading_ + leaving_ > 0;
+  const bool can_train = ready >= least && !(awaits_a_judge && loading_ > 0) && !awaits_everyone &&
+                         (leaving_ == 0 || std::ranges::none_of(members_, saves));
+  if (!can_train && ranks_.empty() && !broken_) return absl::OkStatus();
 
   std::vector<const WorkerInfo*> workers;
   for (auto& [connection, member] : members_) {
@@ -107,20 +93,23 @@ void JobRun::Regroup(EventContext& context) {
   OrderRanks(workers, writer_name_, writer_host_);
   ranks_.clear();
   broken_ = false;
-  stalled_since_.reset();
-  mutable_job().clear_members();
-  if (!can_train) {
+  stall_.reset();
+  record.mutable_job().clear_members();
+  if (can_train) {
+    DDP_RETURN_IF_ERROR(CheckReachable(workers));
+    Issue(workers, record, context);
+  } else {
     for (const WorkerInfo* info : workers)
       context.effects.CommandFor(info->connection).mutable_assignment();
-    return Changed(context, false);
+    record.Changed(context, false);
   }
-  if (const absl::Status reachable = CheckReachable(workers); !reachable.ok())
-    return Fail(std::string(reachable.message()), context);
-  Issue(workers, context);
+  return absl::OkStatus();
 }
 
-void JobRun::Issue(const std::vector<const WorkerInfo*>& workers, EventContext& context) {
-  mutable_job().set_generation(job().generation() + 1);
+void Rendezvous::Issue(const std::vector<const WorkerInfo*>& workers, JobRecord& record,
+                       EventContext& context) {
+  v1::Job& job = record.mutable_job();
+  job.set_generation(job.generation() + 1);
   writer_name_ = workers[0]->hello.name();
   writer_host_ = workers[0]->hello.host_id();
   const int world_size = static_cast<int>(workers.size());
@@ -148,7 +137,7 @@ void JobRun::Issue(const std::vector<const WorkerInfo*>& workers, EventContext& 
     ranks_.push_back(workers[rank]->connection);
     members_.at(ranks_.back()).rank = rank;
 
-    v1::Member& member = *mutable_job().add_members();
+    v1::Member& member = *job.add_members();
     member.set_rank(rank);
     member.set_worker(hello.name());
     member.set_host(hello.host());
@@ -156,19 +145,19 @@ void JobRun::Issue(const std::vector<const WorkerInfo*>& workers, EventContext& 
     member.set_why_cpu(hello.device().why_cpu());
 
     v1::Assignment& assignment = *context.effects.CommandFor(ranks_.back()).mutable_assignment();
-    assignment.set_generation(job().generation());
+    assignment.set_generation(job.generation());
     assignment.set_rank(rank);
     assignment.set_world_size(world_size);
     assignment.set_host_first_rank(host_first);
     assignment.set_host_size(host_end - host_first);
     assignment.set_address(hello.address());
-    if (!job().spec().command().empty()) *assignment.mutable_place() = place;
+    if (!job.spec().command().empty()) *assignment.mutable_place() = place;
   }
-  if (RestartsAll()) SetState(v1::Job::running, context);
-  Announce(v1::Event::regrouped, nullptr,
-           absl::StrCat("generation ", job().generation(), " on ", Count(world_size, "worker")),
-           context);
-  Changed(context, true);
+  if (RestartsAll(job)) record.SetState(v1::Job::running, context);
+  record.Announce(
+      v1::Event::regrouped, "",
+      absl::StrCat("generation ", job.generation(), " on ", Count(world_size, "worker")), context);
+  record.Changed(context, true);
 }
 
 }  // namespace ddp::coordinator

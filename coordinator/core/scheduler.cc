@@ -11,7 +11,7 @@ namespace {
 
 using WorkerList = std::vector<const WorkerInfo*>;
 
-int PriorityOf(const JobRun* run) { return run->job().spec().priority(); }
+int PriorityOf(const Job* run) { return run->job().spec().priority(); }
 
 class Scheduler {
  public:
@@ -20,8 +20,8 @@ class Scheduler {
 
   // A job that must wait keeps what it has gathered from the jobs behind it, so that a large one
   // is not starved. One that the whole cluster is too small for holds up nobody.
-  void SecureMinimum(JobRun& run) {
-    const int least = run.least_workers();
+  void SecureMinimum(Job& run) {
+    const int least = run.min_workers();
     if (run.size() >= least) return;
     const WorkerList pool = BestPool(run.job().spec(), Accepted(run));
     const int64_t possible = std::ssize(OneOfEachGpu(pool));
@@ -56,10 +56,10 @@ class Scheduler {
     MakeRoom(run, missing - static_cast<int>(workers.size()), {pool.begin(), pool.end()}, gpus);
   }
 
-  void Grow(JobRun& run) {
-    if (run.size() < run.least_workers() || run.size() >= run.most_workers()) return;
+  void Grow(Job& run) {
+    if (run.size() < run.min_workers() || run.size() >= run.max_workers()) return;
     WorkerList workers = ChooseFree(run);
-    workers.resize(std::min<size_t>(workers.size(), run.most_workers() - run.size()));
+    workers.resize(std::min<size_t>(workers.size(), run.max_workers() - run.size()));
     Give(run, workers);
   }
 
@@ -68,7 +68,7 @@ class Scheduler {
     return *offer.job == nullptr && !held_.contains(offer.info);
   }
 
-  WorkerList Accepted(const JobRun& run) const {
+  WorkerList Accepted(const Job& run) const {
     WorkerList workers;
     for (const Offer& offer : offers_) {
       if (run.Accepts(*offer.info)) workers.push_back(offer.info);
@@ -76,7 +76,7 @@ class Scheduler {
     return workers;
   }
 
-  WorkerList ChooseFree(const JobRun& run) const {
+  WorkerList ChooseFree(const Job& run) const {
     const TakenGpus gpus = run.Gpus();
     WorkerList candidates;
     for (const Offer& offer : offers_) {
@@ -87,7 +87,7 @@ class Scheduler {
     return Place(run.job().spec(), candidates);
   }
 
-  void Give(JobRun& run, const WorkerList& workers) {
+  void Give(Job& run, const WorkerList& workers) {
     const std::unordered_set<const WorkerInfo*> chosen(workers.begin(), workers.end());
     for (const Offer& offer : offers_) {
       if (!chosen.contains(offer.info)) continue;
@@ -98,11 +98,11 @@ class Scheduler {
 
   // Takes workers from less urgent jobs that are above their minimum, if that yields enough. Jobs
   // that wait further back give up theirs too, or two could each hold what the other lacks.
-  void MakeRoom(const JobRun& run, int missing, const std::unordered_set<const WorkerInfo*>& pool,
+  void MakeRoom(const Job& run, int missing, const std::unordered_set<const WorkerInfo*>& pool,
                 TakenGpus& gpus) {
     std::vector<const Offer*> staying;
     for (auto offer = offers_.rbegin(); offer != offers_.rend(); ++offer) {
-      const JobRun* owner = *offer->job;
+      const Job* owner = *offer->job;
       if (owner == nullptr || owner == &run || held_.contains(offer->info) ||
           !pool.contains(offer->info))
         continue;
@@ -113,16 +113,16 @@ class Scheduler {
         held_.insert(offer->info);
       }
     }
-    std::unordered_map<const JobRun*, int> taken;
+    std::unordered_map<const Job*, int> taken;
     std::vector<const Offer*> victims;
     for (const Offer* offer : staying) {
-      const JobRun* owner = *offer->job;
+      const Job* owner = *offer->job;
       const v1::Hello& hello = offer->info->hello;
       if (gpus.Excludes(hello.device(), hello.host())) continue;
-      if (owner->size() < owner->least_workers()
+      if (owner->size() < owner->min_workers()
               ? !ahead_.contains(owner)
               : PriorityOf(owner) < PriorityOf(&run) &&
-                    owner->size() - taken[owner]++ > owner->least_workers()) {
+                    owner->size() - taken[owner]++ > owner->min_workers()) {
         gpus.Take(hello.device(), hello.host());
         victims.push_back(offer);
       }
@@ -132,8 +132,8 @@ class Scheduler {
       return PriorityOf(*a->job) < PriorityOf(*b->job);
     });
     for (int i = 0; i < missing; ++i) {
-      JobRun& owner = **victims[i]->job;
-      owner.Log(
+      Job& owner = **victims[i]->job;
+      owner.record().Log(
           std::nullopt,
           absl::StrCat("worker ", victims[i]->info->hello.name(), " goes to job ", run.job().id()),
           context_);
@@ -145,20 +145,18 @@ class Scheduler {
   const std::vector<Offer>& offers_;
   EventContext& context_;
   std::unordered_set<const WorkerInfo*> held_;
-  std::unordered_set<const JobRun*> ahead_;  // Those that wait, as far as the pass has come.
+  std::unordered_set<const Job*> ahead_;  // Those that wait, as far as the pass has come.
 };
 
 }  // namespace
 
-void ScheduleJobs(std::vector<JobRun*> jobs, const std::vector<Offer>& offers,
-                  EventContext& context) {
-  std::erase_if(jobs,
-                [](const JobRun* run) { return !run->active() || run->awaits_its_workers(); });
+void ScheduleJobs(std::vector<Job*> jobs, const std::vector<Offer>& offers, EventContext& context) {
+  std::erase_if(jobs, [](const Job* run) { return !run->active() || run->awaits_its_workers(); });
   std::stable_sort(jobs.begin(), jobs.end(),
-                   [](const JobRun* a, const JobRun* b) { return PriorityOf(a) > PriorityOf(b); });
+                   [](const Job* a, const Job* b) { return PriorityOf(a) > PriorityOf(b); });
   Scheduler scheduler(offers, context);
-  for (JobRun* run : jobs) scheduler.SecureMinimum(*run);
-  for (JobRun* run : jobs) {
+  for (Job* run : jobs) scheduler.SecureMinimum(*run);
+  for (Job* run : jobs) {
     if (run->active()) scheduler.Grow(*run);
   }
 }

@@ -9,12 +9,11 @@ namespace ddp::coordinator {
 // A worker that may be given work, and the job that it has now.
 struct Offer {
   WorkerInfo* info = nullptr;
-  JobRun** job = nullptr;
+  Job** job = nullptr;
 };
 
 // Shares workers out among `jobs`, which are in the order of submission: first every job's
 // minimum, by priority, and then what is left over to the elastic ones.
-void ScheduleJobs(std::vector<JobRun*> jobs, const std::vector<Offer>& offers,
-                  EventContext& context);
+void ScheduleJobs(std::vector<Job*> jobs, const std::vector<Offer>& offers, EventContext& context);
 
 }  // namespace ddp::coordinator

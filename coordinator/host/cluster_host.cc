@@ -47,7 +47,7 @@ void ClusterHost::Apply(const std::function<void(Cluster&, EventContext&)>& even
 
 absl::StatusOr<v1::StoredJob> ClusterHost::FindJob(const std::string& id) {
   const std::lock_guard lock(mutex_);
-  DDP_ASSIGN_OR_RETURN(const JobRun* run, cluster_.Find(id));
+  DDP_ASSIGN_OR_RETURN(const Job* run, cluster_.Find(id));
   return run->stored();
 }
 
@@ -74,8 +74,8 @@ absl::StatusOr<v1::ListWorkersResponse> ClusterHost::ListWorkers(
 
 absl::Status ClusterHost::ReadHistory(const std::string& id,
                                       const std::function<absl::Status(const JobHistory&)>& read) {
-  DDP_ASSIGN_OR_RETURN(const JobRun* run, cluster_.Find(id));
-  if (!run->archived()) return read(run->history());
+  DDP_ASSIGN_OR_RETURN(const Job* run, cluster_.Find(id));
+  if (!run->record().archived()) return read(run->record().history());
   DDP_ASSIGN_OR_RETURN(const JobHistory history, store_.LoadHistory(run->job().id()));
   return read(history);
 }
@@ -137,16 +137,16 @@ absl::Status ClusterHost::SaveToken(const v1::StoredToken& token) {
 absl::StatusOr<v1::JobUpdate> ClusterHost::AwaitUpdate(const std::string& id, Cursor& cursor,
                                                        std::chrono::milliseconds patience) {
   std::unique_lock lock(mutex_);
-  absl::StatusOr<const JobRun*> run;
+  absl::StatusOr<const Job*> run;
   const bool news = jobs_changed_.wait_for(lock, patience, [&] {
     run = cluster_.Find(id);
-    return !run.ok() || (*run)->revision() != cursor.revision;
+    return !run.ok() || (*run)->record().revision() != cursor.revision;
   });
   DDP_RETURN_IF_ERROR(run.status());
   v1::JobUpdate update;
   if (!news) return update;
   *update.mutable_job() = Shown((*run)->job());
-  cursor.revision = (*run)->revision();
+  cursor.revision = (*run)->record().revision();
   DDP_RETURN_IF_ERROR(ReadHistory(id, [&](const JobHistory& history) {
     history.ReadLog(cursor.next_line, update);
     return absl::OkStatus();

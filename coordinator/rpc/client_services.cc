@@ -5,6 +5,7 @@
 #include <spdlog/spdlog.h>
 
 #include "common/job/job_check.h"
+#include "common/job/shipped_folder.h"
 #include "common/rpc/rpc.h"
 #include "coordinator/rpc/transfers.h"
 #include "ddp/v1/job_service.grpc.pb.h"
@@ -134,9 +135,20 @@ class JobService : public v1::JobService::Service {
     DDP_ASSIGN_OR_RETURN(const Caller caller, CallerOf(backend_.authorizer, context));
     if (!request.upload_id().empty())
       DDP_RETURN_IF_ERROR(CheckUpload(backend_, request.upload_id()));
-    return Apply([&](Cluster& cluster, EventContext& event_context) {
-      return cluster.Submit(request, event_context, caller.name);
+    const auto is_repeat = [&](const Cluster& cluster) {
+      return cluster.FindRepeated(request, caller.name) != nullptr;
+    };
+    std::string folder_id;
+    if (request.has_folder() && !backend_.cluster_host.Ask(is_repeat)) {
+      DDP_RETURN_IF_ERROR(CheckShippedFolder(request.folder()));
+      DDP_ASSIGN_OR_RETURN(folder_id,
+                           StoreFolder(backend_.artifacts, request.folder().SerializeAsString()));
+    }
+    absl::StatusOr<v1::Job> job = Apply([&](Cluster& cluster, EventContext& event_context) {
+      return cluster.Submit(request, event_context, caller.name, folder_id);
     });
+    if (!job.ok() && !folder_id.empty()) backend_.artifacts.Discard(folder_id).IgnoreError();
+    return job;
   }
 
   absl::StatusOr<v1::Job> Steer(const Context& context, const std::string& id,

@@ -2,13 +2,15 @@
 
 #include <thread>
 
+#include "common/artifact/artifact.h"
 #include "common/auth/secrets.h"
 #include "common/job/job_check.h"
+#include "common/job/shipped_folder.h"
 
 namespace ddp::coordinator {
 namespace {
 
-constexpr char kModelPrefix[] = "model-";
+constexpr char kUploadPrefix[] = "model-";  // Scripts have it too.
 // A worker hands in the results just after the job's end, and tries every second.
 constexpr Seconds kTimeToHandIn = 10;
 
@@ -37,9 +39,20 @@ absl::Status CheckDownloadable(const v1::Job& job) {
 }  // namespace
 
 absl::Status CheckUpload(Backend& backend, const std::string& id) {
-  if (id.starts_with(kModelPrefix) && backend.artifacts.Has(id)) return absl::OkStatus();
+  if (id.starts_with(kUploadPrefix) && backend.artifacts.Has(id)) return absl::OkStatus();
   return absl::NotFoundError(
-      "the coordinator does not have the job's uploaded model. Submit the job again.");
+      "the coordinator does not have the job's uploaded files. Submit the job again.");
+}
+
+absl::StatusOr<std::string> StoreFolder(ArtifactStore& artifacts, const std::string& folder) {
+  std::vector<v1::FileChunk> chunks = ChunksOf(kShippedFolderFile, folder);
+  auto next = chunks.begin();
+  const auto read = [&](v1::FileChunk& chunk) {
+    return next != chunks.end() && (chunk.Swap(&*next++), true);
+  };
+  DDP_ASSIGN_OR_RETURN(const auto receipt,
+                       artifacts.Receive(kUploadPrefix + RandomHex(16), "", read));
+  return receipt.id();
 }
 
 absl::Status ReceiveModel(Backend& backend, grpc::ServerContext& context,
@@ -47,7 +60,7 @@ absl::Status ReceiveModel(Backend& backend, grpc::ServerContext& context,
   return backend.user_transfers.Serve(context, [&](const Caller&, const Alive& alive) {
     const auto read = [&](v1::FileChunk& chunk) { return alive(), reader.Read(&chunk); };
     DDP_ASSIGN_OR_RETURN(receipt,
-                         backend.artifacts.Receive(kModelPrefix + RandomHex(16), "", read));
+                         backend.artifacts.Receive(kUploadPrefix + RandomHex(16), "", read));
     return absl::OkStatus();
   });
 }

@@ -5,11 +5,15 @@
 #include "coordinator/rpc/backend.h"
 #include "ddp/v1/worker_service.grpc.pb.h"
 
-// The RPCs that move parcels.
+// The RPCs that move artifacts.
 
 namespace ddp::coordinator {
 
 using ChunkWriter = grpc::ServerWriter<v1::FileChunk>;
+
+// Takes a serialised ShippedFolder, and returns its artifact's id. Workers fetch it as they do a
+// model.
+absl::StatusOr<std::string> StoreFolder(ArtifactStore& artifacts, const std::string& folder);
 
 absl::Status ReceiveModel(Backend& backend, grpc::ServerContext& context,
                           grpc::ServerReader<v1::FileChunk>& reader, v1::ParcelReceipt& receipt);

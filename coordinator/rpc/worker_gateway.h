@@ -39,7 +39,7 @@ class WorkerGateway {
   const Authorizer& authorizer_;
   std::unique_ptr<Service> service_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
-  std::mutex mutex_;  // Taken after the hub's, never before.
+  std::mutex mutex_;  // Taken after the ClusterHost's, never before.
   bool closing_ = false;
   ConnectionId last_connection_ = 0;
   std::map<ConnectionId, std::unique_ptr<Stream>> streams_;

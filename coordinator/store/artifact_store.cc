@@ -12,7 +12,7 @@ constexpr int kArtifactApplicationId = 0x44445046;  // "DDPF"
 constexpr int64_t kUploadSeconds = 3600;
 constexpr int64_t kSecondsToSubmit = 60;
 
-// A parcel has a row only once it is whole.
+// The tables call an artifact a parcel. It has a row only once it is whole.
 constexpr const char* kArtifactMigrations[] = {
     R"(CREATE TABLE parcels (id TEXT PRIMARY KEY, job TEXT NOT NULL, parts INTEGER NOT NULL, time INTEGER NOT NULL);
        CREATE TABLE chunks (parcel TEXT, part INTEGER, file_chunk BLOB NOT NULL, PRIMARY KEY (parcel, part)))"};
@@ -26,10 +26,9 @@ absl::StatusOr<int64_t> NumberFrom(Statement& query) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ArtifactStore>> ArtifactStore::Open(const std::string& path,
-                                                                   int64_t most_bytes,
-                                                                   Judge judge) {
+                                                                   int64_t max_bytes, Judge judge) {
   auto store = std::make_unique<ArtifactStore>();
-  store->most_bytes_ = most_bytes;
+  store->max_bytes_ = max_bytes;
   store->judge_ = std::move(judge);
   DDP_ASSIGN_OR_RETURN(store->database_,
                        Database::Open(path, kArtifactApplicationId, kArtifactMigrations));
@@ -80,10 +79,10 @@ absl::Status ArtifactStore::Append(const std::string& id, int64_t part,
                                    const v1::FileChunk& chunk) {
   const std::string bytes = chunk.SerializeAsString();
   const std::lock_guard lock(mutex_);
-  if (bytes_ + std::ssize(bytes) > most_bytes_) {
+  if (bytes_ + std::ssize(bytes) > max_bytes_) {
     return absl::FailedPreconditionError(
-        absl::StrCat("the coordinator's ", FormatBytes(most_bytes_),
-                     " for models and results are full. Raise its --keep-bytes, or use shared "
+        absl::StrCat("the coordinator's ", FormatBytes(max_bytes_),
+                     " for uploads and results are full. Raise its --keep-bytes, or use shared "
                      "storage and ship: false."));
   }
   DDP_RETURN_IF_ERROR(Statement(database_, "INSERT INTO chunks VALUES (?, ?, ?)")
@@ -117,6 +116,11 @@ absl::Status ArtifactStore::Send(const std::string& id,
   return absl::OkStatus();
 }
 
+absl::Status ArtifactStore::Discard(const std::string& id) {
+  const std::lock_guard lock(mutex_);
+  return Remove(id);
+}
+
 bool ArtifactStore::Has(const std::string& id) {
   const std::lock_guard lock(mutex_);
   return Statement(database_, "SELECT 1 FROM parcels WHERE id = ?").Text(id).NextRow();
@@ -143,7 +147,7 @@ absl::Status ArtifactStore::Sweep() {
   DDP_RETURN_IF_ERROR(all.Finish());
   for (const std::string& id : unwanted) DDP_RETURN_IF_ERROR(Remove(id));
   for (const std::string& id : spare) {
-    if (bytes_ > most_bytes_ / 5 * 4) DDP_RETURN_IF_ERROR(Remove(id));
+    if (bytes_ > max_bytes_ / 5 * 4) DDP_RETURN_IF_ERROR(Remove(id));
   }
   return absl::OkStatus();
 }

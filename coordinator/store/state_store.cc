@@ -11,7 +11,8 @@ constexpr const char* kMigrations[] = {
     R"(CREATE TABLE jobs (id INTEGER PRIMARY KEY, stored_job BLOB NOT NULL);
        CREATE TABLE folders (job INTEGER PRIMARY KEY, shipped_folder BLOB NOT NULL);
        CREATE TABLE benched_workers (name TEXT PRIMARY KEY, state INTEGER NOT NULL))",
-    "CREATE TABLE tokens (sha256 TEXT PRIMARY KEY, stored_token BLOB NOT NULL)"};
+    "CREATE TABLE tokens (sha256 TEXT PRIMARY KEY, stored_token BLOB NOT NULL)",
+    "ALTER TABLE folders RENAME TO folders_to_move"};
 
 }  // namespace
 
@@ -27,6 +28,26 @@ absl::Status StateStore::Damaged(const std::string& what) const {
                    " is damaged. Restore the file from a backup, or choose another --state."));
 }
 
+// A crash halfway leaves a folder in both places, and the copy that no job names is swept away.
+absl::Status StateStore::MoveFolders(
+    const std::function<absl::StatusOr<std::string>(const std::string&)>& store) {
+  while (true) {
+    v1::StoredJob row;
+    {
+      Statement next(
+          database_,
+          "SELECT id, stored_job, shipped_folder FROM jobs, folders_to_move WHERE id = job");
+      if (!next.NextRow()) return next.Finish();
+      if (!row.ParseFromString(next.BytesAt(1))) return Damaged("job " + next.BytesAt(0));
+      DDP_ASSIGN_OR_RETURN(*row.mutable_upload_id(), store(next.BytesAt(2)));
+    }
+    DDP_RETURN_IF_ERROR(Apply({.stores = {row}}));
+    DDP_RETURN_IF_ERROR(Statement(database_, "DELETE FROM folders_to_move WHERE job = ?")
+                            .Text(row.job().id())
+                            .Finish());
+  }
+}
+
 absl::StatusOr<StoredCluster> StateStore::Load() {
   StoredCluster stored;
   Statement jobs(database_, "SELECT id, stored_job FROM jobs ORDER BY id");
@@ -36,9 +57,6 @@ absl::StatusOr<StoredCluster> StateStore::Load() {
     if (IsFinal(row.job().state())) JobHistory::TakeFrom(row);
   }
   DDP_RETURN_IF_ERROR(jobs.Finish());
-  Statement folders(database_, "SELECT job, shipped_folder FROM folders");
-  while (folders.NextRow()) stored.folders[folders.BytesAt(0)] = folders.BytesAt(1);
-  DDP_RETURN_IF_ERROR(folders.Finish());
   Statement workers(database_, "SELECT name, state FROM benched_workers");
   while (workers.NextRow())
     stored.cordoned[workers.BytesAt(0)] = static_cast<v1::Worker::State>(workers.IntAt(1));
@@ -80,14 +98,6 @@ absl::Status StateStore::Apply(const Effects& effects) {
     const std::string bytes = job.SerializeAsString();
     DDP_RETURN_IF_ERROR(Statement(database_, "REPLACE INTO jobs VALUES (?, ?)")
                             .Text(job.job().id())
-                            .Blob(bytes)
-                            .Finish());
-  }
-  for (const auto& [id, bytes] : effects.folders) {
-    DDP_RETURN_IF_ERROR(
-        bytes.empty() ? Statement(database_, "DELETE FROM folders WHERE job = ?").Text(id).Finish()
-                      : Statement(database_, "REPLACE INTO folders VALUES (?, ?)")
-                            .Text(id)
                             .Blob(bytes)
                             .Finish());
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "coordinator/core/cluster.h"
@@ -11,6 +12,11 @@ namespace ddp::coordinator {
 class StateStore {
  public:
   static absl::StatusOr<StateStore> Open(const std::string& path);
+
+  // Up to schema 2, this database held the scripts' folders. `store` gets each serialised
+  // ShippedFolder, and returns the artifact that now has it.
+  absl::Status MoveFolders(
+      const std::function<absl::StatusOr<std::string>(const std::string&)>& store);
 
   // Without the histories of finished jobs.
   absl::StatusOr<StoredCluster> Load();

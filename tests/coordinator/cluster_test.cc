@@ -79,9 +79,32 @@ TEST_F(ClusterTest, StartsAJobOnlyWhenAllItsWorkersAreFree) {
   EXPECT_EQ(Job(second).members_size(), 2);
 }
 
+TEST_F(ClusterTest, KeepsOlderWorkersApartAndFromShippedScripts) {
+  v1::WorkerMessage hello = HelloOf("old", "h");
+  hello.mutable_hello()->set_protocol(kOldestWorkerProtocol);
+  hello.mutable_hello()->set_allows_commands(true);
+  Attach(hello);
+  v1::SubmitJobRequest script;
+  script.mutable_spec()->add_command("true");
+  script.mutable_spec()->set_workdir("/w");
+  script.mutable_spec()->set_ship(true);
+  script.mutable_folder();
+  const std::string shipped = Submit(script);
+  const std::string model = Submit(RequestOf(1, 2));
+  EXPECT_EQ(Job(shipped).state(), v1::Job::queued);
+
+  hello.mutable_hello()->set_name("new");
+  hello.mutable_hello()->set_protocol(kWorkerProtocol);
+  Attach(hello);
+  Attach("another new one");
+  ASSERT_EQ(Job(model).members_size(), 1);
+  EXPECT_EQ(Job(model).members(0).worker(), "old");
+  EXPECT_EQ(Job(shipped).members(0).worker(), "new");
+}
+
 TEST_F(ClusterTest, SaysWhichSideToUpgrade) {
   for (const auto& [protocol, side] :
-       {std::pair(kWorkerProtocol - 1, "worker"), {kWorkerProtocol + 1, "coordinator"}}) {
+       {std::pair(kOldestWorkerProtocol - 1, "worker"), {kWorkerProtocol + 1, "coordinator"}}) {
     v1::WorkerMessage hello = HelloOf("a", "h");
     hello.mutable_hello()->set_protocol(protocol);
     Attach(hello);
@@ -281,7 +304,7 @@ TEST_F(MigTest, ALostInstanceDoesNotRejoinBesideItsReplacement) {
 
 TEST_F(MigTest, AnUrgentJobTakesOnlyAnInstanceThatItCanUse) {
   Attach(Instance("b1"));
-  const std::string rigid = Submit(1);
+  const std::string fixed = Submit(1);
   for (const char* name : {"c1", "b2", "a1"}) Attach(Instance(name));
   const std::string elastic = Submit(RequestOf(2, 3));
   Attach(Instance("a2"));
@@ -289,7 +312,7 @@ TEST_F(MigTest, AnUrgentJobTakesOnlyAnInstanceThatItCanUse) {
   request.mutable_spec()->set_priority(1);
   EXPECT_THAT(WorkersOf(Submit(request)), ElementsAre("a2", "b2"));
   EXPECT_THAT(WorkersOf(elastic), ElementsAre("a1", "c1"));
-  EXPECT_THAT(WorkersOf(rigid), ElementsAre("b1"));
+  EXPECT_THAT(WorkersOf(fixed), ElementsAre("b1"));
 }
 
 TEST_F(MigTest, InstancesOfOneGpuDoNotOutnumberOtherWorkers) {

@@ -9,7 +9,7 @@
 
 namespace ddp {
 
-// Carries models from the coordinator and results to it, and tries again while it is away or busy.
+// Carries uploads from the coordinator and results to it, and tries again while it is away or busy.
 class ArtifactClient {
  public:
   explicit ArtifactClient(Route route) : route_(std::move(route)) {}

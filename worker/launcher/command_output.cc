@@ -12,7 +12,7 @@ namespace ddp {
 namespace {
 
 constexpr size_t kLongestPiece = 1800;  // The coordinator keeps lines of 2,000 bytes.
-constexpr size_t kLongestLine = 1 << 16;
+constexpr size_t kLongestOutputLine = 1 << 16;
 constexpr double kRedrawSeconds = 2;
 constexpr double kHoldSeconds = 5;
 constexpr size_t kMaxHeldLines = 500;
@@ -57,8 +57,8 @@ void LineCutter::Take(absl::string_view bytes) {
     // A progress bar redraws its line many times a second.
     if (std::exchange(overwriting_, false) && !line_.empty())
       since_line_.Seconds() > kRedrawSeconds ? EmitLine() : line_.clear();
-    if (line_.size() >= kLongestLine && (next & 0xc0) != 0x80) EmitLine();
-    if (line_.size() >= 2 * kLongestLine) EmitLine();
+    if (line_.size() >= kLongestOutputLine && (next & 0xc0) != 0x80) EmitLine();
+    if (line_.size() >= 2 * kLongestOutputLine) EmitLine();
     line_ += next;
   }
 }

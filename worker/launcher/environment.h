@@ -12,7 +12,7 @@ struct WorkerDevice {
 };
 
 // The launcher's own variables, torchrun's, and the job's. A command that starts before it has a
-// seat gets no rank.
+// assignment gets no rank.
 Subprocess::Environment EnvironmentFor(const v1::Prepare& job, const WorkerDevice& device,
                                        const v1::Assignment& assignment, int port);
 

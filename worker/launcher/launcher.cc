@@ -11,6 +11,7 @@
 
 #include "common/base/digest.h"
 #include "common/base/text.h"
+#include "common/job/shipped_folder.h"
 #include "common/os/unix_socket.h"
 
 namespace ddp {
@@ -19,13 +20,21 @@ namespace {
 using Ending = v1::TrainerExit;
 
 constexpr int kTickMilliseconds = 100;
-constexpr double kAskAgainSeconds = 3;
 
 constexpr char kReady[] = "command";
 
 bool IsReadable(int fd, int milliseconds = 0) {
   pollfd watched = {fd, POLLIN};
   return poll(&watched, 1, milliseconds) > 0;
+}
+
+// An empty folder may have no file.
+absl::StatusOr<v1::ShippedFolder> ReadShippedFolder(const std::string& path) {
+  v1::ShippedFolder shipped;
+  if (path.empty()) return shipped;
+  DDP_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, kLargestRequest));
+  if (!shipped.ParseFromString(bytes)) return BadInput("the shipped folder is damaged");
+  return shipped;
 }
 
 }  // namespace
@@ -56,15 +65,14 @@ absl::Status Launcher::Prepare() {
   listener_ = ListenOnName(link_name_);
   if (!child_signals_.valid() || !listener_.valid()) return SystemError("cannot start a command");
 
+  // The daemon may first have to fetch the job's files.
+  while (!IsReadable(daemon_.fd(), kTickMilliseconds)) daemon_.Send(heartbeat_);
   v1::TrainerCommand first;
   if (!daemon_.Receive(first)) return BadInput("no daemon sent a job");
   if ((stopping_ = !first.has_prepare())) return absl::OkStatus();
   job_ = first.prepare();
   if (job_.spec().ship()) {
-    DDP_ASSIGN_OR_RETURN(const std::string bytes, Download());
-    if (stopping_) return absl::OkStatus();
-    v1::ShippedFolder shipped;
-    if (!shipped.ParseFromString(bytes)) return BadInput("the shipped folder is damaged");
+    DDP_ASSIGN_OR_RETURN(const v1::ShippedFolder shipped, ReadShippedFolder(job_.folder_file()));
     DDP_ASSIGN_OR_RETURN(folder_, WorkFolder::Unpack(job_.run_id(), shipped));
   }
   const std::string workdir = folder_ ? folder_->path().string() : job_.spec().workdir();
@@ -76,33 +84,12 @@ absl::Status Launcher::Prepare() {
   return absl::OkStatus();
 }
 
-// A request is lost if the coordinator restarts, so it is repeated.
-absl::StatusOr<std::string> Launcher::Download() {
-  std::string bytes;
-  while (!stopping_ && std::ssize(bytes) < job_.folder_bytes()) {
-    const int64_t offset = std::ssize(bytes);
-    v1::TrainerEvent request;
-    request.set_wants_folder(offset);
-    daemon_.Send(request);
-    for (const Stopwatch watch;
-         !stopping_ && std::ssize(bytes) == offset && watch.Seconds() < kAskAgainSeconds;) {
-      daemon_.Send(heartbeat_);
-      if (!IsReadable(daemon_.fd(), kTickMilliseconds)) continue;
-      v1::TrainerCommand command;
-      if (!daemon_.Receive(command)) return BadInput("the daemon is gone");
-      stopping_ |= command.has_stop();
-      if (command.folder_part().offset() == offset) bytes += command.folder_part().content();
-    }
-  }
-  return bytes;
-}
-
 absl::Status Launcher::Start() {
   started_in_generation_ = true;
   attached_ = false;
   farewell_.reset();
-  job_.set_attached(assignment_.world_size() ==
-                    0);  // To the script, that means that it starts late.
+  // To the script, this means that it starts late.
+  job_.set_attached(assignment_.world_size() == 0);
   Subprocess::Environment environment = EnvironmentFor(job_, device_, assignment_, port_);
   environment["DDP_LINK"] = link_name_;
   command_.emplace([this](const std::string& line, bool standard_error) {
@@ -172,7 +159,6 @@ absl::Status Launcher::Advance() {
 }
 
 void Launcher::OnCommand(const v1::TrainerCommand& command) {
-  if (command.has_folder_part()) return;
   if (command.letter().port() != 0) {
     port_ = command.letter().port();
     return;

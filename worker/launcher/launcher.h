@@ -20,7 +20,6 @@ class Launcher {
 
  private:
   absl::Status Prepare();
-  absl::StatusOr<std::string> Download();
   absl::Status Start();
   void AwaitNews();
   absl::Status Advance();

@@ -102,7 +102,10 @@ def test_a_database_of_schema_1_opens(empty_cluster, job, tmp_path):
     cluster.coordinator.terminate()
     cluster.coordinator.wait()
     with closing(sqlite3.connect(state)) as database:
-        database.executescript("DROP TABLE tokens; PRAGMA user_version = 1")
+        database.executescript(
+            "DROP TABLE tokens; ALTER TABLE folders_to_move RENAME TO folders; "
+            "PRAGMA user_version = 1"
+        )
     cluster.start_coordinator("--state", state)
     assert cluster.ask("status", queued["id"])["spec"] == queued["spec"]
     cluster.start_workers("a")

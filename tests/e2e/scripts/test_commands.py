@@ -248,6 +248,18 @@ print(*files, hashlib.md5(open("top.txt", "rb").read()).hexdigest())
     assert cluster.run("run", "script.py").returncode == 0
 
 
+def test_folders_share_the_room_for_models_and_a_refused_one_takes_none(empty_cluster, tmp_path):
+    cluster = empty_cluster
+    cluster.start_coordinator("--keep-bytes=5MB")
+    Path("data.bin").write_bytes(os.urandom(3_000_000))
+    assert "no worker has a GPU" in cluster.run("run", "--set=device=cuda", script("")).stderr
+    queued = cluster.ask("run", "--detach", script("print(os.path.getsize('data.bin'))"))["id"]
+    assert "Raise its --keep-bytes" in cluster.run("run", "--detach", "script.py").stderr
+    start_workers(cluster, "a")
+    assert cluster.await_end(queued)["state"] == "succeeded"
+    assert "3000000" in log_of(cluster, queued)
+
+
 def test_commands_run_on_and_folders_last_while_the_coordinator_restarts(empty_cluster, tmp_path):
     cluster = empty_cluster
     cluster.start_coordinator("--state", tmp_path / "db")

@@ -7,6 +7,7 @@
 #include <absl/strings/str_replace.h>
 
 #include "common/base/text.h"
+#include "common/job/shipped_folder.h"
 
 namespace ddp {
 namespace {
@@ -48,7 +49,7 @@ absl::StatusOr<std::shared_ptr<JobSandbox>> JobSandbox::Create(const v1::Prepare
 absl::Status JobSandbox::MakeFolders() {
   const v1::JobSpec& spec = job_.spec();
   if (!job_.upload_id().empty()) {
-    DDP_ASSIGN_OR_RETURN(model_, ScratchFolder::Create(OwnFolder("models/")));
+    DDP_ASSIGN_OR_RETURN(upload_, ScratchFolder::Create(OwnFolder("models/")));
   }
   if (!roots_.confines()) return absl::OkStatus();
   DDP_ASSIGN_OR_RETURN(temporary_, ScratchFolder::Create(OwnFolder("tmp/")));
@@ -67,7 +68,7 @@ absl::Status JobSandbox::MakeFolders() {
     if (chmod(folder.c_str(), 0700) != 0) return SystemError("cannot create " + folder);
     if (landlock_) landlock_->Allow(folder, true);
   }
-  if (landlock_ && model_) landlock_->Allow(model_->path(), false);
+  if (landlock_ && upload_) landlock_->Allow(upload_->path(), false);
   return absl::OkStatus();
 }
 
@@ -76,12 +77,14 @@ absl::StatusOr<v1::Prepare> JobSandbox::Provision(const ArtifactClient& artifact
   v1::JobSpec theirs = job_.spec();  // Only the paths that stay as the job has them.
   v1::Prepare job = job_;
   v1::JobSpec& spec = *job.mutable_spec();
-  if (model_) {
-    DDP_RETURN_IF_ERROR(
-        Within("cannot fetch the model", artifacts.Fetch(job_.upload_id(), model_->path(), stop)));
+  if (upload_) {
+    DDP_RETURN_IF_ERROR(Within("cannot fetch the job's files",
+                               artifacts.Fetch(job_.upload_id(), upload_->path(), stop)));
+    if (!spec.command().empty())
+      job.set_folder_file(fs::path(upload_->path()) / kShippedFolderFile);
     const auto take = [&](std::string& path, std::string& left) {
-      if (!path.empty() && IsPlainRelativePath(path.substr(1)) && Exists(model_->path() + path))
-        path.insert(0, model_->path()), left.clear();
+      if (!path.empty() && IsPlainRelativePath(path.substr(1)) && Exists(upload_->path() + path))
+        path.insert(0, upload_->path()), left.clear();
     };
     take(*spec.mutable_model(), *theirs.mutable_model());
     take(*spec.mutable_init(), *theirs.mutable_init());
@@ -100,7 +103,7 @@ absl::StatusOr<v1::Prepare> JobSandbox::Provision(const ArtifactClient& artifact
 
 void JobSandbox::Translate(v1::TrainerEvent& event) const {
   const auto restore = [&](std::string& text) {
-    if (model_) absl::StrReplaceAll({{model_->path(), ""}}, &text);
+    if (upload_) absl::StrReplaceAll({{upload_->path(), ""}}, &text);
   };
   if (event.has_log()) restore(*event.mutable_log());
   if (event.has_exit()) restore(*event.mutable_exit()->mutable_error());
@@ -114,7 +117,7 @@ void JobSandbox::Translate(v1::TrainerEvent& event) const {
 
 void JobSandbox::RemoveScratch() const {
   std::error_code ignored;
-  for (const auto* folder : {&model_, &temporary_}) {
+  for (const auto* folder : {&upload_, &temporary_}) {
     if (*folder) fs::remove_all((*folder)->path(), ignored);
   }
 }

@@ -7,7 +7,8 @@
 
 namespace ddp {
 
-// The files of one trainer on this host: its uploaded model, its output, and what it may touch.
+// The files of one trainer on this host: its uploaded model or script, its output, and what it may
+// touch.
 class JobSandbox {
  public:
   // Also clears out what earlier jobs left more than `keep_days` ago.
@@ -19,7 +20,7 @@ class JobSandbox {
   const Subprocess::Environment& environment() const { return environment_; }
   int ruleset() const { return landlock_ ? landlock_->fd() : -1; }
 
-  // Fetches the model and checks the paths. Returns the job with this host's paths in it.
+  // Fetches the upload and checks the paths. Returns the job with this host's paths in it.
   absl::StatusOr<v1::Prepare> Provision(const ArtifactClient& artifacts,
                                         const std::stop_token& stop) const;
 
@@ -37,7 +38,7 @@ class JobSandbox {
 
   const v1::Prepare job_;
   const Roots& roots_;
-  std::optional<ScratchFolder> model_;
+  std::optional<ScratchFolder> upload_;
   std::optional<ScratchFolder> temporary_;
   std::string own_output_;  // Set if the job's is outside the roots.
   Subprocess::Environment environment_ = Subprocess::Inherited();

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <map>
+
+#include "coordinator/core/job_record.h"
+#include "coordinator/core/placement.h"
+
+namespace ddp::coordinator {
+
+// A worker that has one of a job's trainers.
+struct Member {
+  const std::string& name() const { return info->hello.name(); }
+  // With its rank and host, for people.
+  std::string Describe() const;
+
+  const WorkerInfo* info = nullptr;
+  bool ready = false;
+  bool has_state = false;
+  bool leaving = false;
+  bool saving = false;
+  bool done = false;        // Its command, in the present generation.
+  std::optional<int> rank;  // In the present generation.
+};
+
+// A job's members, and the generations in which it gives them ranks.
+class Rendezvous {
+ public:
+  using Members = std::map<ConnectionId, Member>;
+
+  // Change `ready`, `leaving` and `rank` only through this class.
+  Members& members() { return members_; }
+  const Members& members() const { return members_; }
+  // Without those that are on their way out.
+  int size() const { return static_cast<int>(members_.size()) - leaving_; }
+  // Null if the present generation has no such rank. It must not be broken.
+  Member* WithRank(int rank);
+  bool AreAllRanksDone() const;
+
+  Member& Enrol(const WorkerInfo& info);
+  void MarkReady(Member& member);
+  void MarkLeaving(Member& member);
+  void Remove(ConnectionId connection);
+
+  bool has_generation() const { return !ranks_.empty(); }
+  // A broken generation cannot go on, and the next Regroup ends it.
+  bool is_broken() const { return broken_; }
+  void Break() { broken_ = true; }
+
+  // A rank has lost a peer. Only a generation's first such report is kept.
+  struct Stall {
+    Seconds since = 0;
+    std::string symptom;
+  };
+  void NoteStall(Stall stall) { stall_ = stall_.value_or(std::move(stall)); }
+  const std::optional<Stall>& stall() const { return stall_; }
+
+  // Issues the next generation if one is due, or has the members wait if too few are ready. With
+  // `awaits_a_judge` it waits for those that are loading. An error should end the job.
+  absl::Status Regroup(JobRecord& record, bool awaits_a_judge, EventContext& context);
+
+ private:
+  void RejoinRanks(const v1::Job& job);
+  void Issue(const std::vector<const WorkerInfo*>& workers, JobRecord& record,
+             EventContext& context);
+
+  Members members_;
+  int leaving_ = 0;
+  int loading_ = 0;
+  std::vector<ConnectionId> ranks_;
+  bool broken_ = false;
+  std::optional<Stall> stall_;
+  // Rank 0 stays where it was if it can, because the output may be on its host's own disk.
+  std::string writer_name_;
+  std::string writer_host_;
+};
+
+}  // namespace ddp::coordinator
