@@ -1,7 +1,7 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 add_executable(ddp-light-workers light_workers.cc)
-target_link_libraries(ddp-light-workers PRIVATE ddp_client_api ddp_client_commands ddp_client_api)
+target_link_libraries(ddp-light-workers PRIVATE ddp_client_api)
 ddp_use_headers(grpc ddp-light-workers)
 
 add_executable(ddp-exact-sum exact_sum.cc)

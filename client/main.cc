@@ -18,7 +18,44 @@ namespace {
 
 constexpr int kUsageError = 2;
 
-using Command = absl::StatusOr<int> (*)(const CommandLine&);
+// A subcommand, and the options that its flags fill.
+template <typename Options>
+struct Command {
+  CLI::App& app;
+  Options& options;
+};
+
+CLI::Option* AsList(CLI::Option* option) { return option->delimiter(',')->allow_extra_args(false); }
+
+void AddJobId(CLI::App& command, std::string& id) {
+  command.add_option("JOB", id, "A job's id")->required();
+}
+
+CLI::Option* AddOverrides(CLI::App& command, std::vector<std::string>& overrides) {
+  return command
+      .add_option("--set", overrides, "Override a key, such as optimizer.lr=0.1; may be repeated")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+}
+
+void AddJobFile(CLI::App& command, JobFile& job) {
+  command.add_option("FILE", job.path, "The job file, YAML or JSON")->required();
+  AddOverrides(command, job.overrides);
+}
+
+void AddAdviceFlags(CLI::App& command, JobFile& job, LocalOptions& local) {
+  AddJobFile(command, job);
+  command.add_option("--local", local.workers, "For N workers on this host, not the cluster's")
+      ->type_name("N|auto");
+}
+
+void AddInferenceFlags(CLI::App& command, InferenceOptions& options) {
+  AddJobFile(command, options.job);
+  command.add_option("INPUTS", options.inputs, "As in data.test.inputs, which is the default");
+  command.add_option("--labels", options.labels, "Their labels, if they do not hold them");
+  command.add_option("--weights", options.weights,
+                     "A safetensors file (default: the job's result)");
+}
 
 class Parser {
  public:
@@ -28,34 +65,13 @@ class Parser {
     AddSharedFlags(app_);
     AddSubmit();
     AddRun();
-    AddAdvice();
+    AddPlan();
+    AddCompare();
     AddModelTools();
     AddAdministration();
-    Add("top", "Watch the cluster", Top).add_flag("--once", line_.once, "Print it once");
-    CLI::App& download = Add("download", "Fetch an ended job's results", Download);
-    download.add_option("JOB", line_.job_id, "A job's id")->required();
-    download.add_option("FOLDER,-o,--output", line_.folder, "Where to put them (default: job-ID)");
-    Add("status", "Show the cluster, or one job", ShowStatus)
-        .add_option("JOB", line_.job_id, "A job's id");
-    Add("jobs", "List the jobs", ShowJobs);
-    Add("workers", "List the workers", ShowWorkers);
-    CLI::App& scale = Add("scale", "Change a job's number of workers", Scale);
-    scale.add_option("JOB", line_.job_id, "A job's id")->required();
-    scale.add_option("WORKERS", line_.workers, "A number, or a range such as 2-8")->required();
-    Add("pause", "Checkpoint a job and free its workers", Pause)
-        .add_option("JOB", line_.job_id, "A job's id")
-        ->required();
-    Add("resume", "Continue a paused job", Resume)
-        .add_option("JOB", line_.job_id, "A job's id")
-        ->required();
-    CLI::App& drain = Add("drain", "Move work off a worker, and keep it off", Drain);
-    drain.add_option("WORKER", line_.worker_name, "A worker's name")->required();
-    drain.add_flag("--undo", line_.undo, "Let a drained or quarantined worker work again");
+    AddWatching();
+    AddSteering();
     AddDoctor();
-    CLI::App& logs = Add("logs", "Print a job's log", ShowLogs);
-    logs.add_option("JOB", line_.job_id, "A job's id")->required();
-    logs.add_flag("-f,--follow", line_.follow, "Keep printing until the job ends");
-    Add("cancel", "Stop a job", Cancel).add_option("JOB", line_.job_id, "A job's id")->required();
   }
 
   int Run(int argc, char** argv) {
@@ -67,7 +83,7 @@ class Parser {
     } catch (const CLI::Success& request) {
       return app_.exit(request);
     } catch (const CLI::ParseError& error) {
-      line_.json = std::find(argv, argv + argc, std::string("--json")) != argv + argc;
+      context_.json = std::find(argv, argv + argc, std::string("--json")) != argv + argc;
       return Fail(absl::StrCat(error.what(), ". See --help."), kUsageError);
     }
     if (app_.get_subcommands().empty()) {
@@ -77,7 +93,7 @@ class Parser {
     const CLI::App* command = app_.get_subcommands()[0];
     if (!command->get_subcommands().empty()) command = command->get_subcommands()[0];
     const absl::Status settled = ApplySettings(app_, ConfigFile(), command);
-    const absl::StatusOr<int> exit_status = settled.ok() ? commands_.at(command)(line_) : settled;
+    const ExitStatus exit_status = settled.ok() ? commands_.at(command)() : settled;
     const absl::Status status = exit_status.ok() ? FlushOutput() : exit_status.status();
     return status.ok() ? *exit_status : Fail(status.message(), 1);
   }
@@ -95,7 +111,7 @@ class Parser {
         if (word != "run") break;
         scope = app_.get_subcommand(word);
       } else {
-        line_.run.words.assign(argv + at + (word == "--" ? 1 : 0), argv + argc);
+        script_words_->assign(argv + at + (word == "--" ? 1 : 0), argv + argc);
         return at;
       }
     }
@@ -103,17 +119,18 @@ class Parser {
   }
 
   void AddRun() {
-    CLI::App& run = Add("run", "Run a script on each worker, as torchrun does", ddp::Run);
+    const auto [run, options] =
+        Add("run", "Run a script on each worker, as torchrun does", ddp::Run);
     run.footer(
         "After the options come the script and its own arguments:\n  ddpctl run --local 2 train.py "
         "--lr 0.1");
-    RunOptions& options = line_.run;
-    run.add_option("--local,--nproc-per-node,--nproc_per_node", line_.local.workers,
+    script_words_ = &options.words;
+    run.add_option("--local,--nproc-per-node,--nproc_per_node", options.launch.local.workers,
                    "Run on this host: N workers, auto or gpu for one a GPU, cpu for one a core")
         ->type_name("N");
     run.add_flag("--standalone", options.standalone, "Run on this host, by default on one worker");
     run.add_option("--nnodes", options.nodes, "Only 1");
-    run.add_option("--workers", line_.workers, "On a cluster: a number, or a range such as 2-8");
+    run.add_option("--workers", options.workers, "On a cluster: a number, or a range such as 2-8");
     run.add_option("--max-restarts,--max_restarts", options.max_restarts,
                    "How often to start again after a failure")
         ->check(CLI::Range(0, 1'000'000));
@@ -128,56 +145,39 @@ class Parser {
     run.add_flag("--no-ship", options.no_ship, "The workers see this folder under the same path");
     run.add_option("--output", options.output,
                    "The folder for a ddpctl.Job's checkpoints and results");
-    run.add_flag("--resume", line_.resume, "Continue from the checkpoints in the output");
-    run.add_flag("--detach", line_.detach, "Return once the job is queued");
-    AddOverrides(run);
+    run.add_flag("--resume", options.launch.resume, "Continue from the checkpoints in the output");
+    run.add_flag("--detach", options.launch.detach, "Return once the job is queued");
+    AddOverrides(run, options.overrides);
   }
 
-  void AddDoctor() {
-    CLI::App& doctor = Add("doctor", "Check this host's GPUs and their libraries", Doctor);
-    CLI::Option* plan =
-        doctor
-            .add_option("--plan", line_.job_file,
-                        "Instead, ask cuDNN how it would run this job; needs no GPU")
-            ->type_name("FILE");
-    doctor.add_option("--gpu", line_.gpu, "The GPU to plan for")
-        ->check(CLI::IsMember({"h100", "a100"}))
-        ->capture_default_str()
-        ->needs(plan);
-    AddOverrides(doctor);
-    doctor.get_option("--set")->needs(plan);
+  void AddSubmit() {
+    const auto [submit, options] = Add("submit", "Train a job, and follow it to its end", Submit);
+    AddJobFile(submit, options.job);
+    CLI::Option* local =
+        submit
+            .add_option("--local", options.launch.local.workers,
+                        "Run on a private cluster on this host: N workers, or auto for one a GPU")
+            ->type_name("N|auto");
+    submit
+        .add_option("--threads", options.launch.local.threads,
+                    "Threads for each local worker (default: its share of the cores)")
+        ->check(CLI::Range(1, 1024))
+        ->needs(local);
+    submit.add_flag("--resume", options.launch.resume,
+                    "Continue from the checkpoints in the job's output");
+    submit.add_flag("--trace", options.trace,
+                    "Write a timeline of the last steps, which Perfetto opens");
+    submit.add_flag("--profile", options.profile, "List the time and speed of each kind of kernel");
+    submit.add_flag("--detach", options.launch.detach, "Return once the job is queued")
+        ->excludes(local);
   }
 
-  void AddJobFile(CLI::App& command) {
-    command.add_option("FILE", line_.job_file, "The job file, YAML or JSON")->required();
-    AddOverrides(command);
-  }
-
-  void AddOverrides(CLI::App& command) {
-    command
-        .add_option("--set", line_.overrides,
-                    "Override a key, such as optimizer.lr=0.1; may be repeated")
-        ->type_name("KEY=VALUE")
-        ->allow_extra_args(false);
-  }
-
-  void AddAdvice() {
-    AdviceOptions& options = line_.advice;
-    CLI::App& plan = Add("plan", "Predict a job's memory and speed under each strategy", Plan);
-    CLI::App& compare =
-        Add("compare", "Time a job under each strategy and number of workers", Compare);
-    for (CLI::App* command : {&plan, &compare}) {
-      AddJobFile(*command);
-      command
-          ->add_option("--local", line_.local.workers,
-                       "For N workers on this host, not the cluster's")
-          ->type_name("N|auto");
-    }
-    const auto list = [](CLI::Option* option) {
-      return option->delimiter(',')->allow_extra_args(false);
-    };
-    list(plan.add_option("--hardware", options.hardware,
-                         "For described workers, each with this memory"))
+  void AddPlan() {
+    const auto [plan, options] =
+        Add("plan", "Predict a job's memory and speed under each strategy", Plan);
+    AddAdviceFlags(plan, options.job, options.local);
+    AsList(plan.add_option("--hardware", options.hardware,
+                           "For described workers, each with this memory"))
         ->type_name("4x20GB,1x80GB");
     plan.add_option("--link", options.link,
                     "A second's traffic between two workers (default: as within a host, or 10Gbit "
@@ -186,14 +186,21 @@ class Parser {
     plan.add_option("--speed", options.speed,
                     "How many times as fast as this host's device each worker is")
         ->check(CLI::Range(1e-3, 1e6));
-    list(compare.add_option("--workers", options.worker_counts,
-                            "The counts to try (default: 1, 2, 4 and so on)"))
+  }
+
+  void AddCompare() {
+    const auto [compare, options] =
+        Add("compare", "Time a job under each strategy and number of workers", Compare);
+    AddAdviceFlags(compare, options.job, options.local);
+    AsList(compare.add_option("--workers", options.worker_counts,
+                              "The counts to try (default: 1, 2, 4 and so on)"))
         ->check(CLI::Range(1, 4096));
-    list(compare.add_option("--batch", options.batches,
-                            "Global batches to try (default: the job's)"))
+    AsList(compare.add_option("--batch", options.batches,
+                              "Global batches to try (default: the job's)"))
         ->check(CLI::Range(1, 1 << 24));
-    list(compare.add_option("--strategies", options.strategies, "Default: all"))
-        ->check(CLI::IsMember({"ddp", "sharded", "data_parallel", "model_parallel"}));
+    AsList(compare.add_option("--strategies", options.strategies, "Default: all"))
+        ->check(CLI::IsMember(
+            {"ddp", "sharded", "parameter_server", "pipeline", "data_parallel", "model_parallel"}));
     compare
         .add_option("--steps", options.steps,
                     "Steps for each trial (default: about three seconds' worth)")
@@ -202,94 +209,116 @@ class Parser {
   }
 
   void AddModelTools() {
-    CLI::App& inspect = Add(
+    const auto inspect = Add(
         "inspect", "List a model's inputs, parameters, cost and unsupported operators", Inspect);
-    inspect.add_option("MODEL", line_.model, "An ONNX file")->required();
-    inspect
-        .add_option("--shape", line_.sample_shape, "One sample's shape, if the file leaves it open")
+    inspect.app.add_option("MODEL", inspect.options.model, "An ONNX file")->required();
+    AsList(inspect.app.add_option("--shape", inspect.options.sample_shape,
+                                  "One sample's shape, if the file leaves it open"))
         ->type_name("3,224,224")
-        ->delimiter(',')
-        ->allow_extra_args(false)
         ->check(CLI::Range(1, 1 << 24));
-    CLI::App& evaluate = Add("evaluate", "Score a trained model, on this host", Evaluate);
-    CLI::App& predict = Add("predict", "Run a trained model on new samples, on this host", Predict);
-    for (CLI::App* command : {&evaluate, &predict}) {
-      AddJobFile(*command);
-      command->add_option("INPUTS", line_.inputs, "As in data.test.inputs, which is the default");
-      command->add_option("--labels", line_.labels, "Their labels, if they do not hold them");
-      command->add_option("--weights", line_.weights,
-                          "A safetensors file (default: the job's result)");
-    }
-    predict.add_flag("--raw", line_.raw_outputs,
-                     "Print the model's outputs, not the likeliest classes");
+    const auto evaluate = Add("evaluate", "Score a trained model, on this host", Evaluate);
+    AddInferenceFlags(evaluate.app, evaluate.options);
+    const auto predict =
+        Add("predict", "Run a trained model on new samples, on this host", Predict);
+    AddInferenceFlags(predict.app, predict.options);
+    predict.app.add_flag("--raw", predict.options.raw_outputs,
+                         "Print the model's outputs, not the likeliest classes");
   }
 
   void AddAdministration() {
-    CLI::App& init = Add("init", "Make a cluster's certificates and first tokens", Init);
-    init.add_option("FOLDER", line_.folder, "Where to put them; what is there already is kept")
+    const auto init = Add("init", "Make a cluster's certificates and first tokens", Init);
+    init.app
+        .add_option("FOLDER", init.options.folder,
+                    "Where to put them; what is there already is kept")
         ->required();
-    init.add_option(
-            "--host", line_.hosts,
-            "A name or address of the coordinator; may be repeated (default: this host's name)")
-        ->delimiter(',')
-        ->allow_extra_args(false);
+    AsList(init.app.add_option(
+        "--host", init.options.hosts,
+        "A name or address of the coordinator; may be repeated (default: this host's name)"));
     CLI::App* token =
         app_.add_subcommand("token", "Manage a secured cluster's tokens")->require_subcommand(1);
-    CLI::App& create = Add("create", "Print a new token", CreateToken, token);
-    create.add_option("NAME", line_.token_name, "Whose it is")->required();
-    create.add_option("--role", line_.role)
+    const auto create = Add("create", "Print a new token", CreateToken, token);
+    create.app.add_option("NAME", create.options.name, "Whose it is")->required();
+    create.app.add_option("--role", create.options.role)
         ->transform(CLI::IsMember({"viewer", "user", "worker", "admin"}, CLI::ignore_case))
         ->capture_default_str();
     Add("list", "List the tokens' names and roles", ListTokens, token);
-    Add("revoke", "End a token, and its open connections", RevokeToken, token)
-        .add_option("NAME", line_.token_name, "Whose it is")
+    const auto revoke = Add("revoke", "End a token, and its open connections", RevokeToken, token);
+    revoke.app.add_option("NAME", revoke.options.name, "Whose it is")->required();
+  }
+
+  void AddWatching() {
+    const auto status = Add("status", "Show the cluster, or one job", ShowStatus);
+    status.app.add_option("JOB", status.options.job_id, "A job's id");
+    Add("jobs", "List the jobs", ShowJobs);
+    Add("workers", "List the workers", ShowWorkers);
+    const auto top = Add("top", "Watch the cluster", Top);
+    top.app.add_flag("--once", top.options.once, "Print it once");
+    const auto logs = Add("logs", "Print a job's log", ShowLogs);
+    AddJobId(logs.app, logs.options.job_id);
+    logs.app.add_flag("-f,--follow", logs.options.follow, "Keep printing until the job ends");
+    const auto download = Add("download", "Fetch an ended job's results", Download);
+    AddJobId(download.app, download.options.job_id);
+    download.app.add_option("FOLDER,-o,--output", download.options.folder,
+                            "Where to put them (default: job-ID)");
+  }
+
+  void AddSteering() {
+    const auto scale = Add("scale", "Change a job's number of workers", Scale);
+    AddJobId(scale.app, scale.options.job_id);
+    scale.app.add_option("WORKERS", scale.options.workers, "A number, or a range such as 2-8")
         ->required();
+    for (const auto& command :
+         {Add("pause", "Checkpoint a job and free its workers", Pause),
+          Add("resume", "Continue a paused job", Resume), Add("cancel", "Stop a job", Cancel)})
+      AddJobId(command.app, command.options.job_id);
+    const auto drain = Add("drain", "Move work off a worker, and keep it off", Drain);
+    drain.app.add_option("WORKER", drain.options.worker_name, "A worker's name")->required();
+    drain.app.add_flag("--undo", drain.options.undo,
+                       "Let a drained or quarantined worker work again");
   }
 
-  void AddSubmit() {
-    CLI::App& submit = Add("submit", "Train a job, and follow it to its end", Submit);
-    AddJobFile(submit);
-    CLI::Option* local =
-        submit
-            .add_option("--local", line_.local.workers,
-                        "Run on a private cluster on this host: N workers, or auto for one a GPU")
-            ->type_name("N|auto");
-    submit
-        .add_option("--threads", line_.local.threads,
-                    "Threads for each local worker (default: its share of the cores)")
-        ->check(CLI::Range(1, 1024))
-        ->needs(local);
-    submit.add_flag("--resume", line_.resume, "Continue from the checkpoints in the job's output");
-    submit.add_flag("--trace", line_.trace,
-                    "Write a timeline of the last steps, which Perfetto opens");
-    submit.add_flag("--profile", line_.profile, "List the time and speed of each kind of kernel");
-    submit.add_flag("--detach", line_.detach, "Return once the job is queued")->excludes(local);
+  void AddDoctor() {
+    const auto [doctor, options] =
+        Add("doctor", "Check this host's GPUs and their libraries", Doctor);
+    CLI::Option* plan =
+        doctor
+            .add_option("--plan", options.job.path,
+                        "Instead, ask cuDNN how it would run this job; needs no GPU")
+            ->type_name("FILE");
+    doctor.add_option("--gpu", options.gpu, "The GPU to plan for")
+        ->check(CLI::IsMember({"h100", "a100"}))
+        ->capture_default_str()
+        ->needs(plan);
+    AddOverrides(doctor, options.job.overrides)->needs(plan);
   }
 
-  CLI::App& Add(const std::string& name, const std::string& purpose, Command command,
-                CLI::App* parent = nullptr) {
+  template <typename Options>
+  Command<Options> Add(const std::string& name, const std::string& purpose,
+                       ExitStatus (*run)(const Context&, const Options&),
+                       CLI::App* parent = nullptr) {
     CLI::App* subcommand = (parent != nullptr ? parent : &app_)->add_subcommand(name, purpose);
     AddSharedFlags(*subcommand);
-    commands_[subcommand] = command;
-    return *subcommand;
+    const auto options = std::make_shared<Options>();
+    commands_[subcommand] = [this, run, options] { return run(context_, *options); };
+    return {*subcommand, *options};
   }
 
   void AddSharedFlags(CLI::App& app) {
-    AddAccessFlags(app, line_.coordinator);
-    app.add_option("--config", line_.config,
+    AddAccessFlags(app, context_.coordinator);
+    app.add_option("--config", config_,
                    "A YAML file with those three flags (default: ~/.config/ddpctl/config.yaml)")
         ->type_name("PATH");
-    app.add_flag("--json", line_.json, "Print JSON");
+    app.add_flag("--json", context_.json, "Print JSON");
   }
 
   int Fail(absl::string_view message, int exit_status) const {
     std::cerr << "error: " << Printable(message) << '\n';
-    if (line_.json) std::cout << ErrorJson(Printable(message)) << '\n';
+    if (context_.json) std::cout << ErrorJson(Printable(message)) << '\n';
     return exit_status;
   }
 
   std::string ConfigFile() const {
-    if (!line_.config.empty()) return line_.config;
+    if (!config_.empty()) return config_;
     for (const std::string& file :
          {ConfigFolder() + "/config.yaml", std::string("/etc/ddpctl/config.yaml")}) {
       if (access(file.c_str(), F_OK) == 0) return file;
@@ -300,8 +329,10 @@ class Parser {
   CLI::App app_{
       "Trains neural networks on a cluster, with the same result on any number of workers.",
       "ddpctl"};
-  CommandLine line_;
-  std::map<const CLI::App*, Command> commands_;
+  Context context_;
+  std::string config_;
+  std::vector<std::string>* script_words_ = nullptr;
+  std::map<const CLI::App*, std::function<ExitStatus()>> commands_;
 };
 
 }  // namespace

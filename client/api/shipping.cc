@@ -7,9 +7,9 @@
 #include <absl/strings/str_split.h>
 
 #include "client/api/pack_folder.h"
-#include "client/commands/commands.h"
 #include "client/ui/table.h"
 #include "common/job/gpu_probe.h"
+#include "common/os/subprocess.h"
 
 namespace ddp {
 namespace {
@@ -94,24 +94,6 @@ absl::StatusOr<v1::ParcelReceipt> FetchResults(const CoordinatorClient& client,
     if (error) return BadInput("cannot write ", target.string(), ": ", error.message());
   }
   return receipt;
-}
-
-absl::StatusOr<int> Download(const CommandLine& line) {
-  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, Connect(line));
-  DDP_ASSIGN_OR_RETURN(const v1::Job job, client.Get(line.job_id));
-  // The job's own `output` is another person's choice of a path on this host.
-  const std::string folder =
-      line.folder.empty() ? absl::StrCat("job-", std::atoll(job.id().c_str())) : line.folder;
-  std::error_code ignored;
-  const bool existed = fs::exists(folder, ignored);
-  const absl::StatusOr<v1::ParcelReceipt> receipt = FetchResults(client, job.id(), folder);
-  if (!receipt.ok() && !existed) fs::remove(folder, ignored);
-  DDP_RETURN_IF_ERROR(receipt.status());
-  std::vector<Row> rows = {{"FILE", "SIZE", "SHA-256"}};
-  for (const auto& file : receipt->files())
-    rows.push_back({fs::path(folder) / file.name(), FormatBytes(file.bytes()), file.sha256()});
-  Print(line, *receipt, FormatTable(rows));
-  return 0;
 }
 
 }  // namespace ddp

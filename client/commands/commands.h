@@ -1,18 +1,39 @@
 #pragma once
 
 #include <functional>
-#include <string>
-#include <vector>
 
-#include "client/api/coordinator_client.h"
+#include "client/commands/context.h"
 #include "client/local/local_cluster.h"
-#include "common/base/status.h"
+
+// Each of ddpctl's commands, with its options. client/main.cc has their flags.
 
 namespace ddp {
 
-// What only `ddpctl run` takes.
+// Starting a job.
+
+// How `submit` and `run` start a job, and whether they follow it.
+struct LaunchOptions {
+  LocalOptions local;
+  bool resume = false;
+  bool detach = false;
+};
+using JobLoader =
+    std::function<absl::StatusOr<v1::JobSpec>(const std::vector<std::string>& overrides)>;
+ExitStatus SubmitAndFollow(const Context& context, const LaunchOptions& options,
+                           const std::vector<std::string>& overrides, const JobLoader& load);
+
+struct SubmitOptions {
+  JobFile job;
+  LaunchOptions launch;
+  bool trace = false;
+  bool profile = false;
+};
+ExitStatus Submit(const Context& context, const SubmitOptions& options);
+
 struct RunOptions {
   std::vector<std::string> words;  // The script and its arguments.
+  LaunchOptions launch;
+  std::string workers;  // "4" or "2-8".
   bool module = false;
   bool no_python = false;
   bool standalone = false;
@@ -22,92 +43,117 @@ struct RunOptions {
   std::string workdir;
   std::string output;
   std::vector<std::string> variables;
+  std::vector<std::string> overrides;
 };
+ExitStatus Run(const Context& context, const RunOptions& options);
 
-// What only `ddpctl plan` and `ddpctl compare` take.
-struct AdviceOptions {
+// Watching and steering a cluster.
+
+struct NoOptions {};
+ExitStatus ShowJobs(const Context& context, const NoOptions& options);
+ExitStatus ShowWorkers(const Context& context, const NoOptions& options);
+
+struct JobOptions {
+  std::string job_id;
+};
+// Without an id, of the whole cluster.
+ExitStatus ShowStatus(const Context& context, const JobOptions& options);
+ExitStatus Cancel(const Context& context, const JobOptions& options);
+ExitStatus Pause(const Context& context, const JobOptions& options);
+ExitStatus Resume(const Context& context, const JobOptions& options);
+
+struct LogsOptions {
+  std::string job_id;
+  bool follow = false;
+};
+ExitStatus ShowLogs(const Context& context, const LogsOptions& options);
+
+struct ScaleOptions {
+  std::string job_id;
+  std::string workers;
+};
+ExitStatus Scale(const Context& context, const ScaleOptions& options);
+
+struct DrainOptions {
+  std::string worker_name;
+  bool undo = false;
+};
+ExitStatus Drain(const Context& context, const DrainOptions& options);
+
+struct DownloadOptions {
+  std::string job_id;
+  std::string folder;
+};
+ExitStatus Download(const Context& context, const DownloadOptions& options);
+
+struct TopOptions {
+  bool once = false;
+};
+ExitStatus Top(const Context& context, const TopOptions& options);
+
+// Advice.
+
+struct PlanOptions {
+  JobFile job;
+  LocalOptions local;
   std::vector<std::string> hardware;
   std::string link;
   double speed = 1;
+};
+ExitStatus Plan(const Context& context, const PlanOptions& options);
+
+struct CompareOptions {
+  JobFile job;
+  LocalOptions local;
   std::vector<int> worker_counts;
   std::vector<int64_t> batches;
   std::vector<std::string> strategies;
   int64_t steps = 0;
   std::string report = "compare.html";
 };
+ExitStatus Compare(const Context& context, const CompareOptions& options);
 
-// Everything that ddpctl's command line can say.
-struct CommandLine {
-  CoordinatorAccess coordinator;
-  std::string config;
-  bool json = false;
-  std::string job_file;
-  std::vector<std::string> overrides;
-  LocalOptions local;
-  bool detach = false;
-  std::string job_id;
-  bool follow = false;
-  bool resume = false;
-  std::string workers;  // "4" or "2-8".
-  std::string worker_name;
-  bool undo = false;
-  std::string model;
-  std::vector<int64_t> sample_shape;
-  std::vector<std::string> inputs;
-  std::string labels;
-  std::string weights;
-  bool raw_outputs = false;
-  RunOptions run;
-  AdviceOptions advice;
-  bool trace = false;
-  bool profile = false;
-  std::string folder;
-  std::vector<std::string> hosts;
-  std::string token_name;
-  std::string role = "user";
-  bool once = false;
+struct DoctorOptions {
+  JobFile job;  // Only with --plan.
   std::string gpu = "h100";
 };
+ExitStatus Doctor(const Context& context, const DoctorOptions& options);
 
-// Prints `message` if JSON was asked for, otherwise `words`.
-void Print(const CommandLine& line, const google::protobuf::Message& message,
-           const std::string& words);
-
-absl::StatusOr<CoordinatorClient> Connect(const CommandLine& line);
+// Models, on this host.
 
 // The engine's name for the device of this host that suits the job.
 absl::StatusOr<std::string> DeviceFor(const v1::JobSpec& spec);
 
-// Reads "4" or "2-8".
-absl::StatusOr<std::pair<int, int>> ParseWorkerRange(const std::string& text);
+struct InspectOptions {
+  std::string model;
+  std::vector<int64_t> sample_shape;
+};
+ExitStatus Inspect(const Context& context, const InspectOptions& options);
 
-using JobLoader =
-    std::function<absl::StatusOr<v1::JobSpec>(const std::vector<std::string>& overrides)>;
+struct InferenceOptions {
+  JobFile job;
+  std::vector<std::string> inputs;
+  std::string labels;
+  std::string weights;
+  bool raw_outputs = false;  // Only for `predict`.
+};
+ExitStatus Evaluate(const Context& context, const InferenceOptions& options);
+ExitStatus Predict(const Context& context, const InferenceOptions& options);
 
-// Each returns the exit status, or an error that is still to be shown.
-absl::StatusOr<int> Submit(const CommandLine& line);
-absl::StatusOr<int> SubmitAndFollow(const CommandLine& line, const JobLoader& load);
-absl::StatusOr<int> Run(const CommandLine& line);
-absl::StatusOr<int> ShowStatus(const CommandLine& line);
-absl::StatusOr<int> ShowJobs(const CommandLine& line);
-absl::StatusOr<int> ShowWorkers(const CommandLine& line);
-absl::StatusOr<int> ShowLogs(const CommandLine& line);
-absl::StatusOr<int> Cancel(const CommandLine& line);
-absl::StatusOr<int> Scale(const CommandLine& line);
-absl::StatusOr<int> Pause(const CommandLine& line);
-absl::StatusOr<int> Resume(const CommandLine& line);
-absl::StatusOr<int> Drain(const CommandLine& line);
-absl::StatusOr<int> Plan(const CommandLine& line);
-absl::StatusOr<int> Compare(const CommandLine& line);
-absl::StatusOr<int> Doctor(const CommandLine& line);
-absl::StatusOr<int> Inspect(const CommandLine& line);
-absl::StatusOr<int> Evaluate(const CommandLine& line);
-absl::StatusOr<int> Predict(const CommandLine& line);
-absl::StatusOr<int> Download(const CommandLine& line);
-absl::StatusOr<int> Top(const CommandLine& line);
-absl::StatusOr<int> Init(const CommandLine& line);
-absl::StatusOr<int> CreateToken(const CommandLine& line);
-absl::StatusOr<int> ListTokens(const CommandLine& line);
-absl::StatusOr<int> RevokeToken(const CommandLine& line);
+// Securing a cluster.
+
+struct InitOptions {
+  std::string folder;
+  std::vector<std::string> hosts;
+};
+ExitStatus Init(const Context& context, const InitOptions& options);
+
+struct TokenOptions {
+  std::string name;
+  std::string role = "user";  // Only for a new one.
+};
+ExitStatus CreateToken(const Context& context, const TokenOptions& options);
+ExitStatus ListTokens(const Context& context, const NoOptions& options);
+ExitStatus RevokeToken(const Context& context, const TokenOptions& options);
 
 }  // namespace ddp

@@ -14,7 +14,7 @@
 #include "client/commands/commands.h"
 #include "client/ui/comparison.h"
 #include "common/base/digest.h"
-#include "common/job/job_file.h"
+#include "common/job/job_check.h"
 #include "common/job/taken_gpus.h"
 
 namespace ddp {
@@ -27,11 +27,12 @@ constexpr int64_t kPilotSteps = 3;
 
 class Comparer {
  public:
-  Comparer(const CommandLine& line, v1::JobSpec spec) : line_(line), spec_(std::move(spec)) {}
+  Comparer(const Context& context, const CompareOptions& options, v1::JobSpec spec)
+      : context_(context), options_(options), spec_(std::move(spec)) {}
 
   absl::StatusOr<v1::Comparison> Run() {
     DDP_ASSIGN_OR_RETURN(const int available, Connect());
-    const AdviceOptions& options = line_.advice;
+    const CompareOptions& options = options_;
     std::set<int> counts(options.worker_counts.begin(), options.worker_counts.end());
     for (int count = 1; options.worker_counts.empty() && count < 2 * available; count *= 2)
       counts.insert(std::min(count, available));
@@ -40,6 +41,7 @@ class Comparer {
     std::set<int64_t> batches(options.batches.begin(), options.batches.end());
     if (batches.empty()) batches = {spec_.global_batch()};
     std::vector<std::string> strategies = options.strategies;
+    for (std::string& strategy : strategies) strategy = WithoutStrategyAlias(strategy);
     if (strategies.empty()) strategies = {"ddp", "sharded", "data_parallel", "model_parallel"};
 
     comparison_.set_name(spec_.name());
@@ -59,10 +61,10 @@ class Comparer {
  private:
   // Returns the number of workers. Local ones keep their cores when fewer are in use.
   absl::StatusOr<int> Connect() {
-    if (line_.local.workers.empty()) {
-      DDP_ASSIGN_OR_RETURN(client_, ddp::Connect(line_));
+    if (options_.local.workers.empty()) {
+      DDP_ASSIGN_OR_RETURN(client_, context_.Connect());
     } else {
-      DDP_ASSIGN_OR_RETURN(const LocalPlan plan, LocalPlan::Make(line_.local, spec_.device()));
+      DDP_ASSIGN_OR_RETURN(const LocalPlan plan, LocalPlan::Make(options_.local, spec_.device()));
       DDP_ASSIGN_OR_RETURN(local_, LocalCluster::Start(plan, false));
       DDP_RETURN_IF_ERROR(local_->AwaitWorkers(client_.emplace(local_->Connect())));
     }
@@ -167,7 +169,8 @@ class Comparer {
     }
   }
 
-  const CommandLine& line_;
+  const Context& context_;
+  const CompareOptions& options_;
   const v1::JobSpec spec_;
   Interruption interruption_;
   std::unique_ptr<LocalCluster> local_;
@@ -189,15 +192,15 @@ absl::Status CheckReportPath(const std::filesystem::path& path) {
 
 }  // namespace
 
-absl::StatusOr<int> Compare(const CommandLine& line) {
-  DDP_ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobFile(line.job_file, line.overrides));
+ExitStatus Compare(const Context& context, const CompareOptions& options) {
+  DDP_ASSIGN_OR_RETURN(const v1::JobSpec spec, options.job.Load());
   if (!spec.command().empty())
-    return BadInput(line.job_file, " has a command. compare needs a job with a model.");
+    return BadInput(options.job.path, " has a command. compare needs a job with a model.");
   const std::string report =
-      std::filesystem::absolute(line.advice.report.empty() ? "." : line.advice.report);
+      std::filesystem::absolute(options.report.empty() ? "." : options.report);
   DDP_RETURN_IF_ERROR(CheckReportPath(report));
   BlockStopSignals();
-  DDP_ASSIGN_OR_RETURN(v1::Comparison comparison, Comparer(line, spec).Run());
+  DDP_ASSIGN_OR_RETURN(v1::Comparison comparison, Comparer(context, options, spec).Run());
   const auto ran = [](const Trial& trial) { return trial.error().empty(); };
   if (std::none_of(comparison.trials().begin(), comparison.trials().end(), ran))
     return BadInput(comparison.trials(0).error());
@@ -206,7 +209,7 @@ absl::StatusOr<int> Compare(const CommandLine& line) {
   std::string text = Line(comparison.name(), "; each worker: ", comparison.device()) +
                      FormatTable(RowsOf(comparison)) + "\n";
   for (const std::string& finding : comparison.findings()) text += Line(finding);
-  Print(line, comparison, text + Line("report: ", report));
+  context.Print(comparison, text + Line("report: ", report));
   const std::string page = HtmlReport(comparison);
   const absl::string_view pieces[] = {page};
   DDP_RETURN_IF_ERROR(

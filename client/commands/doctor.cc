@@ -1,7 +1,6 @@
 #include "client/commands/commands.h"
 #include "common/base/text.h"
 #include "common/job/gpu_probe.h"
-#include "common/job/job_file.h"
 #include "common/os/cores.h"
 #include "ddp/v1/model_tools.pb.h"
 
@@ -47,16 +46,17 @@ std::string DescribeGpuPlan(const v1::GpuPlanReport& report) {
   return text;
 }
 
-absl::StatusOr<int> PlanForGpu(const CommandLine& line) {
-  DDP_ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobFile(line.job_file, line.overrides));
+ExitStatus PlanForGpu(const Context& context, const DoctorOptions& options) {
+  DDP_ASSIGN_OR_RETURN(const v1::JobSpec spec, options.job.Load());
   if (spec.model().empty())
-    return BadInput(line.job_file, " has no model. --plan is for the engine's jobs, not scripts.");
+    return BadInput(options.job.path,
+                    " has no model. --plan is for the engine's jobs, not scripts.");
   DDP_ASSIGN_OR_RETURN(
       const std::string answer,
-      Subprocess::Output({TrainerPath(), "gpu-plan", line.gpu}, spec.SerializeAsString()));
+      Subprocess::Output({TrainerPath(), "gpu-plan", options.gpu}, spec.SerializeAsString()));
   v1::GpuPlanReport report;
   if (!report.ParseFromString(answer)) return BadInput(TrainerPath(), " gave no plan.");
-  Print(line, report, DescribeGpuPlan(report));
+  context.Print(report, DescribeGpuPlan(report));
   const auto refused = [](const auto& conv) { return conv.engine().empty(); };
   return std::ranges::any_of(report.convolutions(), refused) ? 1 : 0;
 }
@@ -64,8 +64,8 @@ absl::StatusOr<int> PlanForGpu(const CommandLine& line) {
 }  // namespace
 
 // Having no GPU is no failure. Having one that does not work is.
-absl::StatusOr<int> Doctor(const CommandLine& line) {
-  if (!line.job_file.empty()) return PlanForGpu(line);
+ExitStatus Doctor(const Context& context, const DoctorOptions& options) {
+  if (!options.job.path.empty()) return PlanForGpu(context, options);
   v1::Diagnosis diagnosis;
   DDP_ASSIGN_OR_RETURN(*diagnosis.mutable_cpu(),
                        DescribeDevice(absl::StrCat("cpu:", UsableCores())));
@@ -80,7 +80,7 @@ absl::StatusOr<int> Doctor(const CommandLine& line) {
     test.set_output(output.ok() ? *output : Printable(output.status().message()));
     healthy &= output.ok();
   }
-  Print(line, diagnosis, DescribeDiagnosis(diagnosis));
+  context.Print(diagnosis, DescribeDiagnosis(diagnosis));
   return healthy ? 0 : 1;
 }
 

@@ -18,8 +18,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-absl::StatusOr<std::vector<std::string>> HostsOf(const CommandLine& line) {
-  std::vector<std::string> hosts = line.hosts;
+absl::StatusOr<std::vector<std::string>> HostsOf(const InitOptions& options) {
+  std::vector<std::string> hosts = options.hosts;
   const auto fits = [](char c) {
     return absl::ascii_isalnum(c) || c == '.' || c == '-' || c == '_';
   };
@@ -116,18 +116,18 @@ class Maker {
 
 }  // namespace
 
-absl::StatusOr<int> Init(const CommandLine& line) {
-  DDP_ASSIGN_OR_RETURN(const std::vector<std::string> hosts, HostsOf(line));
+ExitStatus Init(const Context& context, const InitOptions& options) {
+  DDP_ASSIGN_OR_RETURN(const std::vector<std::string> hosts, HostsOf(options));
   std::error_code ignored;
-  fs::create_directories(line.folder, ignored);
-  if (line.folder.empty()) return BadInput("name a folder for the files.");
+  fs::create_directories(options.folder, ignored);
+  if (options.folder.empty()) return BadInput("name a folder for the files.");
   umask(0077);
-  Maker maker(line.folder);
-  DDP_RETURN_IF_ERROR(maker.MakeCertificates(hosts, line.hosts));
+  Maker maker(options.folder);
+  DDP_RETURN_IF_ERROR(maker.MakeCertificates(hosts, options.hosts));
   DDP_RETURN_IF_ERROR(maker.MakeTokens());
-  Print(
-      line, maker.written,
-      maker.rows.size() > 1 ? FormatTable(maker.rows) : Line(line.folder, " has all of its files"));
+  context.Print(maker.written, maker.rows.size() > 1
+                                   ? FormatTable(maker.rows)
+                                   : Line(options.folder, " has all of its files"));
   return 0;
 }
 

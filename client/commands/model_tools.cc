@@ -9,7 +9,6 @@
 
 #include "client/commands/commands.h"
 #include "common/job/gpu_probe.h"
-#include "common/job/job_file.h"
 #include "common/os/cores.h"
 
 namespace ddp {
@@ -17,9 +16,9 @@ namespace {
 
 constexpr int64_t kLongestComplaint = 1 << 20;
 
-std::string FormOf(const CommandLine& line) { return line.json ? "json" : "text"; }
+std::string FormOf(const Context& context) { return context.json ? "json" : "text"; }
 
-absl::StatusOr<int> RunEngine(std::vector<std::string> words, const std::string& input) {
+ExitStatus RunEngine(std::vector<std::string> words, const std::string& input) {
   words.insert(words.begin(), TrainerPath());
   DDP_ASSIGN_OR_RETURN(const UniqueFd given, Subprocess::Input(input));
   DDP_ASSIGN_OR_RETURN(Pipe errors, Pipe::Create());
@@ -36,25 +35,26 @@ absl::StatusOr<int> RunEngine(std::vector<std::string> words, const std::string&
   return 0;
 }
 
-absl::StatusOr<int> UseTrainedModel(const char* command, const CommandLine& line) {
-  DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(line.job_file, line.overrides));
-  spec.set_init(line.weights.empty() ? spec.output() + "/model.safetensors" : line.weights);
+ExitStatus UseTrainedModel(const char* command, const Context& context,
+                           const InferenceOptions& options) {
+  DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, options.job.Load());
+  spec.set_init(options.weights.empty() ? spec.output() + "/model.safetensors" : options.weights);
   if (std::error_code ignored;
-      line.weights.empty() && !std::filesystem::exists(spec.init(), ignored))
+      options.weights.empty() && !std::filesystem::exists(spec.init(), ignored))
     return BadInput(spec.init(), " does not exist. Train the job first, or give --weights.");
   v1::DataSpec& data = *spec.mutable_data();
-  if (!line.inputs.empty()) {
+  if (!options.inputs.empty()) {
     data.clear_test();
-    for (const std::string& path : line.inputs) data.mutable_test()->add_inputs(path);
+    for (const std::string& path : options.inputs) data.mutable_test()->add_inputs(path);
   } else if (!data.has_test()) {
     if (!data.has_validation())
-      return BadInput(line.job_file, " has no data.test. Give the samples after it.");
+      return BadInput(options.job.path, " has no data.test. Give the samples after it.");
     *data.mutable_test() = data.validation();
   }
-  if (!line.labels.empty()) data.mutable_test()->set_labels(line.labels);
+  if (!options.labels.empty()) data.mutable_test()->set_labels(options.labels);
   DDP_ASSIGN_OR_RETURN(const std::string device, DeviceFor(spec));
-  std::vector<std::string> words = {command, device, FormOf(line)};
-  if (line.raw_outputs) words.emplace_back("raw");
+  std::vector<std::string> words = {command, device, FormOf(context)};
+  if (options.raw_outputs) words.emplace_back("raw");
   return RunEngine(words, spec.SerializeAsString());
 }
 
@@ -70,13 +70,17 @@ absl::StatusOr<std::string> DeviceFor(const v1::JobSpec& spec) {
   return absl::StrCat("cpu:", UsableCores());
 }
 
-absl::StatusOr<int> Inspect(const CommandLine& line) {
-  std::vector<std::string> words = {"inspect", FormOf(line), line.model};
-  for (const int64_t size : line.sample_shape) words.push_back(absl::StrCat(size));
+ExitStatus Inspect(const Context& context, const InspectOptions& options) {
+  std::vector<std::string> words = {"inspect", FormOf(context), options.model};
+  for (const int64_t size : options.sample_shape) words.push_back(absl::StrCat(size));
   return RunEngine(words, "");
 }
 
-absl::StatusOr<int> Evaluate(const CommandLine& line) { return UseTrainedModel("evaluate", line); }
-absl::StatusOr<int> Predict(const CommandLine& line) { return UseTrainedModel("predict", line); }
+ExitStatus Evaluate(const Context& context, const InferenceOptions& options) {
+  return UseTrainedModel("evaluate", context, options);
+}
+ExitStatus Predict(const Context& context, const InferenceOptions& options) {
+  return UseTrainedModel("predict", context, options);
+}
 
 }  // namespace ddp

@@ -12,7 +12,6 @@
 #include "client/ui/describe.h"
 #include "client/ui/table.h"
 #include "common/job/gpu_probe.h"
-#include "common/job/job_file.h"
 #include "common/job/taken_gpus.h"
 #include "common/os/cores.h"
 #include "ddp/v1/advice.pb.h"
@@ -40,8 +39,8 @@ absl::StatusOr<v1::Hardware> Described(const std::string& text) {
   return hardware;
 }
 
-absl::StatusOr<v1::Hardware> ThisHost(const CommandLine& line, const v1::JobSpec& spec) {
-  DDP_ASSIGN_OR_RETURN(const LocalPlan plan, LocalPlan::Make(line.local, spec.device()));
+absl::StatusOr<v1::Hardware> ThisHost(const PlanOptions& options, const v1::JobSpec& spec) {
+  DDP_ASSIGN_OR_RETURN(const LocalPlan plan, LocalPlan::Make(options.local, spec.device()));
   v1::Hardware hardware;
   hardware.set_name("this host");
   hardware.set_workers(static_cast<int>(plan.worker_flags.size()));
@@ -50,11 +49,11 @@ absl::StatusOr<v1::Hardware> ThisHost(const CommandLine& line, const v1::JobSpec
   return hardware;
 }
 
-absl::StatusOr<v1::Hardware> Cluster(const CommandLine& line, const v1::JobSpec& spec) {
-  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, Connect(line));
+absl::StatusOr<v1::Hardware> Cluster(const Context& context, const v1::JobSpec& spec) {
+  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, context.Connect());
   const absl::StatusOr<v1::ClusterStatus> status = client.Status();
   if (absl::StartsWith(status.status().message(), "no coordinator")) {
-    return BadInput("no coordinator answers at ", line.coordinator.address,
+    return BadInput("no coordinator answers at ", context.coordinator.address,
                     ". Name one, or plan with --local N or --hardware 4x20GB.");
   }
   DDP_RETURN_IF_ERROR(status.status());
@@ -83,14 +82,14 @@ absl::StatusOr<v1::Hardware> Cluster(const CommandLine& line, const v1::JobSpec&
   return hardware;
 }
 
-absl::Status AddSetups(const CommandLine& line, v1::Forecast& forecast) {
-  const AdviceOptions& options = line.advice;
+absl::Status AddSetups(const Context& context, const PlanOptions& options, v1::Forecast& forecast) {
   for (const std::string& text : options.hardware) {
     DDP_ASSIGN_OR_RETURN(*forecast.add_setups()->mutable_hardware(), Described(text));
   }
-  if (!line.local.workers.empty() || options.hardware.empty()) {
+  if (!options.local.workers.empty() || options.hardware.empty()) {
     DDP_ASSIGN_OR_RETURN(*forecast.add_setups()->mutable_hardware(),
-                         (line.local.workers.empty() ? Cluster : ThisHost)(line, forecast.spec()));
+                         options.local.workers.empty() ? Cluster(context, forecast.spec())
+                                                       : ThisHost(options, forecast.spec()));
   }
   const std::optional<int64_t> link = ParseBytes(absl::StripSuffix(options.link, "/s"));
   if (!options.link.empty() && link.value_or(0) < 1000)
@@ -139,12 +138,12 @@ std::string DescribeSetup(v1::TrainingPlan plan, const v1::Forecast::Setup& setu
 
 }  // namespace
 
-absl::StatusOr<int> Plan(const CommandLine& line) {
+ExitStatus Plan(const Context& context, const PlanOptions& options) {
   v1::Forecast forecast;
-  DDP_ASSIGN_OR_RETURN(*forecast.mutable_spec(), LoadJobFile(line.job_file, line.overrides));
+  DDP_ASSIGN_OR_RETURN(*forecast.mutable_spec(), options.job.Load());
   if (!forecast.spec().command().empty())
-    return BadInput(line.job_file, " has a command. plan needs a job with a model.");
-  DDP_RETURN_IF_ERROR(AddSetups(line, forecast));
+    return BadInput(options.job.path, " has a command. plan needs a job with a model.");
+  DDP_RETURN_IF_ERROR(AddSetups(context, options, forecast));
   DDP_ASSIGN_OR_RETURN(std::string device, DeviceFor(forecast.spec()));
   if (forecast.setups().rbegin()->hardware().cores() > 0) device = "cpu";
   DDP_ASSIGN_OR_RETURN(const std::string answer, Subprocess::Output({TrainerPath(), "plan", device},
@@ -159,7 +158,7 @@ absl::StatusOr<int> Plan(const CommandLine& line) {
   for (const v1::Forecast::Setup& setup : forecast.setups()) text += DescribeSetup(plan, setup);
   text += "\nThese are predictions; ddpctl compare measures. They assume:\n";
   for (const std::string& assumption : forecast.assumptions()) text += Line("- ", assumption);
-  Print(line, forecast, text);
+  context.Print(forecast, text);
   return 0;
 }
 

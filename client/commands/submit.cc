@@ -15,9 +15,8 @@ namespace ddp {
 namespace {
 
 // --local decides the number of workers, unless --set says otherwise.
-absl::StatusOr<v1::JobSpec> SpecForLocal(const CommandLine& line, const JobLoader& load,
+absl::StatusOr<v1::JobSpec> SpecForLocal(std::vector<std::string> overrides, const JobLoader& load,
                                          int64_t local) {
-  std::vector<std::string> overrides = line.overrides;
   overrides.insert(overrides.begin(), absl::StrCat("workers={min: 1, max: ", local, "}"));
   DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, load(overrides));
   if (spec.workers().min() > local) {
@@ -47,42 +46,45 @@ absl::StatusOr<v1::Job> Follow(const CoordinatorClient& client, const std::strin
 
 }  // namespace
 
-absl::StatusOr<int> Submit(const CommandLine& line) {
-  return SubmitAndFollow(line, [&](const std::vector<std::string>& overrides) {
-    return LoadJobFile(line.job_file, overrides);
-  });
+ExitStatus Submit(const Context& context, const SubmitOptions& options) {
+  const auto load = [&](const std::vector<std::string>& overrides) {
+    absl::StatusOr<v1::JobSpec> spec = LoadJobFile(options.job.path, overrides);
+    if (spec.ok() && options.trace) spec->set_trace(true);
+    if (spec.ok() && options.profile) spec->set_profile(true);
+    return spec;
+  };
+  return SubmitAndFollow(context, options.launch, options.job.overrides, load);
 }
 
-absl::StatusOr<int> SubmitAndFollow(const CommandLine& line, const JobLoader& load) {
-  DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, load(line.overrides));
+ExitStatus SubmitAndFollow(const Context& context, const LaunchOptions& options,
+                           const std::vector<std::string>& overrides, const JobLoader& load) {
+  DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, load(overrides));
   BlockStopSignals();
   Interruption interruption;
   std::unique_ptr<LocalCluster> local;
   LocalPlan plan;
-  if (!line.local.workers.empty()) {
-    DDP_ASSIGN_OR_RETURN(plan, LocalPlan::Make(line.local, spec.device()));
-    DDP_ASSIGN_OR_RETURN(spec, SpecForLocal(line, load, std::ssize(plan.worker_flags)));
+  if (!options.local.workers.empty()) {
+    DDP_ASSIGN_OR_RETURN(plan, LocalPlan::Make(options.local, spec.device()));
+    DDP_ASSIGN_OR_RETURN(spec, SpecForLocal(overrides, load, std::ssize(plan.worker_flags)));
     DDP_ASSIGN_OR_RETURN(local, LocalCluster::Start(plan, !spec.command().empty()));
   }
-  if (line.resume) spec.set_resume(true);
-  if (line.trace) spec.set_trace(true);
-  if (line.profile) spec.set_profile(true);
-  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, local ? local->Connect() : Connect(line));
+  if (options.resume) spec.set_resume(true);
+  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client,
+                       local ? local->Connect() : context.Connect());
   DDP_ASSIGN_OR_RETURN(const v1::SubmitJobRequest request,
                        RequestFor(client, spec, local != nullptr));
   if (local) DDP_RETURN_IF_ERROR(local->AwaitWorkers(client));
 
   DDP_ASSIGN_OR_RETURN(v1::Job job, interruption.Submit(client, request));
-  if (line.detach) {
-    Print(line, job,
-          absl::StrCat("submitted job ", job.id(), "; follow it with: ddpctl logs --follow ",
-                       job.id(), "\n"));
+  if (options.detach) {
+    context.Print(job, absl::StrCat("submitted job ", job.id(),
+                                    "; follow it with: ddpctl logs --follow ", job.id(), "\n"));
     return job.state() == v1::Job::failed ? 1 : 0;
   }
   // With --json, standard output holds one object and nothing else. A command has it to itself.
-  std::ostream& narration = line.json || !spec.command().empty() ? std::cerr : std::cout;
+  std::ostream& narration = context.json || !spec.command().empty() ? std::cerr : std::cout;
   if (!local) narration << "submitted job " << job.id() << "; Ctrl-C cancels it" << std::endl;
-  DDP_ASSIGN_OR_RETURN(job, Follow(client, job.id(), line.json ? STDERR_FILENO : STDOUT_FILENO,
+  DDP_ASSIGN_OR_RETURN(job, Follow(client, job.id(), context.json ? STDERR_FILENO : STDOUT_FILENO,
                                    plan.why_cpu, local != nullptr));
   if (job.state() == v1::Job::waiting)
     return BadInput("too few local workers are left. Continue with --resume.");
@@ -93,8 +95,8 @@ absl::StatusOr<int> SubmitAndFollow(const CommandLine& line, const JobLoader& lo
         absl::StrCat("job ", job.id(), " succeeded, but `ddpctl download ", job.id(), "` failed"),
         FetchResults(client, job.id(), job.spec().output()).status()));
   }
-  if (succeeded && !line.json) narration << DescribeResult(job);
-  Print(line, job, "");
+  if (succeeded && !context.json) narration << DescribeResult(job);
+  context.Print(job, "");
   if (succeeded) return 0;
   std::cerr << (job.state() == v1::Job::cancelled ? "the job was cancelled"
                                                   : "error: " + Printable(job.error()))

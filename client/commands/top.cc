@@ -135,11 +135,11 @@ class Screen {
 
 }  // namespace
 
-absl::StatusOr<int> Top(const CommandLine& line) {
-  if (line.json) return ShowStatus(line);
-  const bool live = !line.once && isatty(STDIN_FILENO) != 0 && isatty(STDOUT_FILENO) != 0;
+ExitStatus Top(const Context& context, const TopOptions& options) {
+  if (context.json) return ShowStatus(context, {});
+  const bool live = !options.once && isatty(STDIN_FILENO) != 0 && isatty(STDOUT_FILENO) != 0;
   if (live) BlockStopSignals();
-  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, Connect(line));
+  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, context.Connect());
   DDP_ASSIGN_OR_RETURN(const std::string first, Frame(client));
   if (!live) return std::cout << first, 0;
   const Screen screen;

@@ -22,7 +22,7 @@ std::string Rate(double samples_per_second) {
 }
 
 std::string DescribeShares(const BatchSplit& split, int workers, const char* noun) {
-  const int64_t pieces = split.pieces();
+  const int64_t pieces = split.micro_batches();
   const int64_t rest = split.samples % split.micro_batch;
   if (rest == 0 && pieces % workers == 0) {
     return absl::StrCat(Count(workers, noun), " × ", Count(pieces / workers, "micro-batch"), " × ",

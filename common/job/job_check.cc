@@ -62,7 +62,8 @@ void CheckFaultTolerance(Checker& check, v1::JobSpec& spec) {
 
 void CheckStrategy(Checker& check, v1::JobSpec& spec) {
   check.Choose("strategy", *spec.mutable_strategy(),
-               {"ddp", "data_parallel", "model_parallel", "auto"});
+               {"ddp", "parameter_server", "pipeline", "auto", "data_parallel", "model_parallel"});
+  spec.set_strategy(WithoutStrategyAlias(spec.strategy()));
   check.Require(
       spec.stages().empty() || spec.strategy() == "model_parallel" || spec.strategy() == "auto",
       "stages", "is for strategy: model_parallel. Set that, or remove it.");
@@ -108,6 +109,11 @@ std::string FoldSpelling(const std::string& word) {
   std::string folded = absl::AsciiStrToLower(word);
   std::erase_if(folded, [](char c) { return c == '_' || c == '-' || c == ' '; });
   return folded;
+}
+
+std::string WithoutStrategyAlias(const std::string& strategy) {
+  if (strategy == "parameter_server") return "data_parallel";
+  return strategy == "pipeline" ? "model_parallel" : strategy;
 }
 
 std::optional<JobProblem> CheckJob(v1::JobSpec& spec) {

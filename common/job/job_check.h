@@ -30,6 +30,9 @@ inline bool HasWholeReplicas(const v1::JobSpec& spec) {
   return spec.strategy() == "ddp" && !spec.shard_optimizer();
 }
 
+// A strategy's stored name, for the other one that it may be called by.
+std::string WithoutStrategyAlias(const std::string& strategy);
+
 // Lower case without separators, so that "global_batch", "Global-Batch" and "globalBatch" match.
 std::string FoldSpelling(const std::string& word);
 

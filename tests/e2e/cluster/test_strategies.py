@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 import torch
-from test_faults import assert_undisturbed, await_training
 from torch import nn
 
 import ddpctl
+from elastic import assert_undisturbed, await_training
 from harness import FOREVER, Job, summary
 from reference import write_job
 from small_gpt import CONTEXT, SmallGpt, read_text
@@ -52,6 +52,14 @@ def status_of(job, workers, settings):
 
 def sizes(state, name):
     return [member["times"][name] for member in state["members"]]
+
+
+@pytest.mark.parametrize(
+    ("alias", "name"), [("parameter_server", "data_parallel"), ("Pipeline", "model_parallel")]
+)
+def test_a_strategy_has_two_names(job, alias, name):
+    state = status_of(job, 2, {"strategy": alias, "steps": 1})
+    assert state["spec"]["strategy"] == state["plan"]["strategy"] == name
 
 
 @pytest.mark.parametrize("model", ["job", "gpt"])
