@@ -1,7 +1,7 @@
 """Runs clang-tidy on every source file of a finished build, skipping what passed unchanged.
 
-Most of its time goes into the libraries' headers, so it gets all of a target's unity files at once.
-That also shows when two of them use one private name.
+Nearly all of its time goes into the libraries' headers, so it gets a whole group of files at once.
+The private names within a group must therefore differ.
 
 Usage: tidy.py BUILD_FOLDER CACHE_FOLDER
 """
@@ -15,16 +15,32 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-# Highway would include each kernel once for every instruction set.
-ONE_INSTRUCTION_SET = "-DHWY_COMPILE_ONLY_STATIC"
+KERNELS = "worker/engine/backend/cpu/kernels/"
+# A file belongs to the first of these that its path begins with.
+GROUPS = [
+    r"tests/cuda_stand_in/(?!\w+_test|forked_ranks)\w+",  # Each stand-in is alone.
+    "tests/|bench/",
+    KERNELS,
+    "worker/engine/backend/cuda/",
+    "worker/engine/|worker/runtime/|client/python/",
+    "coordinator/|client/",
+    "",
+]
+# Highway would include each kernel once for every instruction set. Their code is of two kinds.
+VECTOR_KINDS = [["-DHWY_COMPILE_ONLY_SCALAR"], ["-DHWY_COMPILE_ONLY_STATIC", "-march=native"]]
 
-Entry = dict[str, str]
+
+@dataclass
+class Group:
+    sources: set[Path] = field(default_factory=set)
+    flags: set[str] = field(default_factory=set)
+    inputs: set[Path] = field(default_factory=set)  # All that the compiler read for them.
 
 
 @cache
@@ -39,26 +55,38 @@ def included_files(build: Path) -> dict[str, list[Path]]:
     return {head.split(":")[0]: [build / line.strip() for line in rest] for head, *rest in blocks}
 
 
-def object_of(entry: Entry) -> str:
-    return entry["command"].split(" -o ")[1].split()[0]
+def name_of_group(source: Path) -> str:
+    path = str(source.relative_to(ROOT))
+    pattern = next(each for each in GROUPS if re.match(each, path))
+    return path if pattern == GROUPS[0] else pattern
 
 
-def sources_of(entries: list[Entry]) -> Iterator[str]:
-    for file in (entry["file"] for entry in entries):
-        joins = "/Unity/" in file
-        yield from re.findall(r'#include "(.*)"', Path(file).read_text()) if joins else [file]
+def find_groups(build: Path) -> dict[str, Group]:
+    includes, groups = included_files(build), defaultdict[str, Group](Group)
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        command, _, rest = entry["command"].partition(" -o ")
+        if (output := rest.split()[0]) not in includes:  # Its target is built only on request.
+            continue
+        files = [entry["file"]]
+        if "/Unity/" in entry["file"]:
+            files = re.findall(r'#include "(.*)"', Path(entry["file"]).read_text())
+        words = shlex.split(command.replace("-isystem ", "-isystem"))
+        for source in (Path(each) for each in files if not Path(each).is_relative_to(build)):
+            group = groups[name_of_group(source)]
+            group.sources.add(source)
+            group.flags |= {word for word in words if re.match("-[DI]|-isystem|-std|-W", word)}
+            group.inputs.update(includes[output])
+    return groups
 
 
-def check(entries: list[Entry], stamp: Path) -> bool:
-    words = shlex.split(entries[0]["command"].split(" -o ")[0])[1:]
-    flags = [ONE_INSTRUCTION_SET, *(word for word in words if word[:2] not in ("-O", "-f"))]
+def check(sources: set[Path], flags: list[str], stamp: Path) -> bool:
     with tempfile.NamedTemporaryFile("w", suffix=".cc") as joined:
-        file = entries[0]["file"]
-        if len(entries) > 1 or "/Unity/" in file:
-            joined.writelines(f'#include "{each}"  // NOLINT\n' for each in sources_of(entries))
-            joined.flush()
-            file = joined.name
-        command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", file]
+        for number, source in enumerate(sorted(sources)):
+            joined.write(
+                f'#define main Main{number}\n#include "{source}"  // NOLINT\n#undef main\n'
+            )
+        joined.flush()
+        command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", joined.name]
         done = subprocess.run([*command, "--", *flags], capture_output=True, text=True)
     if done.returncode == 0:
         stamp.touch()
@@ -70,30 +98,19 @@ def check(entries: list[Entry], stamp: Path) -> bool:
 def main() -> None:
     build, stamps = Path(sys.argv[1]).resolve(), Path(sys.argv[2])
     stamps.mkdir(parents=True, exist_ok=True)
-    includes = included_files(build)
-    units: dict[Path, list[Entry]] = defaultdict(list)
-    for entry in json.loads((build / "compile_commands.json").read_text()):
-        source = Path(entry["file"])
-        if object_of(entry) not in includes:  # Its target is built only on request.
-            continue
-        if source.parent.name == "Unity":
-            units[source.parent].append(entry)
-        elif source.parent == ROOT / "common":  # They are compiled apart only for the linker.
-            units[Path(object_of(entry)).parent].append(entry)
-        elif not source.is_relative_to(build):
-            units[source].append(entry)
-
     setup = subprocess.check_output(["clang-tidy", "--version"]) + digest_of(ROOT / ".clang-tidy")
-    pending = {}
-    for entries in sorted(units.values(), key=len, reverse=True):
-        key = hashlib.sha256(setup + entries[0]["command"].replace(str(ROOT), "").encode())
-        for entry in entries:
-            key.update(b"".join(map(digest_of, includes[object_of(entry)])))
-        if not (stamp := stamps / key.hexdigest()).exists():
-            pending[stamp] = entries
+    pending = []
+    for name, group in find_groups(build).items():
+        for more in VECTOR_KINDS if name == KERNELS else [["-DHWY_COMPILE_ONLY_STATIC"]]:
+            flags = [*sorted(group.flags, key=lambda flag: (flag[:5] == "-Wno-", flag)), *more]
+            key = hashlib.sha256(setup + " ".join(flags).replace(str(ROOT), "").encode())
+            key.update(b"".join(sorted(map(digest_of, group.inputs))))
+            if not (stamp := stamps / key.hexdigest()).exists():
+                pending.append((group.sources, flags, stamp))
 
+    pending.sort(key=lambda run: -len(run[0]))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(check, pending.values(), pending))
+        passed = list(pool.map(lambda run: check(*run), pending))
     print(f"clang-tidy: {len(passed)} runs, {passed.count(False)} with findings")
     sys.exit(0 if all(passed) else 1)
 

@@ -15,6 +15,14 @@ from secured import SecuredCluster
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A GPU belongs to one worker on the whole host, so the tests that claim any run in turn."""
+    for item in items:
+        if {"gpus", "stand_in"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("gpus"))
+
+
 @pytest.fixture(autouse=True, scope="session")
 def environment():
     """Scripts get this Python and the built package. A test that wants GPUs asks for `all_gpus`."""

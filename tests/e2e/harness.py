@@ -180,7 +180,7 @@ class Cluster:
 
     def await_worker(self, name, states=("idle", "busy")):
         def find():
-            workers = self.ask("workers")["workers"]
+            workers = self.poll("/v1/status", "status")["workers"]
             return next((w for w in workers if w["name"] == name and w["state"] in states), None)
 
         return wait_for(find, f"worker {name} to be {states}")
@@ -193,12 +193,22 @@ class Cluster:
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
+    def poll(self, path, *arguments):
+        """Over HTTP, which starts no process, unless that port is in another network."""
+        if self.prefix:
+            time.sleep(0.05)
+            return self.ask(*arguments)
+        with suppress(OSError), self.fetch(path) as response:
+            if response.status == 200:
+                return json.load(response)
+        return self.ask(*arguments)  # The coordinator is away, or limits our requests.
+
     def submit(self, job, settings=None):
         return self.ask(*job.arguments(settings), "--detach")["id"]
 
     def await_job(self, job_id, condition, what, timeout=30):
         def find():
-            job = self.ask("status", job_id)
+            job = self.poll(f"/v1/jobs/{job_id}", "status", job_id)
             return job if condition(job) else None
 
         return wait_for(find, f"job {job_id} {what}", timeout)
