@@ -69,7 +69,12 @@ def main() -> None:
     for name in options.only:
         findings = PARTS[name](options.rounds)
         (KEPT / f"{name}.json").write_text(json.dumps(asdict(findings)))
-        print(*report.tables_of([findings]).values(), sep="\n", flush=True)
+        print(
+            *report.tables_of([findings]).values(),
+            *report.missed_targets(findings),
+            sep="\n",
+            flush=True,
+        )
     if missing := [name for name in PARTS if not (KEPT / f"{name}.json").exists()]:
         print("the page is written once these have run too:", *missing)
     else:

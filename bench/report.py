@@ -16,27 +16,20 @@ def markdown(table: list[list[str]]) -> str:
     return heading + "|---" * len(table[0]) + "|\n" + "".join(rows)
 
 
-def is_missed(row: Row) -> bool:
-    return row.target is not None and median(row.ratios) < row.target
+def missed_targets(findings: Findings) -> list[str]:
+    return [
+        f"{row.title}: {median(row.ratios):.2f} misses the target of {row.target:g}"
+        for row in findings.rows
+        if row.target is not None and median(row.ratios) < row.target
+    ]
 
 
 def tables_of(parts: list[Findings]) -> dict[str, str]:
-    tables = {
-        "comparison": [
-            ["Work", "ddpctl", "Best peer", "Times better", "Target", "Share of the limit"]
-        ]
-    }
+    tables = {"comparison": [["Work", "ddpctl", "Best peer", "Times better", "Share of the limit"]]}
     for part in parts:
         for row in part.rows:
-            target = (
-                ""
-                if row.target is None
-                else f"{row.target:g}" + (", **missed**" if is_missed(row) else "")
-            )
             gain = spread(row.ratios, ".2f" if median(row.ratios) < 10 else ".0f")
-            tables["comparison"].append(
-                [row.title, row.ours, row.peer, gain, target, row.share_of_limit]
-            )
+            tables["comparison"].append([row.title, row.ours, row.peer, gain, row.share_of_limit])
         for name, (heading, *rows) in part.tables.items():
             tables.setdefault(name, [heading]).extend(rows)
     return {name: markdown(table) for name, table in tables.items()}
@@ -47,12 +40,10 @@ def draw(rows: list[Row]) -> None:
     figure, axes = plt.subplots(figsize=(8, 0.3 * len(rows) + 0.8), layout="constrained")
     for place, row in enumerate(rows):
         middle, low, high = median(row.ratios), min(row.ratios), max(row.ratios)
-        colour = "#d08a1d" if is_missed(row) else "#2f6fde"
-        axes.barh(place, middle, 0.6, color=colour, xerr=[[middle - low], [high - middle]])
-        axes.plot([row.target or 0] * 2, [place - 0.42, place + 0.42], color="black")
-        axes.text(max(high, row.target or 0) + 0.08, place, f"{middle:.2f}", va="center")
+        axes.barh(place, middle, 0.6, color="#2f6fde", xerr=[[middle - low], [high - middle]])
+        axes.text(high + 0.08, place, f"{middle:.2f}", va="center")
     axes.set_yticks(range(len(rows)), [row.title for row in rows])
-    axes.set_xlabel("Times the best peer: median and range. Upright lines are the targets.")
+    axes.set_xlabel("Times the best peer: median and range.")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
@@ -64,6 +55,4 @@ def write(parts: list[Findings]) -> None:
     PAGE.write_text(
         marked.sub(lambda match: f"{match[1]}{tables[match[2]]}\n{match[3]}", PAGE.read_text())
     )
-    draw(
-        [row for part in parts for row in part.rows if row.target and max(row.ratios) < LONGEST_BAR]
-    )
+    draw([row for part in parts for row in part.rows if max(row.ratios) < LONGEST_BAR])

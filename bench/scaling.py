@@ -57,12 +57,12 @@ def speed(rounds: int) -> Findings:
 
 
 def traffic(_rounds: int) -> Findings:
-    """Bytes are counted, so one run is enough. They include the roll calls."""
+    """Bytes are counted, so one run is enough. They include the sync points."""
     counts, most, usual = range(2, MICRO_BATCHES + 1), [], []
     with ExitStack() as stack:
         cluster = Cluster(stack, CORES * (MICRO_BATCHES // 2))
         for count in counts:
-            # The ranks share out evenly until their first roll call, which ends this job.
+            # The ranks share out evenly until their first sync point, which ends this job.
             job = cluster.submit(
                 f"--set=workers={count}",
                 "--set=steps=8",

@@ -17,7 +17,7 @@ from export import LeNet
 from fashion import read_split
 from small_gpt import CONTEXT, SmallGpt
 
-MOST_BATCHES = 64
+MAX_BATCHES = 64
 
 
 def vision(name: str) -> nn.Module:
@@ -58,7 +58,7 @@ class Work:
 
     def stored_data(self) -> tuple[torch.Tensor, torch.Tensor]:
         """A module of Python's as text, or Fashion-MNIST stretched to the model's size."""
-        samples = self.batch * min(self.steps, MOST_BATCHES)
+        samples = self.batch * min(self.steps, MAX_BATCHES)
         if self.is_text:
             characters = np.fromfile(argparse.__file__, np.uint8)
             text = np.resize(characters, (samples, self.shape[0] + 1))
