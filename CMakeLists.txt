@@ -19,6 +19,13 @@ add_subdirectory(worker)
 add_subdirectory(client)
 include(cmake/Packages.cmake)
 
+# Everything that is installed. The target ddpctl alone is enough on a machine without a GPU.
+add_custom_target(programs)
+add_dependencies(programs ddpctl)
+if(DDP_HAS_CUDA)
+  add_dependencies(programs ddp_cuda)
+endif()
+
 if(DDP_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

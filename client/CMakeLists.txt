@@ -1,4 +1,4 @@
-ddp_optimize_lightly()
+ddp_optimize(-Og)
 
 ddp_library(ddp_client_ui ui HEADERS protobuf PUBLIC ddp_job)
 ddp_library(ddp_client_api api HEADERS grpc PUBLIC ddp_artifact ddp_client_ui ddp_rpc)

@@ -24,10 +24,17 @@ function(ddp_use_headers set)
   endforeach()
 endfunction()
 
-# For a folder whose code is on no training step's path. It compiles a quarter sooner.
-macro(ddp_optimize_lightly)
-  add_compile_options($<$<CONFIG:Release>:-O1>)
-endmacro()
+# ddp_optimize(LEVEL [TARGET...]) lowers the optimization of some targets, or of the rest of a folder,
+# so that they compile sooner. -O1 suits code that touches no tensor's elements, and -Og code that
+# mostly waits.
+function(ddp_optimize level)
+  if(NOT ARGN)
+    add_compile_options($<$<CONFIG:Release>:${level}>)
+  endif()
+  foreach(target IN LISTS ARGN)
+    target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:${level}>)
+  endforeach()
+endfunction()
 
 # ddp_library(name FOLDER [HEADERS set] [SUBFOLDERS ...] [PUBLIC ...] [PRIVATE ...]) makes a static library of a
 # folder's files, without its main.cc. Headers are included by their path from the repository's root.

@@ -5,7 +5,7 @@ target_compile_definitions(ddp_base PUBLIC DDP_VERSION="${PROJECT_VERSION}")
 
 ddp_library(ddp_os os HEADERS base PUBLIC ddp_base ${CMAKE_DL_LIBS})
 
-ddp_optimize_lightly()
+ddp_optimize(-O1)
 ddp_library(ddp_net net HEADERS protobuf PUBLIC ddp_os protobuf::libprotobuf)
 ddp_library(ddp_job job HEADERS protobuf
   PUBLIC ddp_os ddp_proto
@@ -18,3 +18,4 @@ ddp_library(ddp_rpc rpc HEADERS grpc
 ddp_library(ddp_service service HEADERS grpc
   PUBLIC ddp_rpc spdlog::spdlog
   PRIVATE Boost::headers OpenSSL::SSL PkgConfig::systemd)
+ddp_optimize(-Og ddp_rpc ddp_service)

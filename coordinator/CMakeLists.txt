@@ -1,4 +1,4 @@
-ddp_optimize_lightly()
+ddp_optimize(-O1)
 
 # The state machine. It needs the services' messages, but nothing of gRPC.
 ddp_library(ddp_coordinator_core core HEADERS protobuf PUBLIC ddp_job ddp_net ddp_services)
@@ -33,3 +33,4 @@ add_executable(ddp-coordinator listeners.cc main.cc server.cc)
 target_link_libraries(ddp-coordinator PRIVATE
   ddp_coordinator_http ddp_coordinator_rpc ${GRPC_REFLECTION_LIBRARY})
 ddp_use_headers(grpc ddp-coordinator)
+ddp_optimize(-Og ddp_coordinator_rpc ddp-coordinator)

@@ -36,5 +36,6 @@ foreach(target ddp_proto ddp_services)
   target_compile_options(${target} PRIVATE -w -O1)
   set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)  # protoc gives each file the same private names.
 endforeach()
+ddp_optimize(-Og ddp_services)
 ddp_use_headers(protobuf ddp_proto)
 ddp_use_headers(grpc ddp_services)

@@ -1,5 +1,5 @@
 find_package(GTest REQUIRED)
-ddp_optimize_lightly()
+ddp_optimize(-O1)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS client/*.cc common/*.cc coordinator/*.cc worker/*.cc)
 list(FILTER sources EXCLUDE REGEX onnx_node_test)

@@ -1,4 +1,4 @@
-ddp_optimize_lightly()
+ddp_optimize(-Og)
 
 ddp_library(ddp_daemon . HEADERS grpc SUBFOLDERS sandbox PUBLIC ddp_artifact ddp_service)
 

@@ -1,4 +1,4 @@
-ddp_optimize_lightly()
+ddp_optimize(-Og)
 
 ddp_library(ddp_launch . HEADERS protobuf PUBLIC ddp_job ddp_net)
 
