@@ -8,7 +8,6 @@ import shutil
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -108,8 +107,8 @@ def test_the_guide_leads_to_a_secured_cluster(network, empty_cluster, lenet, tmp
     assert result["weights_digest"] == lenet.train(1, {"epochs": 1})["weights_digest"]
     assert "the checkpoints stay on that host" in told
 
-    table = Path(__file__).with_name("access_table.py")
-    subprocess.run([*laptop.prefix, sys.executable, table, secrets, head.address], check=True)
+    table = [sys.executable, "-m", "deploy.access_table", secrets, head.address]
+    subprocess.run([*laptop.prefix, *table], cwd=ROOT / "tests/e2e", check=True)
 
     for host in (one, two, head):
         host.await_notice("WATCHDOG=1")

@@ -41,7 +41,9 @@ def start_prometheus(secured):
     return query
 
 
-@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+@pytest.mark.parametrize(
+    "kind", ["cpu", pytest.param("gpu", marks=pytest.mark.xdist_group("gpus"))]
+)
 def test_prometheus_scrapes_and_alerts(secured, lenet, kind, request):
     if kind == "gpu":
         request.getfixturevalue("stand_in")
