@@ -39,6 +39,7 @@ void ProgressView::Show(const v1::Job& job,
   const bool is_command = !job.spec().command().empty();
   if (is_command) fd_ = STDERR_FILENO, terminal_ = IsCapableTerminal(fd_);
   for (const v1::LogLine& line : log) {
+    if (!plan_shown_ && line.text().starts_with("warning: ")) logged_.insert(line.text());
     if (is_command && line.has_rank()) {
       Write("");
       WriteAll(line.standard_error() ? STDERR_FILENO : output_fd_, "the log",
@@ -55,7 +56,17 @@ void ProgressView::Show(const v1::Job& job,
       !waiting_for_.empty()) {
     Write(Printable(absl::StrCat("job ", job.id(), " is waiting for ", waiting_for_)) + "\n");
   }
-  if (job.has_plan() && !std::exchange(plan_shown_, true)) Write(DescribePlan(job));
+  if (job.has_plan() && !std::exchange(plan_shown_, true)) {
+    v1::Job shown = job;
+    // A script's own warnings are in its log too.
+    auto& warnings = *shown.mutable_plan()->mutable_warnings();
+    warnings.erase(std::remove_if(warnings.begin(), warnings.end(),
+                                  [&](const std::string& text) {
+                                    return logged_.contains("warning: " + text);
+                                  }),
+                   warnings.end());
+    Write(DescribePlan(shown));
+  }
   if (job.progress().step() == step_shown_) return;
   const auto now = std::chrono::steady_clock::now();
   if (terminal_) {

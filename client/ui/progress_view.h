@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <set>
 #include <string>
 
 #include "ddp/v1/job.pb.h"
@@ -31,6 +32,7 @@ class ProgressView {
   bool started_ = false;  // A command.
   std::string waiting_for_;
   int64_t step_shown_ = 0;
+  std::set<std::string> logged_;  // Warnings that came before the plan.
   std::chrono::steady_clock::time_point next_line_time_;
 };
 

@@ -82,6 +82,16 @@ def seeded():
 
 
 @pytest.fixture
+def in_process(monkeypatch):
+    """For a ddpctl.Job in this process, which changes PyTorch's settings."""
+    threads = torch.get_num_threads()
+    monkeypatch.setattr("atexit.register", lambda *_: None)
+    yield
+    torch.set_num_threads(threads)
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
 def lenet(tmp_path):
     """The example, on all of Fashion-MNIST."""
     return Job(LENET / "job.yaml", tmp_path)

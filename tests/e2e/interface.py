@@ -91,3 +91,16 @@ def describe(source):
     programs = ("ddpctl", "ddp-coordinator", "ddp-worker")
     lines = {line for program in programs for line in flags(program)}
     return lines | {*routes(source), *protos(source), *python()}
+
+
+def missing(released, present):
+    """The released lines that no present one makes good. An argument may have become optional."""
+
+    def covers(new, old):
+        if not old.startswith("python "):
+            return False
+        if " requires " not in old:
+            return new.startswith(f"{old} = ")
+        return new.split()[:3] == old.split()[:3] and set(new.split()) <= set(old.split())
+
+    return sorted(old for old in released - present if not any(covers(new, old) for new in present))

@@ -66,7 +66,19 @@ def test_there_is_a_release():
 
 def test_its_flags_routes_protos_and_python_api_remain(release):
     released = set((release / "interface.txt").read_text().splitlines())
-    assert sorted(released - interface.describe(ROOT)) == []
+    # The default once overrode the script's torch.manual_seed, so that every seed gave one run.
+    released = {
+        line.replace("Job.__init__ keyword seed = 0", "Job.__init__ keyword seed = None")
+        for line in released
+    }
+    assert interface.missing(released, interface.describe(ROOT)) == []
+
+
+def test_an_argument_may_become_optional_but_not_required():
+    strict = {"python f requires a b", "python f 0 a", "python f 1 b"}
+    lenient = {"python f requires a", "python f 0 a", "python f 1 b = 1"}
+    assert interface.missing(strict, lenient) == []
+    assert interface.missing(lenient, strict) == ["python f 1 b = 1", "python f requires a"]
 
 
 def test_the_engine_continues_its_checkpoint(release):

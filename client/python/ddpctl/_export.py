@@ -34,9 +34,9 @@ def export(model: nn.Module, example: Example, path: str | os.PathLike[str]) -> 
     # The exporter takes a size of 1 for a constant.
     tensors = [torch.cat([each, each]) if len(each) == 1 else each for each in tensors]
     wrapper = _TensorsOnly(model, names if isinstance(example, Mapping) else None)
-    with in_mode(model, training=False), torch.no_grad():
+    with in_mode([model], training=False), torch.no_grad():
         output_names = list(wrapper.named_outputs(*tensors))
-    with in_mode(model, training=True), _quiet():
+    with in_mode([model], training=True), _quiet():
         program = torch.onnx.export(
             wrapper.train(),
             tuple(tensors),

@@ -13,20 +13,30 @@ import torch
 
 from ddpctl import _core, _setup
 from ddpctl._checks import LARGEST_BATCH, LARGEST_SEED, length_of, whole_number
+from ddpctl._combined import Combine
+from ddpctl._fidelity import Fidelity
 from ddpctl._gradients import Gradients, Work
-from ddpctl._modes import in_mode
-from ddpctl._outcome import Outcome, means_of, number, parts_of, weighted
-from ddpctl._random import Use, seed_all
+from ddpctl._inference import Inference
+from ddpctl._leaf import Leaves, Sums
+from ddpctl._order import Order
+from ddpctl._outcome import Outcome, number
+from ddpctl._random import Use, scripts_seed, seed_all
+from ddpctl._references import code_of
 from ddpctl._replica import Models, Optimizers, Replica
-from ddpctl._samples import Batch, Collate, Feed, Reader, load_all, own_share
+from ddpctl._sampled import sampled_batches
+from ddpctl._samples import Batch, Collate, Feed, Reader
 from ddpctl._snapshot import pack_weights
 from ddpctl._tensors import copy_to
-from ddpctl._train_loop import TrainLoop
+from ddpctl._train_loop import Batches, TrainLoop
+from ddpctl._warnings import warn
 
 USUAL_MICRO_BATCHES = 4
 # Of work that is measured before the shares may change. A change restarts the loader subprocesses.
 BALANCE_SECONDS, BALANCE_SECONDS_WITH_LOADERS = 0.25, 5.0
-NO_EPOCH = 1 << 63
+TWO_RESULTS = (
+    "dataset gave two results for one sample. It must draw only from the global generators of "
+    "torch, numpy and random, or from generators that it keeps. Or pass exact=False."
+)
 
 
 class Job:
@@ -48,9 +58,12 @@ class Job:
         global_batch: Samples a step, over all workers together.
         micro_batch: Samples that are computed at once; by default a quarter of the batch. It is
             part of the math, and a worker takes whole micro-batches.
-        seed: Decides the orders, dropout and augmentation. The job seeds the global generators.
+        seed: Decides the orders, dropout and augmentation. By default it is what the script gave to
+            `torch.manual_seed`, or else 0. The job seeds the global generators.
         shuffle: Whether each epoch has a new order.
         drop_last: Whether to skip an epoch's short last batch.
+        sampler: As a DataLoader's, in place of `shuffle`.
+        batch_sampler: As a DataLoader's, in place of `global_batch` too. It gives global batches.
         collate: As a DataLoader's `collate_fn`.
         loader_workers: Subprocesses that read ahead, for each rank.
         threads: PyTorch's threads on a CPU. They are part of the math.
@@ -66,11 +79,13 @@ class Job:
         optimizer: Optimizers,
         dataset: Any,
         *,
-        global_batch: int,
+        global_batch: int | None = None,
         micro_batch: int | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         shuffle: bool = True,
         drop_last: bool = False,
+        sampler: Any = None,
+        batch_sampler: Any = None,
         collate: Collate | None = None,
         loader_workers: int = 0,
         threads: int = 1,
@@ -80,47 +95,66 @@ class Job:
         exact: bool = True,
     ) -> None:
         samples = length_of(dataset)
-        global_batch = whole_number("global_batch", global_batch, 1, LARGEST_BATCH)
+        if batch_sampler is None:
+            global_batch = whole_number("global_batch", global_batch, 1, LARGEST_BATCH)
+        own_seed = scripts_seed() if seed is None else whole_number("seed", seed, 0, LARGEST_SEED)
+        sampled = sampled_batches(sampler, batch_sampler, samples, global_batch, drop_last)
+        global_batch = global_batch or max(sampled.sizes if sampled else ())
         size = -(-global_batch // USUAL_MICRO_BATCHES) if micro_batch is None else micro_batch
-        self._micro_batch = whole_number("micro_batch", size, 1)
-        self._seed = whole_number("seed", seed, 0, LARGEST_SEED)
+        self._order = order = Order(
+            samples,
+            global_batch,
+            whole_number("micro_batch", size, 1),
+            shuffle,
+            drop_last,
+            own_seed,
+            seed_is_given=seed is not None,
+            sampled=sampled,
+        )
         self._loader_workers = whole_number("loader_workers", loader_workers, 0, 1024)
         self._collate, self._exact = collate, exact
-        schedule = _core.Schedule(samples, global_batch, self._seed, shuffle, drop_last)
-        self.steps_per_epoch = schedule.steps_per_epoch
+        self.steps_per_epoch = order.steps_per_epoch
         self.device = _setup.choose_device(device)
         torch.set_num_threads(whole_number("threads", threads, 1, 1024))
         if exact:
             _setup.make_deterministic()
         self._replica = Replica(model, optimizer, self.device)
-        reader = Reader(dataset, collate, self._seed)
+        reader = Reader(dataset, collate, order.stated_seed)
+        digests = self._probe(reader)
+        reader.seed = order.seed
 
-        batches = {"global_batch": global_batch, "micro_batch": self._micro_batch}
-        order = {"seed": self._seed, "shuffle": shuffle, "drop_last": drop_last}
-        data = {"the data set's length": samples, "the data's digest": self._probe(reader)}
-        math = {key: str(value) for key, value in (batches | order | data).items()}
+        batches = {"global_batch": global_batch, "micro_batch": order.micro_batch}
+        shuffling = {"seed": order.stated_seed, "shuffle": shuffle, "drop_last": drop_last}
+        data = {
+            "the data set's length": samples,
+            "the data's digest": digests[0],
+            "the samples' digest": digests[1],
+        }
+        if sampled:
+            data["the sampler's digest"] = sampled.digest
+        math = {key: str(value) for key, value in (batches | shuffling | data).items()}
         plan = batches | {
             "train_samples": samples,
             "steps_per_epoch": self.steps_per_epoch,
-            "last_batch": len(schedule.samples(0, self.steps_per_epoch - 1)),
+            "last_batch": order.sizes(self.steps_per_epoch)[-1],
             "parameters": sum(each.numel() for each in self._replica.parameters),
-            "mixed_history": not exact,
+            "mixed_history": digests[1] == "unknown",
         }
-        self._join(reader, schedule, math | self._replica.describe(), plan, output, resume)
+        self._join(reader, math | self._replica.describe(), plan, output, resume)
+        if exact and digests[1] == "unknown":
+            warn(self._session, TWO_RESULTS)
 
-    def _probe(self, reader: Reader) -> str:
-        digest = reader.probe() if self._exact else "unknown"
-        if self._exact and reader.probe() != digest:
-            raise _core.Error(
-                "dataset gave two results for one sample. It must draw only from the global "
-                "generators of torch, numpy and random. Or pass exact=False."
-            )
-        return digest
+    def _probe(self, reader: Reader) -> tuple[str, str]:
+        if not self._exact:
+            return "unknown", "unknown"
+        first, second = reader.probe(), reader.probe()
+        if first[0] != second[0]:
+            raise _core.Error(TWO_RESULTS)
+        return first[0], first[1] if first == second else "unknown"
 
     def _join(
         self,
         reader: Reader,
-        schedule: _core.Schedule,
         math: dict[str, str],
         plan: dict[str, Any],
         output: str | os.PathLike[str] | None,
@@ -138,9 +172,11 @@ class Job:
             json.dumps(plan),
             BALANCE_SECONDS_WITH_LOADERS if self._loader_workers else BALANCE_SECONDS,
         )
-        self._feed = Feed(reader, schedule, self._micro_batch, self._loader_workers, session)
-        self._loop = TrainLoop(self._replica, session, schedule, self._seed, fingerprint)
+        self._feed = Feed(reader, self._order, self._loader_workers, session)
+        self._loop = TrainLoop(self._replica, session, self._order, reader, fingerprint)
         self._gradients = Gradients(self._replica, session, self._feed)
+        self._fidelity = Fidelity(self._replica, reader, self._order, session)
+        self._scaler: Any = None
         self._finished = False
         if link or session.has_output:
             atexit.register(self._at_exit, os.getpid())
@@ -166,7 +202,7 @@ class Job:
 
     def track(self, *objects: Any) -> None:
         """Has checkpoints and new workers get these too: dictionaries, or objects with
-        `state_dict` and `load_state_dict`, such as schedulers and gradient scalers."""
+        `state_dict` and `load_state_dict`, which the job cannot find by itself."""
         for each in objects:
             if not isinstance(each, dict) and not hasattr(each, "load_state_dict"):
                 raise _core.Error(
@@ -178,7 +214,7 @@ class Job:
         """The epochs from the job's present one to before `count`."""
         return self._loop.epochs(whole_number("the count of epochs", count, 0, 10**9))
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Batches:
         """What is left of the present epoch."""
         return self._loop.batches()
 
@@ -187,7 +223,12 @@ class Job:
         return self._loop.steps(whole_number("the count of steps", count, 0, 10**12))
 
     def backward(
-        self, loss_of: Callable[[Any], Outcome], batch: Batch, *, scaler: Any = None
+        self,
+        loss_of: Callable[[Any], Any],
+        batch: Batch,
+        *,
+        scaler: Any = None,
+        combine: Combine | None = None,
     ) -> torch.Tensor:
         """Does what `loss_of(data).backward()` does for the whole batch, and returns the loss.
 
@@ -195,28 +236,49 @@ class Job:
         if that is a mean over `count` tokens and not over the samples; or a dictionary with
         "loss", perhaps "count", and other means to log. It may run more than once for a
         micro-batch, and on any rank. `scaler` is a `torch.amp.GradScaler`.
+
+        With `combine`, `loss_of` returns the micro-batch's features: a tensor with a row for each
+        sample, or a tuple or dictionary of such. `combine` gets those of the whole batch, and
+        returns the loss. That is for losses that compare samples with each other.
         """
         if batch is not self._loop.batch:
             raise _core.Error("job.backward takes the batch that the job's loop gave last.")
         place = self._loop.next_call()
         self._replica.check_parameters()
-        if scaler is not None and not any(scaler is each for each in self._replica.tracked):
-            raise _core.Error("the scaler would be lost with a worker. Call job.track(scaler).")
+        if scaler is not None and scaler is not self._scaler:
+            if not self._replica.keeps(scaler):
+                raise _core.Error("the scaler would be lost with a worker. Call job.track(scaler).")
+            self._scaler = scaler
         if not self._loop.has_loss and not self._loop.carries_gradients:
             self._loop.carries_gradients = any(
                 each.grad is not None for each in self._replica.parameters
             )
 
-        def prepare(index: int) -> Any:
-            data = copy_to(self.device, self._feed.get(batch, index))
-            seed_all(self._seed, Use.MICRO_BATCH, *place, index)
-            return data
+        work = Work(
+            loss_of,
+            combine,
+            sizes=list(map(len, self._order.split(batch.samples))),
+            load=lambda index: copy_to(self.device, self._feed.get(batch, index)),
+            seed=lambda index: seed_all(self._order.seed, Use.MICRO_BATCH, *place, index),
+            scale=None if scaler is None else scaler.scale(torch.ones((), device=self.device)),
+            exact=self._exact,
+            is_first_step=self.step == 1,
+            audit=self._fidelity.is_new(code_of(loss_of)) or self.step == 1,
+        )
 
-        size = self._micro_batch
-        sizes = [min(size, len(batch) - first) for first in range(0, len(batch), size)]
-        scale = None if scaler is None else scaler.scale(torch.ones((), device=self.device))
-        work = Work(loss_of, sizes, prepare, scale, audit=self._exact and self.step == 1)
-        result = self._gradients.compute(work)
+        def inspect(leaves: Leaves, sums: Sums) -> None:
+            if self._exact and not self._replica.written:
+                self._fidelity.check(
+                    loss_of, combine is None, batch, leaves, sums, self._loop.last_step
+                )
+            for name in self._replica.strangers() if work.audit else ():
+                warn(
+                    self._session,
+                    f"the optimizer {name} has parameters that the job was not given, so their "
+                    "gradients are not the batch's. Give ddpctl.Job a list of all optimizers.",
+                )
+
+        result = self._gradients.compute(work, inspect)
         self._session.add_loss(result.means["loss"])
         self._session.log([each for each in result.means.items() if each[0] != "loss"])
         self._loop.has_loss = True
@@ -231,43 +293,61 @@ class Job:
         *,
         name: str = "validation",
         micro_batch: int | None = None,
+        collate: Collate | None = None,
     ) -> dict[str, float]:
         """The means of what `function` returns over `dataset`, each sample counted once.
 
         The ranks share the work, in evaluation mode and without gradients. The means are also
         logged, with `name` in front. The checkpoint with the lowest "validation_loss" is kept.
+        `micro_batch` and `collate` are the job's by default.
         """
-        samples = range(length_of(dataset))
-        size = (
-            self._micro_batch
-            if micro_batch is None
-            else whole_number("micro_batch", micro_batch, 1)
-        )
-        reader = Reader(dataset, self._collate, self._seed)
-
-        def attempt() -> dict[str, float]:
-            share = own_share(self._session, -(-len(samples) // size))
-            requests = ((NO_EPOCH, list(samples[index * size :][:size])) for index in share)
-            metrics = []
-            for index, data in zip(
-                share, load_all(reader, requests, self._loader_workers), strict=True
-            ):
-                self._session.check_generation()
-                seed_all(self._seed, Use.EVALUATION, index)
-                outcome = function(copy_to(self.device, data))
-                metrics.append(weighted(*parts_of(outcome, len(samples[index * size :][:size]))))
-            return means_of(
-                self._session.gather(f"job.evaluate with {len(samples)} samples", metrics)
-            )
-
-        with in_mode(self._replica.model, training=False), torch.no_grad():
-            means = self._session.commit(attempt)
+        means = self._inference(function, dataset, micro_batch, collate).evaluate()
         self.log(**{f"{name}_{key}": value for key, value in means.items()})
         if name == "validation" and "loss" in means:
             self._loop.validated(means["loss"])
         self._loop.next_call()
         self._loop.reseed()
         return means
+
+    def predict(
+        self,
+        function: Callable[[Any], Any],
+        dataset: Any,
+        *,
+        micro_batch: int | None = None,
+        collate: Collate | None = None,
+    ) -> Any:
+        """What `function` returns for all of `dataset`, joined in order, on the host of every rank.
+
+        It returns a tensor with a row for each sample, a list with an item for each, or a tuple or
+        dictionary of those. It is run as in `evaluate`.
+        """
+        outputs = self._inference(function, dataset, micro_batch, collate).predict()
+        self._loop.next_call()
+        self._loop.reseed()
+        return outputs
+
+    def _inference(
+        self,
+        function: Callable[[Any], Any],
+        dataset: Any,
+        micro_batch: int | None,
+        collate: Collate | None,
+    ) -> Inference:
+        size = self._order.micro_batch if micro_batch is None else micro_batch
+        inference = Inference(
+            self._session,
+            function,
+            Reader(dataset, collate or self._collate, self._order.seed),
+            length_of(dataset),
+            whole_number("micro_batch", size, 1),
+            [self._replica.model],
+            self.device,
+            self._loader_workers,
+        )
+        if collate is None and self._collate is not None and self._fidelity.is_new("collate"):
+            inference.warn_of_random_collate()
+        return inference
 
     def log(self, **values: SupportsFloat) -> None:
         """Shows numbers in `ddpctl status`, and adds them to the step's line in metrics.jsonl."""
@@ -277,14 +357,9 @@ class Job:
         """`torch.save` on one rank, whole or not at all. Every rank calls it."""
 
         def attempt() -> None:
-            self._session.gather("job.save", [])
+            self._session.gather("job.save", [], b"")
             if self.is_main_process:
-                draft = Path(f"{os.fspath(path)}.{os.getpid()}.draft")
-                try:
-                    torch.save(content, draft)
-                    draft.replace(path)
-                finally:
-                    draft.unlink(missing_ok=True)
+                _save_durably(content, Path(path))
 
         self._session.commit(attempt)
 
@@ -304,10 +379,14 @@ class Job:
     def _at_exit(self, pid: int) -> None:
         if os.getpid() != pid:
             return None
-        if failure := getattr(sys, "last_value", None):
+        # At a prompt or in a notebook, an error ends only its cell.
+        failure = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        if failure is not None and failure.__traceback__ is not None:
             return self._fail(failure)
         try:
-            self.finish()
+            if not self._finished:
+                self.finish()
+                self._session.fail_if_exit_status_is_bad()
         except Exception as error:  # An exception here would not change the exit status.
             traceback.print_exc()
             self._fail(error)
@@ -317,3 +396,22 @@ class Job:
 
     def _fail(self, error: BaseException) -> None:
         self._session.fail(f"{type(error).__name__}: {error}".encode(errors="replace"))
+
+
+def _save_durably(content: Any, path: Path) -> None:
+    draft = Path(f"{path}.{os.getpid()}.draft")
+    try:
+        torch.save(content, draft)
+        _sync(draft)
+        draft.replace(path)
+        _sync(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,15 +1,17 @@
 """Training and evaluation mode. The exporter needs this without the native code."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from torch import nn
 
 
 @contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.train(training)
+def in_mode(models: Iterable[nn.Module], training: bool) -> Iterator[None]:
+    models = list(models)
+    modes = [(module, module.training) for model in models for module in model.modules()]
+    for model in models:
+        model.train(training)
     try:
         yield
     finally:

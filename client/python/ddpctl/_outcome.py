@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import is_dataclass
 from typing import Any, SupportsFloat
 
 import torch
@@ -17,6 +18,8 @@ def parts_of(outcome: Any, samples: int) -> tuple[float, dict[str, Any]]:
     """The count, and the rest by name."""
     if isinstance(outcome, tuple) and len(outcome) == 2:
         outcome = {"loss": outcome[0], "count": outcome[1]}
+    if is_dataclass(outcome) and isinstance(outcome, Mapping):  # Hugging Face's ModelOutput.
+        outcome = {key: each for key, each in outcome.items() if getattr(each, "ndim", 1) == 0}
     values = dict(outcome) if isinstance(outcome, Mapping) else {"loss": outcome}
     for name, value in values.items():
         if not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:

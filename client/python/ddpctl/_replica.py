@@ -1,7 +1,7 @@
 """The user's models and optimizers, as one rank has them."""
 
 import gc
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ddpctl._companions import Companions
 from ddpctl._core import Error
 from ddpctl._tensors import describe, digest_of
 
@@ -18,9 +19,10 @@ Optimizers = Optimizer | Iterable[Optimizer]
 
 class Replica:
     def __init__(self, models: Models, optimizers: Optimizers, device: torch.device) -> None:
-        self.model = _as_one(models)
+        self.model, self.device = _as_one(models), device
         self.optimizers = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
         self.tracked: list[Any] = []
+        self.written = ""  # What to say, once a forward pass has written to a parameter.
         if any(parameter.device != device for parameter in self.model.parameters()):
             self.model.to(device)
             for optimizer in self.optimizers:
@@ -41,6 +43,7 @@ class Replica:
         saved = self.model.state_dict()
         owners = (name.rpartition(".") for name, _ in self.model.named_buffers() if name in saved)
         self.buffers = [(self.model.get_submodule(path), name) for path, _, name in owners]
+        self.companions = Companions(self.model, self.optimizers, self.tracked)
 
     def _optimized(self) -> list[torch.Tensor]:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
@@ -71,9 +74,49 @@ class Replica:
                 "it first, and keep it frozen until it is needed."
             )
 
+    def watch_parameters(self, by_value: bool) -> Callable[[], str | None]:
+        """Returns what will name a parameter that has been written to. Only a comparison of the
+        values sees a write through `.data`."""
+
+        def marks() -> list[object]:
+            if by_value:
+                return [digest_of([("", each)]) for each in self.parameters]
+            return [each._version for each in self.parameters]
+
+        before = marks()
+
+        def written() -> str | None:
+            if (after := marks()) == before:
+                return None
+            return next(
+                name for name, a, b in zip(self.names, before, after, strict=True) if a != b
+            )
+
+        return written
+
+    def keeps(self, thing: Any) -> bool:
+        """Whether it is part of the state."""
+        return any(thing is each for each in self.tracked) or any(
+            thing is each for _, each in self.companions.find()
+        )
+
+    def strangers(self) -> list[str]:
+        """Optimizers that the job was not given, with gradients that it does not sum."""
+        own = set(self.parameters)
+        return [
+            names[0]
+            for names, each in self.companions.find()
+            if isinstance(each, Optimizer)
+            and any(
+                p.grad is not None and p not in own
+                for group in each.param_groups
+                for p in group["params"]
+            )
+        ]
+
     def check_schedulers(self) -> None:
-        """One that is not tracked would start over on a worker that joins."""
-        known = list(self.tracked)
+        """One that is neither tracked nor found would start over on a worker that joins."""
+        known = [*self.tracked, *(each for _, each in self.companions.find())]
         for each in known:
             known += getattr(each, "_schedulers", [])
         for found in gc.get_objects():
@@ -88,7 +131,14 @@ class Replica:
                 )
 
     def state(self, with_gradients: bool) -> dict[str, Any]:
+        places = {each: at for at, each in enumerate(self.parameters)}
+        gradients = [each.grad if with_gradients else None for each in self.parameters]
         return {
+            "companions": self.companions.state(),
+            "groups": [
+                [[places.get(each) for each in group["params"]] for group in optimizer.param_groups]
+                for optimizer in self.optimizers
+            ],
             "model": dict(self.model.state_dict()),
             "loose": self._loose,
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
@@ -97,17 +147,28 @@ class Replica:
             ],
             "training": [module.training for module in self.model.modules()],
             "trained": [each.requires_grad for each in self.parameters],
-            "gradients": [each.grad if with_gradients else None for each in self.parameters],
+            "gradients": [
+                each if each is None or not each.is_sparse else _rows_of(each) for each in gradients
+            ],
         }
 
-    def load(self, state: dict[str, Any]) -> None:
+    def load(self, state: dict[str, Any], complete: bool) -> None:
+        """Unless `complete`, the script has yet to come to where the state was saved."""
         weights = self.model.state_dict()  # It carries the modules' versions.
         weights.update(state["model"])
         self.model.load_state_dict(weights)
         for name, tensor in self._loose.items():
             tensor.data.copy_(state["loose"][name])
-        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
+        for number, (optimizer, saved) in enumerate(
+            zip(self.optimizers, state["optimizers"], strict=True)
+        ):
+            if complete and "groups" in state:
+                for group in state["groups"][number][len(optimizer.param_groups) :]:
+                    optimizer.add_param_group({"params": [self.parameters[at] for at in group]})
+            if complete or len(optimizer.param_groups) == len(saved["param_groups"]):
+                optimizer.load_state_dict(saved)
+        if "companions" in state:
+            self.companions.load(state["companions"], complete)
         # The script may not have come to all of its calls to track yet.
         for each, saved in zip(self.tracked, state["tracked"], strict=False):
             if isinstance(each, dict):
@@ -120,7 +181,17 @@ class Replica:
         flags = zip(self.parameters, state["trained"], state["gradients"], strict=True)
         for parameter, trained, gradient in flags:
             parameter.requires_grad_(trained)
+            if isinstance(gradient, tuple):
+                rows, values = gradient
+                gradient = torch.sparse_coo_tensor(
+                    rows, values, parameter.shape, check_invariants=True
+                ).coalesce()
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
+
+
+def _rows_of(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    sparse = sparse.coalesce()
+    return sparse.indices(), sparse.values()
 
 
 def _as_one(models: Models) -> nn.Module:

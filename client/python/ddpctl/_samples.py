@@ -1,8 +1,8 @@
 """Reads micro-batches, so that augmentation depends on the seed, the epoch and the sample alone."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from ddpctl import _core
-from ddpctl._random import Use, generator_states, seed_all
+from ddpctl._order import Order
+from ddpctl._random import PrivateGenerators, Use, generator_states, seed_all
 from ddpctl._tensors import digest_of
 
 Collate = Callable[[list[Any]], Any]
@@ -40,16 +41,29 @@ class Reader(Dataset[Any]):
     """Turns a request into a micro-batch, here or in a loader's subprocess."""
 
     def __init__(self, dataset: Any, collate: Collate | None, seed: int) -> None:
-        self._dataset, self._collate, self._seed = dataset, collate, seed
+        self._dataset, self._collate, self.seed = dataset, collate, seed
         self._draws = False
+        self.find_generators()
+
+    def find_generators(self) -> None:
+        self._private = PrivateGenerators(self._dataset, self._collate)
+        self._draws |= bool(self._private)
 
     def __getitem__(self, request: Request) -> Any:
         epoch, samples = request
+        return self.read(epoch, samples, (Use.COLLATE, epoch, samples[0]))
+
+    def read(self, epoch: int, samples: list[int], collate_key: tuple[int, ...]) -> Any:
         if type(self._dataset) is TensorDataset and self._collate is None:
             return [tensor[torch.tensor(samples)] for tensor in self._dataset.tensors]
-        items = self._items(epoch, samples)
-        seed_all(self._seed, Use.COLLATE, epoch, samples[0])
-        return (self._collate or default_collate)(items)
+        with self._private.borrowed():
+            items = self._items(epoch, samples)
+            self._seed_all(*collate_key)
+            return (self._collate or default_collate)(items)
+
+    def _seed_all(self, *place: int) -> None:
+        seed_all(self.seed, *place)
+        self._private.seed(self.seed, *place)
 
     def _items(self, epoch: int, samples: list[int]) -> list[Any]:
         # Seeding for each sample is slow, and changes nothing where no random number is drawn.
@@ -63,22 +77,36 @@ class Reader(Dataset[Any]):
         return [self._keyed(epoch, sample) for sample in samples] if self._draws else items
 
     def _keyed(self, epoch: int, sample: int) -> Any:
-        seed_all(self._seed, Use.SAMPLE, epoch, sample)
+        self._seed_all(Use.SAMPLE, epoch, sample)
         return self._dataset[sample]
 
-    def probe(self) -> str:
-        """A digest of a few samples."""
+    def probe(self) -> tuple[str, str]:
+        """Two digests of a few samples. The first sees less, and is what older checkpoints have."""
         last = len(self._dataset) - 1
-        items = [self._keyed(0, last * third // 3) for third in range(4)]
-        return digest_of(_contents(items))
+        with self._private.borrowed():
+            items = [self._keyed(0, last * third // 3) for third in range(4)]
+        return digest_of(_contents(items, thorough=False)), digest_of(
+            _contents(items, thorough=True)
+        )
+
+    def collate_is_random(self, samples: list[int]) -> bool:
+        draws = (self.read(0, samples, (Use.CHECK, draw)) for draw in range(3))
+        return len({digest_of(_contents(each, thorough=True)) for each in draws}) > 1
 
 
-def _contents(data: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def _contents(data: Any, thorough: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    if thorough and not isinstance(data, torch.Tensor | np.ndarray | np.generic):
+        if hasattr(data, "__array_interface__"):  # Such as a PIL image.
+            data = np.asarray(data)
+        elif isinstance(data, Mapping):
+            data = list(data.values())
+        elif is_dataclass(data):
+            data = [getattr(data, each.name) for each in fields(data)]
     if isinstance(data, torch.Tensor):
         yield "", data
     elif isinstance(data, list | tuple | dict):
         for item in data.values() if isinstance(data, dict) else data:
-            yield from _contents(item)
+            yield from _contents(item, thorough)
     elif isinstance(data, str | int | float | bytes):
         yield repr(data), torch.empty(0)
     elif isinstance(data, np.ndarray | np.generic) and not data.dtype.hasobject:
@@ -105,29 +133,27 @@ def _same(data: Any) -> Any:
 
 
 class Feed:
-    """The training data. Loader subprocesses read ahead, on the guess that the shares stay."""
+    """The training data. Loader subprocesses read ahead, on the guess that the shares stay. Like a
+    DataLoader's, they start anew in each epoch, and so see what the script did to the data set."""
 
-    def __init__(
-        self,
-        reader: Reader,
-        schedule: _core.Schedule,
-        micro_batch: int,
-        workers: int,
-        session: _core.Session,
-    ) -> None:
-        self._reader, self._schedule, self._session = reader, schedule, session
-        self._micro_batch, self._workers = micro_batch, workers
+    def __init__(self, reader: Reader, order: Order, workers: int, session: _core.Session) -> None:
+        self._reader, self._order, self._workers, self._session = reader, order, workers, session
+        self._epoch: int | None = None
         self._expected: Iterator[Request] = iter(())
         self._loading: Iterator[Any] = iter(())
         self.starts = 0  # Of the subprocesses, which takes long.
 
     def get(self, batch: Batch, number: int) -> Any:
         if number not in batch._loaded:
-            request = self._request(batch.epoch, batch.samples, number)
+            size = self._order.micro_batch
+            request = batch.epoch, batch.samples[number * size : (number + 1) * size]
             batch._loaded[number] = self._load(request, batch)
         return batch._loaded[number]
 
     def _load(self, request: Request, batch: Batch) -> Any:
+        if self._epoch != batch.epoch:
+            self._epoch = batch.epoch
+            self._reader.find_generators()
         if self._workers == 0:
             return self._reader[request]
         if next(self._expected, None) != request:
@@ -138,20 +164,11 @@ class Feed:
             next(self._expected)
         return next(self._loading)
 
-    def _request(self, epoch: int, samples: list[int], number: int) -> Request:
-        return epoch, samples[number * self._micro_batch : (number + 1) * self._micro_batch]
-
     def _requests(self, start: Batch) -> Iterator[Request]:
-        length = self._schedule.steps_per_epoch
-        # Taken now: with the shares of some later time, this rank might find no more to read.
-        shares = {}
-        for index in (0, length - 1):
-            size = len(self._schedule.samples(0, index))
-            shares[size] = own_share(self._session, -(-size // self._micro_batch))
-        for step in itertools.count(start.epoch * length + start.index):
-            samples = self._schedule.samples(*divmod(step, length))
-            for number in shares[len(samples)]:
-                yield self._request(step // length, samples, number)
+        for index in range(start.index, self._order.steps_per_epoch):
+            micro_batches = self._order.split(self._order.samples(start.epoch, index))
+            for number in own_share(self._session, len(micro_batches)):
+                yield start.epoch, micro_batches[number]
 
 
 def own_share(session: _core.Session, micro_batches: int) -> range:

@@ -1,7 +1,7 @@
 """A nested state as JSON and safetensors. Reading one back cannot run code."""
 
 import json
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +19,7 @@ _CONTAINERS: dict[str, Any] = {
     "Counter": lambda pairs: Counter(dict(pairs)),
     "OrderedDict": OrderedDict,
 }
+_FACTORIES = {each.__name__: each for each in (int, float, list, set, dict)}
 
 
 def pack(state: Mapping[str, Any]) -> tuple[str, bytes]:
@@ -26,10 +27,29 @@ def pack(state: Mapping[str, Any]) -> tuple[str, bytes]:
     return json.dumps(packer.encode(state, "state")), safetensors.torch.save(packer.tensors)
 
 
+def to_bytes(value: Any, name: str) -> bytes:
+    """For another rank."""
+    packer = _Packer()
+    return (
+        json.dumps(packer.encode(value, name)).encode()
+        + b"\n"
+        + safetensors.torch.save(packer.tensors)
+    )
+
+
+def from_bytes(packed: bytes) -> Any:
+    outline, _, values = packed.partition(b"\n")
+    return unpack(outline.decode(), values)
+
+
 def pack_weights(weights: Mapping[str, torch.Tensor]) -> bytes:
     """The content of model.safetensors."""
     packer = _Packer()
-    plain = {name: packer.unshared(each.detach()) for name, each in weights.items()}
+    # torch.compile puts that into the names, and the plain model would refuse them.
+    plain = {
+        name.replace("_orig_mod.", ""): packer.unshared(each.detach())
+        for name, each in weights.items()
+    }
     return safetensors.torch.save(plain, {"format": "pt", "ddp_format_version": "1"})
 
 
@@ -47,10 +67,17 @@ class _Packer:
 
     def encode(self, value: Any, path: str) -> Any:
         """Plain values stand for themselves, and all else is [kind, ...]."""
-        if isinstance(value, np.generic):
-            value = value.item()
+        if isinstance(value, np.number | np.bool_):
+            return ["numpy", value.dtype.name, self.encode(value.item(), path)]
         if value is None or isinstance(value, bool | int | float | str):
             return value
+        if type(value) is bytes:
+            return ["hex", value.hex()]
+        if type(value) is deque:
+            return ["deque", value.maxlen, self.encode(list(value), path)]
+        if type(value) is defaultdict and value.default_factory in _FACTORIES.values():
+            factory: Any = value.default_factory
+            return ["defaultdict", factory.__name__, self.encode(dict(value), path)]
         if isinstance(value, bytearray):
             return ["bytes", self._keep(torch.tensor(np.frombuffer(value, np.uint8)))]
         if isinstance(value, np.ndarray):
@@ -90,6 +117,14 @@ def unpack(outline: str, values: bytes) -> Any:
         kind, *parts = value
         if kind in _CONTAINERS:
             return _CONTAINERS[kind](map(decode, parts))
+        if kind == "numpy":
+            return np.dtype(parts[0]).type(decode(parts[1]))
+        if kind == "hex":
+            return bytes.fromhex(parts[0])
+        if kind == "deque":
+            return deque(decode(parts[1]), parts[0])
+        if kind == "defaultdict":
+            return defaultdict(_FACTORIES[parts[0]], decode(parts[1]))
         tensor = tensors[parts[0]].clone()
         if kind == "tensor":
             _, axes, is_complex = parts

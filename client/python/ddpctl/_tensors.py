@@ -1,13 +1,14 @@
 """Small helpers for tensors, and for what holds them."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from ddpctl._core import Digest
+from ddpctl._core import Digest, Error
 
 
 def map_tensors(change: Callable[[Any], Any], data: Any) -> Any:
@@ -34,6 +35,40 @@ def copy_to(device: torch.device, data: Any) -> Any:
         return copy.deepcopy(item).to(device)
 
     return map_tensors(move, data)
+
+
+def join(parts: list[Any]) -> Any:
+    """Several micro-batches' outputs as one batch's: tensors along their first axis."""
+    first = parts[0]
+    if isinstance(first, torch.Tensor):
+        if first.ndim == 0:
+            raise Error("the function returned a single number. Return a row for each sample.")
+        if other := next((each.shape for each in parts if each.shape[1:] != first.shape[1:]), None):
+            raise Error(
+                f"the function returned shapes {list(first.shape)} and {list(other)}, which cannot "
+                "be joined. Pad its outputs to one size, or return a list with an item a sample."
+            )
+        return torch.cat(parts)
+    if isinstance(first, np.ndarray):
+        return np.concatenate(parts)
+    if isinstance(first, Mapping):
+        return {key: join([each[key] for each in parts]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(join(list(column)) for column in zip(*parts, strict=True))
+    if isinstance(first, list):
+        return [item for each in parts for item in each]
+    raise Error(
+        f"the function returned a {type(first).__name__}. Return a tensor with a row for each "
+        "sample, a list with an item for each, or a tuple or a dictionary of those."
+    )
+
+
+def tensors_in(data: Any) -> Iterator[torch.Tensor]:
+    if isinstance(data, torch.Tensor):
+        yield data
+    elif isinstance(data, Mapping | list | tuple):
+        for item in data.values() if isinstance(data, Mapping) else data:
+            yield from tensors_in(item)
 
 
 def digest_of(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:

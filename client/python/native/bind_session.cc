@@ -187,6 +187,20 @@ py::object Commit(Session& session, const py::function& attempt) {
   return result;
 }
 
+py::tuple Gather(Session& session, const std::string& activity, const Results& results,
+                 const py::bytes& outputs) {
+  v1::RankReport own = ReportOf(results);
+  own.set_outputs(std::string(outputs));
+  std::vector<v1::RankReport> reports;
+  RunUnlocked(session, [&] {
+    DDP_ASSIGN_OR_RETURN(reports, session.lockstep().AllGather(activity, std::move(own)));
+    return absl::OkStatus();
+  });
+  py::list all_outputs;
+  for (const v1::RankReport& report : reports) all_outputs.append(py::bytes(report.outputs()));
+  return py::make_tuple(ResultsIn(reports), all_outputs);
+}
+
 py::tuple GatherBackward(Session& session, const Results& results, const py::bytes& used,
                          std::array<double, 3> seconds, int64_t samples, bool warming_up) {
   v1::RankReport own = ReportOf(results);
@@ -218,16 +232,7 @@ void BindCollectives(SessionClass& bound) {
              return std::pair(runs,
                               std::ranges::find(ranks, self.session().rank()) - ranks.begin());
            })
-      .def("gather",
-           [](Session& self, const std::string& activity, const Results& results) {
-             const v1::RankReport own = ReportOf(results);
-             std::vector<v1::RankReport> reports;
-             RunUnlocked(self, [&] {
-               DDP_ASSIGN_OR_RETURN(reports, self.lockstep().AllGather(activity, own));
-               return absl::OkStatus();
-             });
-             return ResultsIn(reports);
-           })
+      .def("gather", &Gather)
       .def("gather_backward", &GatherBackward)
       .def("all_reduce_floats", &AllReduce<float>)
       .def("all_reduce_doubles", &AllReduce<double>)
@@ -296,8 +301,14 @@ void BindRecording(SessionClass& bound) {
                    for (const auto& [name, value] : values) history.Log(name, value);
                  });
            })
-      .def("warn",
+      .def("add_warning", &Session::AddWarning)
+      .def("print_warning",
            [](Session& self, const std::string& text) { self.session().recorder().Warn(text); })
+      .def_property_readonly("warnings",
+                             [](Session& self) {
+                               return std::vector<std::string>(self.plan().warnings().begin(),
+                                                               self.plan().warnings().end());
+                             })
       .def("history",
            [](Session& self) { return HistoryState(self.session().recorder().History()); })
       .def("load_history",
@@ -320,6 +331,7 @@ void BindRecording(SessionClass& bound) {
                });
              });
            })
+      .def("fail_if_exit_status_is_bad", &Session::FailIfExitStatusIsBad)
       .def("fail", &Session::Fail, Unlocked());
 }
 

@@ -1,5 +1,7 @@
 #include "client/python/native/script_session.h"
 
+#include <cstdlib>
+
 #include <absl/strings/str_join.h>
 
 #include "common/base/text.h"
@@ -48,8 +50,7 @@ absl::Status ScriptSession::FollowLead() {
   plan_.set_transport(session_.group().Describe());
   plan_.set_generation(session_.generation());
   plan_.set_first_step(step_);
-  session_.recorder().SetPlan(plan_);
-  if (plan_.total_steps() > 0 && !lockstep_.has_joiners()) session_.recorder().AnnouncePlan();
+  PublishPlan();
   return absl::OkStatus();
 }
 
@@ -122,6 +123,18 @@ absl::Status ScriptSession::Explain(const std::vector<int>& ranks,
   return absl::AbortedError(message);
 }
 
+bool ScriptSession::AddWarning(const std::string& text) {
+  if (std::ranges::count(plan_.warnings(), Printable(text)) > 0) return false;
+  plan_.add_warnings(Printable(text));
+  PublishPlan();
+  return true;
+}
+
+void ScriptSession::PublishPlan() {
+  session_.recorder().SetPlan(plan_);
+  if (plan_.total_steps() > 0 && !lockstep_.has_joiners()) session_.recorder().AnnouncePlan();
+}
+
 absl::Status ScriptSession::BeginLoop(int64_t total_steps) {
   plan_.set_total_steps(total_steps);
   clock_ = {};
@@ -181,6 +194,23 @@ absl::Status ScriptSession::Finish(const std::string& digest,
     link_.ReportExit(v1::TrainerExit::unknown, "", std::nullopt);
   }
   return absl::OkStatus();
+}
+
+void ScriptSession::FailIfExitStatusIsBad() {
+  struct Written {
+    std::shared_ptr<runtime::OutputFolder> output;
+    v1::JobResult result;
+  };
+  const auto correct = [](int status, void* given) {
+    const std::unique_ptr<Written> written(static_cast<Written*>(given));
+    if (status == 0) return;
+    written->result.set_state(v1::Job::failed);
+    written->result.set_error(absl::StrCat("the script exited with status ", status));
+    runtime::WriteResultFile(*written->output, written->result).IgnoreError();
+  };
+  const std::optional<v1::JobResult> result = session_.recorder().End(v1::Job::succeeded, "");
+  if (session_.output() != nullptr && result)
+    on_exit(correct, new Written{session_.output(), *result});
 }
 
 void ScriptSession::Fail(const std::string& error) {

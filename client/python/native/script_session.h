@@ -33,6 +33,9 @@ class ScriptSession {
   absl::Status CheckReplicas(const std::string& activity,
                              const std::function<absl::StatusOr<runtime::NamedTexts>()>& digests);
 
+  // Puts it into the job's status and result, once. Returns whether it is new.
+  bool AddWarning(const std::string& text);
+
   absl::Status BeginLoop(int64_t total_steps);
   void BeginStep(int64_t step, int64_t epoch, int64_t samples);
   void AddLoss(double mean);
@@ -42,11 +45,14 @@ class ScriptSession {
 
   absl::Status Finish(const std::string& digest,
                       const runtime::RunRecorder::WriteModel& write_model);
+  // Call it after Finish, as Python exits. Only the process's end shows whether the script failed.
+  void FailIfExitStatusIsBad();
   void Fail(const std::string& error);
   void ReportLeaving(const absl::Status& why);
 
  private:
   absl::Status FollowLead();
+  void PublishPlan();
   runtime::LoadBalancer& Balancer();
   absl::Status Explain(const std::vector<int>& ranks, std::span<const v1::RankReport> reports);
 

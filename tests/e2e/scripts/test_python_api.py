@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from collections import defaultdict, deque
 
 import numpy as np
 import pytest
@@ -13,33 +14,9 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import ddpctl
 from ddpctl._snapshot import pack, unpack
+from in_process import small, train
 
-
-@pytest.fixture(autouse=True)
-def pytorchs_settings_return(monkeypatch):
-    threads = torch.get_num_threads()
-    monkeypatch.setattr("atexit.register", lambda *_: None)
-    yield
-    torch.set_num_threads(threads)
-    torch.use_deterministic_algorithms(False)
-
-
-def small(dataset=None, model=None, **settings):
-    model = nn.Linear(3, 2) if model is None else model
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    dataset = torch.arange(30.0).view(10, 3) / 30 if dataset is None else dataset
-    return (
-        ddpctl.Job(model, optimizer, dataset, **{"global_batch": 4, **settings}),
-        model,
-        optimizer,
-    )
-
-
-def train(job, model, optimizer, steps=2, loss_of=None):
-    for batch in job.steps(steps):
-        optimizer.zero_grad()
-        job.backward(loss_of or (lambda x: model(x).square().mean()), batch)
-        optimizer.step()
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def test_it_trains_as_pytorch_does_on_whole_batches_with_masked_tokens():
@@ -159,10 +136,10 @@ def test_a_loop_that_cannot_be_exact_is_refused():
     job, model, optimizer = small()
     with pytest.raises(ddpctl.Error, match="in place of range"):
         next(job.batches())
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    out_of_sight = [[[torch.optim.lr_scheduler.StepLR(optimizer, 1)]]]
     with pytest.raises(ddpctl.Error, match="has a StepLR"):
         train(job, model, optimizer)
-    job.track(scheduler, {"odd": object()})
+    job.track(out_of_sight[0][0][0], {"odd": object()})
     with pytest.raises(ddpctl.Error, match=r"\['odd'\] is a object, which only pickle"):
         train(job, model, optimizer)
 
@@ -231,6 +208,14 @@ def test_a_snapshot_keeps_types_and_layouts():
     assert back["array"].tolist() == [0, 1, 2]
     for name in ("tensor", "tied"):
         torch.testing.assert_close(back[name], tensor, rtol=0, atol=0, check_stride=True)
+
+
+def test_tracked_values_keep_their_types():
+    state = [np.float32(0.1), np.int8(3), b"\xff", deque([1], 5), defaultdict(list, a=[2])]
+    back = unpack(*pack({"state": state}))["state"]
+    assert back == state
+    assert list(map(type, back)) == list(map(type, state))
+    assert (back[3].maxlen, back[4]["new"]) == (5, [])
 
 
 def test_the_sampler_resumes_on_any_number_of_ranks():

@@ -196,6 +196,35 @@ def test_it_continues_from_checkpoints(cluster, tmp_path, alone):
     assert cluster.ask("status", job_id)["plan"]["first_step"] == int(older.stem[5:])
 
 
+def test_the_clip_example_trains_as_pytorch_does_with_one_digest(tmp_path):
+    """It also predicts, which must give every rank all of the outputs."""
+    words = [ROOT / "examples/clip/towers.py", "--steps=20"]
+    expected = plain(*words, "--plain", cwd=tmp_path)
+    weights = torch.load(tmp_path / "clip.pt")
+    digests = set()
+    for workers in (1, 2, 3):
+        (tmp_path / "clip.pt").unlink()
+        done = ddpctl("run", "--local", workers, *words, cwd=tmp_path)
+        assert done.stdout.replace("[rank 0] ", "") == expected, done.stderr
+        assert "warning" not in done.stderr
+        torch.testing.assert_close(torch.load(tmp_path / "clip.pt"), weights, rtol=0, atol=1e-5)
+        digests.update(re.findall(r"weights digest (.*)", done.stderr))
+    assert len(digests) == 1
+
+
+def test_warnings_reach_the_log_once_and_the_status(tmp_path):
+    collect = "job.evaluate(lambda x: kept.append(x) or x.mean(), torch.ones(4))"
+    text = SMALL.format(width=2, length=8, extra=f"kept = []; {collect}")
+    (tmp_path / "train.py").write_text(
+        text.replace("square().mean()", "square().sum()").replace("=4)", "=8)")
+    )
+    done = ddpctl("run", "--local=2", "--json", tmp_path / "train.py")
+    first, second = told = json.loads(done.stdout)["plan"]["warnings"]
+    assert first.startswith("the lambda (train.py:8) is not a mean")
+    assert "changes the variable kept" in second
+    assert re.findall("warning: (.*)", done.stderr) == told
+
+
 def test_a_slow_rank_is_relieved_and_the_digest_stays(cluster, uneven):
     script, digest = uneven
     start(cluster, "fast")
@@ -231,9 +260,16 @@ def test_ranks_that_come_to_differ_go_back_to_a_sound_checkpoint(tmp_path, uneve
             {"extra": "if rank and job.step == 3: break"},
             "but rank 1 the end of the script at step 3",
         ),
+        (
+            {
+                "extra": "model.register_forward_pre_hook("
+                "lambda *_: model.bias.detach().fill_(rank) is None or None)"
+            },
+            "writes to the parameter bias",
+        ),
         ({"extra": "assert not rank, 'only here'"}, "AssertionError: only here"),
     ],
-    ids=["model", "data", "update", "calls", "exception"],
+    ids=["model", "data", "update", "calls", "forward", "exception"],
 )
 def test_ranks_that_differ_are_told_how(tmp_path, change, complaint):
     text = SMALL.format(**{"width": 2, "length": 8, "extra": "", **change})

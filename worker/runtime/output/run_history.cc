@@ -38,7 +38,8 @@ void RunHistory::Set(const std::string& name, double value) {
 }
 
 void RunHistory::Log(const std::string& name, double value) {
-  Set(name, value);
+  const bool is_ours = name == "step" || name == "epoch" || name == "samples" || name == "loss";
+  Set(is_ours ? "logged_" + name : name, value);
   metrics[name] = value;
   unreported.any |= latest.step > 0;
 }

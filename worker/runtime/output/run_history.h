@@ -28,7 +28,8 @@ struct RunHistory {
   void AddLoss(double mean, double total);
   // Puts a value on the step's line.
   void Set(const std::string& name, double value);
-  // The same, and the status API shows it.
+  // The same, and the status API shows it. On the line, a name that is taken gets "logged_" in
+  // front.
   void Log(const std::string& name, double value);
   // Moves the step's line to `lines`. The next step does that too.
   void EndStep();

@@ -212,8 +212,11 @@ v1::JobResult RunRecorder::Summary(v1::Job::State outcome) const {
 }
 
 absl::Status RunRecorder::WriteResult(const v1::JobResult& result) const {
-  if (folder_ == nullptr) return absl::OkStatus();
-  return folder_->Write(kResultFile, ToJson(result, JsonStyle::kIndented) + "\n");
+  return folder_ != nullptr ? WriteResultFile(*folder_, result) : absl::OkStatus();
+}
+
+absl::Status WriteResultFile(const OutputFolder& folder, const v1::JobResult& result) {
+  return folder.Write(kResultFile, ToJson(result, JsonStyle::kIndented) + "\n");
 }
 
 }  // namespace ddp::runtime

@@ -85,4 +85,6 @@ class RunRecorder {
   std::jthread thread_;
 };
 
+absl::Status WriteResultFile(const OutputFolder& folder, const v1::JobResult& result);
+
 }  // namespace ddp::runtime

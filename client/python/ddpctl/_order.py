@@ -1,0 +1,62 @@
+"""Which samples each step and each micro-batch takes."""
+
+from dataclasses import dataclass, field
+
+from ddpctl import _core
+from ddpctl._sampled import SampledBatches
+
+
+@dataclass
+class Order:
+    length: int
+    global_batch: int
+    micro_batch: int
+    shuffle: bool
+    drop_last: bool
+    seed: int
+    seed_is_given: bool  # Otherwise it is the script's own, and yields to that of a saved state.
+    sampled: SampledBatches | None
+    _schedule: _core.Schedule = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._schedule = _core.Schedule(
+            self.length, self.global_batch, self.seed, self.shuffle, self.drop_last
+        )
+
+    @property
+    def stated_seed(self) -> int:
+        """The one that ranks and checkpoints compare."""
+        return self.seed if self.seed_is_given else 0
+
+    def follow(self, seed: int | None) -> None:
+        """Takes a saved state's seed. Older checkpoints have only the stated one."""
+        seed = self.stated_seed if seed is None else seed
+        if self.seed_is_given and seed != self.seed:
+            raise _core.Error(
+                f"the job has changed: seed was {seed} and is now {self.seed}. Undo that, or start "
+                "afresh in another output."
+            )
+        self.seed = seed
+        self.__post_init__()
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return (self.sampled or self._schedule).steps_per_epoch
+
+    def samples(self, epoch: int, index: int) -> list[int]:
+        if self.sampled:
+            return self.sampled.samples(self.seed, epoch, index)
+        return self._schedule.samples(epoch, index)
+
+    def sizes(self, steps: int) -> list[int]:
+        """Those that the first epoch's batches have within these steps. The last one's is last."""
+        if self.sampled:
+            return self.sampled.sizes[:steps]
+        return [len(self.samples(0, index)) for index in (0, min(steps, self.steps_per_epoch) - 1)]
+
+    def split(self, samples: list[int]) -> list[list[int]]:
+        return split(samples, self.micro_batch)
+
+
+def split(samples: list[int], size: int) -> list[list[int]]:
+    return [samples[first : first + size] for first in range(0, len(samples), size)]
