@@ -65,6 +65,7 @@ class Parser {
     AddSharedFlags(app_);
     AddSubmit();
     AddRun();
+    AddCheck();
     AddPlan();
     AddCompare();
     AddModelTools();
@@ -108,10 +109,11 @@ class Parser {
         const CLI::Option* option = scope->get_option_no_throw(word);
         if (option != nullptr && option->get_items_expected_min() > 0) ++at;
       } else if (scope == &app_) {
-        if (word != "run") break;
+        if (!script_words_.contains(word)) break;
         scope = app_.get_subcommand(word);
       } else {
-        script_words_->assign(argv + at + (word == "--" ? 1 : 0), argv + argc);
+        script_words_.at(scope->get_name())
+            ->assign(argv + at + (word == "--" ? 1 : 0), argv + argc);
         return at;
       }
     }
@@ -124,7 +126,7 @@ class Parser {
     run.footer(
         "After the options come the script and its own arguments:\n  ddpctl run --local 2 train.py "
         "--lr 0.1");
-    script_words_ = &options.words;
+    script_words_["run"] = &options.words;
     run.add_option("--local,--nproc-per-node,--nproc_per_node", options.launch.local.workers,
                    "Run on this host: N workers, auto or gpu for one a GPU, cpu for one a core")
         ->type_name("N");
@@ -148,6 +150,18 @@ class Parser {
     run.add_flag("--resume", options.launch.resume, "Continue from the checkpoints in the output");
     run.add_flag("--detach", options.launch.detach, "Return once the job is queued");
     AddOverrides(run, options.overrides);
+  }
+
+  void AddCheck() {
+    const auto [check, options] =
+        Add("check", "See whether a ddpctl.Job script trains the same model in every way", Check);
+    check.footer(
+        "After the options come the script and its own arguments:\n  ddpctl check train.py --lr "
+        "0.1");
+    script_words_["check"] = &options.words;
+    check.add_option("--steps", options.steps, "How many to compare; the kill comes half-way")
+        ->check(CLI::Range(4, 1'000'000))
+        ->capture_default_str();
   }
 
   void AddSubmit() {
@@ -331,7 +345,7 @@ class Parser {
       "ddpctl"};
   Context context_;
   std::string config_;
-  std::vector<std::string>* script_words_ = nullptr;
+  std::map<std::string, std::vector<std::string>*> script_words_;  // By command.
   std::map<const CLI::App*, std::function<ExitStatus()>> commands_;
 };
 

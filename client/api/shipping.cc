@@ -9,6 +9,7 @@
 #include "client/api/pack_folder.h"
 #include "client/ui/table.h"
 #include "common/job/gpu_probe.h"
+#include "common/job/job_output.h"
 #include "common/os/subprocess.h"
 
 namespace ddp {
@@ -72,7 +73,7 @@ absl::StatusOr<v1::SubmitJobRequest> RequestFor(const CoordinatorClient& client,
 
 bool AwaitsDownload(const v1::Job& job) {
   if (!job.spec().ship() || job.spec().output().empty() || !job.has_result()) return false;
-  const std::string here = ReadFile(job.spec().output() + "/result.json", 1 << 24).value_or("");
+  const std::string here = ReadFile(OutputOf(job) + "/result.json", 1 << 24).value_or("");
   return here.empty() || !absl::StrContains(here, job.result().weights_digest());
 }
 
@@ -90,6 +91,7 @@ absl::StatusOr<v1::ParcelReceipt> FetchResults(const CoordinatorClient& client,
   }
   for (const auto& file : receipt.files()) {
     const fs::path target = fs::path(folder) / file.name();
+    fs::create_directories(target.parent_path(), error);
     if (!fs::exists(target, error)) fs::rename(fs::path(draft.path()) / file.name(), target, error);
     if (error) return BadInput("cannot write ", target.string(), ": ", error.message());
   }

@@ -47,6 +47,13 @@ struct RunOptions {
 };
 ExitStatus Run(const Context& context, const RunOptions& options);
 
+struct CheckOptions {
+  std::vector<std::string> words;  // The script and its arguments.
+  int steps = 12;
+};
+// Becomes the Python package's checker, and returns only if that fails.
+ExitStatus Check(const Context& context, const CheckOptions& options);
+
 // Watching and steering a cluster.
 
 struct NoOptions {};

@@ -1,4 +1,4 @@
-// ddpctl run: torchrun's command line, as a job.
+// The commands that take a script: `run`, with torchrun's command line, and `check`.
 
 #include <unistd.h>
 
@@ -15,6 +15,11 @@ namespace ddp {
 namespace {
 
 namespace fs = std::filesystem;
+
+std::string Python() {
+  const char* python = std::getenv("PYTHON_EXEC");
+  return python != nullptr ? python : "python3";
+}
 
 // In a shipped folder, the script must be named from that folder.
 absl::Status PlaceScript(const RunOptions& options, std::string& script, v1::JobSpec& spec) {
@@ -39,8 +44,7 @@ absl::StatusOr<v1::JobSpec> SpecFor(const RunOptions& options, bool local) {
   std::vector<std::string> words = options.words;
   if (options.no_python ? absl::StrContains(words[0], '/') && words[0][0] != '/' : !options.module)
     DDP_RETURN_IF_ERROR(PlaceScript(options, words[0], spec));
-  const char* python = std::getenv("PYTHON_EXEC");
-  if (!options.no_python) spec.add_command(python != nullptr ? python : "python3");
+  if (!options.no_python) spec.add_command(Python());
   if (options.module) spec.add_command("-m");
   spec.mutable_command()->Add(words.begin(), words.end());
   return spec;
@@ -75,6 +79,23 @@ ExitStatus Run(const Context& context, const RunOptions& options) {
   return SubmitAndFollow(context, launch, settings, [&](const std::vector<std::string>& overrides) {
     return CompleteTypedJob(spec, overrides);
   });
+}
+
+ExitStatus Check(const Context& context, const CheckOptions& options) {
+  if (options.words.empty()) return BadInput("name a script, as in: ddpctl check train.py");
+  if (access(options.words[0].c_str(), R_OK) != 0)
+    return SystemError("cannot read " + options.words[0]);
+  std::vector<std::string> words = {Python(),
+                                    "-m",
+                                    "ddpctl._check",
+                                    fs::read_symlink("/proc/self/exe"),
+                                    absl::StrCat(options.steps),
+                                    context.json ? "json" : "table"};
+  words.insert(words.end(), options.words.begin(), options.words.end());
+  std::vector<char*> arguments(words.size() + 1);
+  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+  execvp(arguments[0], arguments.data());
+  return SystemError("cannot run " + words[0]);
 }
 
 }  // namespace ddp

@@ -12,6 +12,7 @@
 #include "common/base/text.h"
 #include "common/job/evaluation_text.h"
 #include "common/job/job_check.h"
+#include "common/job/job_output.h"
 #include "common/job/schedule.h"
 
 namespace ddp {
@@ -19,6 +20,11 @@ namespace {
 
 std::string Rate(double samples_per_second) {
   return WithCommas(std::llround(samples_per_second)) + " samples/s";
+}
+
+std::string StepOf(const v1::Job& job) {
+  const int64_t total = job.plan().total_steps();
+  return absl::StrCat(job.progress().step(), total > 0 ? absl::StrCat("/", total) : "");
 }
 
 std::string DescribeShares(const BatchSplit& split, int workers, const char* noun) {
@@ -130,8 +136,9 @@ std::string DescribeSplit(const v1::TrainingPlan& plan) {
   std::string text = absl::StrCat("global batch ", plan.global_batch(), " = ",
                                   DescribeShares({plan.global_batch(), plan.micro_batch()},
                                                  plan.workers() / std::max(plan.stages_size(), 1),
-                                                 plan.stages().empty() ? "worker" : "pipeline"),
-                                  "; ", Count(plan.steps_per_epoch(), "step"), " an epoch");
+                                                 plan.stages().empty() ? "worker" : "pipeline"));
+  if (plan.steps_per_epoch() == 0) return text;
+  absl::StrAppend(&text, "; ", Count(plan.steps_per_epoch(), "step"), " an epoch");
   if (plan.last_batch() != plan.global_batch()) {
     absl::StrAppend(&text, plan.steps_per_epoch() > 1 ? ", the last with " : ", with only ",
                     Count(plan.last_batch(), "sample"));
@@ -147,8 +154,9 @@ std::string DescribePlan(const v1::Job& job) {
   return warnings +
          Line(job.spec().name(), ": ", Count(plan.parameters(), "parameter"),
               frozen > 0 ? " (" + WithCommas(frozen) + " frozen), " : ", ",
-              Count(plan.train_samples(), "training sample"), ", ",
-              Count(plan.total_steps(), "step")) +
+              plan.train_samples() > 0 ? Count(plan.train_samples(), "training sample")
+                                       : "a stream of samples",
+              plan.total_steps() > 0 ? ", " + Count(plan.total_steps(), "step") : "") +
          Line(DescribeSplit(plan)) + DescribeStrategy(job) + DescribeDevices(job) +
          (plan.first_step() > 0 ? Line("continuing after step ", plan.first_step()) : "");
 }
@@ -159,10 +167,10 @@ std::string ProgressLine(const v1::Job& job) {
   for (const auto& [name, value] :
        std::map<std::string, double>(progress.metrics().begin(), progress.metrics().end()))
     absl::StrAppendFormat(&own, "  %s %.4g", Printable(name), value);
-  return absl::StrFormat("step %d/%d  epoch %d  loss %.4f  %s  %s left%s", progress.step(),
-                         job.plan().total_steps(), progress.epoch(), progress.loss(),
-                         Rate(progress.samples_per_second()),
-                         FormatSeconds(progress.seconds_left()), own);
+  const std::string left =
+      job.plan().total_steps() > 0 ? "  " + FormatSeconds(progress.seconds_left()) + " left" : "";
+  return absl::StrFormat("step %s  epoch %d  loss %.4f  %s%s%s", StepOf(job), progress.epoch(),
+                         progress.loss(), Rate(progress.samples_per_second()), left, own);
 }
 
 std::string DescribeResult(const v1::Job& job) {
@@ -184,7 +192,7 @@ std::string DescribeResult(const v1::Job& job) {
   text += DescribeProfile(result);
   text += Line("weights digest ", result.weights_digest());
   if (job.spec().output().empty()) return text;
-  return text + Line("model: ", job.spec().output(), "/model.safetensors",
+  return text + Line("model: ", OutputOf(job), "/model.safetensors",
                      job.spec().command().empty() ? " (and model.onnx)" : "");
 }
 
@@ -216,7 +224,7 @@ std::string JobTable(const google::protobuf::RepeatedPtrField<v1::Job>& jobs) {
     Row& row = rows.emplace_back(Row{job.id(), job.spec().name(), v1::Job::State_Name(job.state()),
                                      absl::StrCat(job.members_size())});
     if (job.has_progress()) {
-      row.push_back(absl::StrCat(job.progress().step(), "/", job.plan().total_steps()));
+      row.push_back(StepOf(job));
       row.push_back(absl::StrFormat("%.4f", job.progress().loss()));
       row.push_back(WithCommas(std::llround(job.progress().samples_per_second())));
     }

@@ -82,9 +82,10 @@ void ProgressView::Show(const v1::Job& job,
 void ProgressView::DrawBar(const v1::Job& job) {
   const int room = Columns(fd_) - 1;
   const std::string figures = ProgressLine(job).substr(0, room);
-  const int width = std::min(room - static_cast<int>(figures.size()) - 3, 30);
-  const double done =
-      static_cast<double>(job.progress().step()) / static_cast<double>(job.plan().total_steps());
+  const int width =
+      std::min(room - static_cast<int>(figures.size()) - 3, job.plan().total_steps() > 0 ? 30 : 0);
+  const double done = static_cast<double>(job.progress().step()) /
+                      static_cast<double>(std::max<int64_t>(job.plan().total_steps(), 1));
   std::string bar;
   for (int cell = 0; cell < width; ++cell) bar += cell < done * width ? '#' : '-';
   Write(bar.empty() ? figures : absl::StrCat("[", bar, "] ", figures));

@@ -198,6 +198,7 @@ void Launcher::Attach() {
 void Launcher::OnScriptEvent() {
   v1::TrainerEvent event;
   if (!script_->Receive(event)) return script_.reset();
+  if (event.has_ready() && farewell_) return farewell_.reset();  // It begins another job.
   if (event.has_ready()) event.set_ready(kReady);
   if (event.has_exit()) {
     farewell_ = event.exit();
@@ -225,7 +226,8 @@ void Launcher::OnEnding(const absl::Status& ending) {
 
 void Launcher::OnFailure(const absl::Status& ending) {
   const TracebackFilter& errors = command_->errors();
-  const bool explained = !errors.held().empty() || !absl::StrContains(ending.message(), "killed");
+  const bool killed = absl::StrContains(ending.message(), "killed");
+  const bool explained = !errors.held().empty() || !killed;
   const std::string error = absl::StrCat("its command ", ending.message(),
                                          errors.summary().empty() ? ""
                                          : explained              ? ": "
@@ -236,9 +238,10 @@ void Launcher::OnFailure(const absl::Status& ending) {
     heartbeat_.set_stalled("lost a peer: " + error);
     return;
   }
-  // A script that got as far as a farewell raised an exception, which would only come again.
+  // An exception would only come again.
+  const bool raised = farewell_ && (!killed || farewell_->cause() == Ending::job_error);
   const bool joining = farewell_ && farewell_->joining();
-  const bool is_final = joining || (farewell_ && !job_.spec().has_max_restarts());
+  const bool is_final = joining || (raised && !job_.spec().has_max_restarts());
   Exit(is_final ? Ending::job_error : Ending::crashed, error);
   exit_->set_joining(joining);
   exit_->mutable_traceback()->Add(errors.held().begin(), errors.held().end());

@@ -1,6 +1,7 @@
 """Refusals of bad arguments."""
 
 import operator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -18,15 +19,28 @@ def whole_number(name: str, value: Any, least: int, most: int = 1 << 62) -> int:
     return operator.index(value)
 
 
-def length_of(dataset: Any) -> int:
+def is_stream(dataset: Any) -> bool:
+    """Otherwise it can be read in any order."""
     if isinstance(dataset, DataLoader):
         raise Error("dataset is a DataLoader. Give its data set: loader.dataset.")
-    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if isinstance(dataset, IterableDataset) or not indexed:
+    indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+    if indexed and not isinstance(dataset, IterableDataset):
+        if len(dataset) == 0:
+            raise Error("dataset is empty. Check its files.")
+        return False
+    if isinstance(dataset, IterableDataset):
+        return True
+    if isinstance(dataset, Iterator) or not isinstance(dataset, Iterable):
         raise Error(
-            f"dataset ({type(dataset).__name__}) cannot be read in any order, so its batches would "
-            "depend on the workers. Give one with __len__ and __getitem__."
+            f"dataset ({type(dataset).__name__}) cannot be read a second time, as a new epoch or a "
+            "new worker needs. Give one with __len__ and __getitem__, or with __iter__."
         )
-    if len(dataset) == 0:
-        raise Error("dataset is empty. Check its files.")
-    return len(dataset)
+    return True
+
+
+def length_of(dataset: Any) -> int:
+    """It is 0 for a stream that does not know."""
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return 0

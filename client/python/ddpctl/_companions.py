@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ddpctl._core import Error
 from ddpctl._references import script_variables, search
 from ddpctl._snapshot import to_bytes
-from ddpctl._tensors import digest_of
+from ddpctl._tensors import digest_of, is_dense
 
 KINDS = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
 # A module of more bytes, such as a frozen teacher, is saved only once it has changed.
@@ -85,10 +85,7 @@ class Companions:
         return {
             name: each.detach()
             for name, each in module.state_dict(keep_vars=True).items()
-            if type(each) in (torch.Tensor, nn.Parameter)
-            and id(each) not in own
-            and each.layout == torch.strided
-            and not (each.is_meta or each.is_quantized)
+            if is_dense(each) and id(each) not in own
         }
 
     def _changed_settings(self, name: str, module: nn.Module) -> dict[str, Any]:

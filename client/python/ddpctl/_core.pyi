@@ -59,9 +59,11 @@ class Session:
         /,
     ) -> None: ...
 
+    begin_next_job: Callable[[Settings, Sequence[tuple[str, str]], str, float], None]
+
     # Who takes part.
     @property
-    def entered(self) -> bool: ...
+    def is_behind(self) -> bool: ...
     @property
     def leads(self) -> bool: ...
     @property
@@ -87,12 +89,13 @@ class Session:
         self,
         own: _Results,
         used: bytes,
+        news: bytes,
         compute_load_wait_seconds: Sequence[float],
         samples: int,
         warming_up: bool,
         /,
-    ) -> tuple[_Results, list[bytes], bool]:
-        """All results, each rank's `used`, and whether it is time for a checkpoint."""
+    ) -> tuple[_Results, list[bytes], list[bytes], bool]:
+        """All results, each rank's `used` and `news`, and whether it is time for a checkpoint."""
     def all_reduce_floats(
         self,
         shares: Sequence[_Run],
@@ -104,7 +107,7 @@ class Session:
 
     # What the job records.
     @property
-    def has_output(self) -> bool: ...
+    def output(self) -> bytes: ...
     def begin_loop(self, total_steps: int, /) -> None: ...
     def begin_step(self, step: int, epoch: int, samples: int, /) -> None: ...
     def add_loss(self, mean: float, /) -> None: ...

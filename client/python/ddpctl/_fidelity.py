@@ -5,8 +5,7 @@ whole batch and its micro-batches. Every rank does the same, by itself.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ from ddpctl._references import code_of, modules_of, name_of
 from ddpctl._replica import Replica
 from ddpctl._samples import Batch, Reader
 from ddpctl._tensors import copy_to
-from ddpctl._warnings import warn
+from ddpctl._warnings import Warnings
 
 TRIES = 4  # Micro-batches, since some show no difference by chance.
 DRAWS = 4  # Of the random numbers, once a difference has shown.
@@ -38,14 +37,35 @@ Function = Callable[[Any], Any]
 Measure = Callable[[Any, int], tuple[float, torch.Tensor]]
 
 
+class Rounding:
+    def __init__(self) -> None:
+        self.tolerance = ROUNDING
+
+    def watch(self) -> torch.autograd.graph.saved_tensors_hooks:
+        """What the backward pass needs shows its type here. A GPU may also use TF32."""
+
+        def note(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_floating_point() and (tensor.element_size() < 4 or tensor.is_cuda):
+                self.tolerance = COARSE_ROUNDING
+            return tensor.detach()
+
+        return torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
+
+
 class Fidelity:
     def __init__(
-        self, replica: Replica, reader: Reader, order: Order, session: _core.Session
+        self,
+        replica: Replica,
+        reader: Reader,
+        order: Order,
+        session: _core.Session,
+        warnings: Warnings,
     ) -> None:
         self._replica, self._reader, self._order, self._session = replica, reader, order, session
+        self._warnings = warnings
         self._checked: set[object] = set()
         self._norms = [each for each in replica.model.modules() if isinstance(each, _BatchNorm)]
-        self._rounding = ROUNDING
+        self._rounding = Rounding()
 
     def is_new(self, key: object) -> bool:
         new = key not in self._checked
@@ -65,7 +85,7 @@ class Fidelity:
         if len(batch) <= self._order.micro_batch:
             return
         if self.is_new((code_of(function), is_loss)):
-            self._check_norms(function, leaves, last_step)
+            self._check_norms(function, batch, leaves, last_step)
             if is_loss:
                 self._check_loss(function, batch, leaves)
         first = len(self._replica.parameters)
@@ -73,7 +93,9 @@ class Fidelity:
             if at in sums and self.is_new(at) and not isinstance(owner, _BatchNorm):
                 self._check_buffer(function, batch, leaves, at, f"{type(owner).__name__}.{name}")
 
-    def _check_norms(self, function: Function, leaves: Leaves, last_step: int) -> None:
+    def _check_norms(
+        self, function: Function, batch: Batch, leaves: Leaves, last_step: int
+    ) -> None:
         if not any(each.training for each in self._norms) or not self.is_new("norms"):
             return
         order = self._order
@@ -89,7 +111,7 @@ class Fidelity:
                 continue
             try:
                 with torch.no_grad():
-                    function(self._read(0, [0], 0))
+                    function(self._read(batch.epoch, batch.samples[:1], 0))
             except ValueError as error:
                 if "more than 1 value per channel" in str(error):
                     raise _core.Error(
@@ -114,8 +136,7 @@ class Fidelity:
             )
 
         if self._differs(gradient, [self._replica.model, *modules_of(function)], batch, leaves):
-            warn(
-                self._session,
+            self._warnings.give(
                 f"{name_of(function)} is not a mean over its samples, so its micro-batches do not "
                 "add up to the whole batch's gradient. If it is a sum, return the mean. If it is "
                 "a mean over tokens or class weights, return (loss, count). If it compares "
@@ -136,8 +157,7 @@ class Fidelity:
             if isinstance(each, _BatchNorm | _DropoutNd)
         ]
         if self._differs(change, noisy, batch, leaves):
-            warn(
-                self._session,
+            self._warnings.give(
                 f"the buffer {name} is not a running mean, but a step gives it the mean of its "
                 "micro-batches' changes. Update it in the function that you give to job.backward "
                 "as combine, which sees the whole batch, or outside the loss function.",
@@ -149,7 +169,7 @@ class Fidelity:
         """`quiet` are put into evaluation mode."""
         candidates = [each for each in self._order.split(batch.samples)[:TRIES] if len(each) > 1]
         try:
-            with in_mode(quiet, training=False), self._watching_precision():
+            with in_mode(quiet, training=False), self._rounding.watch():
                 return any(
                     self._differs_on(measure, batch.epoch, each, leaves) for each in candidates
                 )
@@ -173,9 +193,9 @@ class Fidelity:
             joined.append(whole)
             apart.append(sum((each * (count / total) for count, each in parts), torch.zeros(())))
             if not whole.isfinite().all():
-                return bool(whole.isinf().any())  # A mean with a first value of infinity is NaN.
+                return False
             size = max(float(each.norm()) for _, each in results)
-            if (whole - apart[-1]).norm() <= self._rounding * size:
+            if (whole - apart[-1]).norm() <= self._rounding.tolerance * size:
                 return False
         gap = min(float((whole - parts).norm()) for whole, parts in zip(joined, apart, strict=True))
         noise = max(float((each - draws[0]).norm()) for draws in (joined, apart) for each in draws)
@@ -185,18 +205,6 @@ class Fidelity:
         data = copy_to(self._replica.device, self._reader.read(epoch, samples, (Use.CHECK, draw)))
         seed_all(self._order.seed, Use.CHECK, draw)
         return data
-
-    @contextmanager
-    def _watching_precision(self) -> Iterator[None]:
-        """What the backward pass needs shows its type here. A GPU may also use TF32."""
-
-        def note(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.is_floating_point() and (tensor.element_size() < 4 or tensor.is_cuda):
-                self._rounding = COARSE_ROUNDING
-            return tensor.detach()
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            yield
 
 
 def _sketch(tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:

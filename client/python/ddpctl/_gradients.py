@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from ddpctl import _core
 from ddpctl._combined import Combine, Combined, backward_into, combine_features, gather_outputs
 from ddpctl._leaf import Leaves, Sums, backward
 from ddpctl._outcome import WeightedMetrics, means_of, parts_of, weighted
+from ddpctl._references import name_of
 from ddpctl._replica import Replica
 from ddpctl._samples import Feed
-from ddpctl._tensors import digest_of
-from ddpctl._warnings import warn
+from ddpctl._tensors import digest_of, tensors_in
+from ddpctl._warnings import Warnings
 
 TWO_GRADIENTS = (
     "the loss function gave two gradients for one micro-batch, so the result would "
@@ -31,6 +32,7 @@ class Work:
     combine: Combine | None
     sizes: list[int]  # Of the micro-batches.
     load: Callable[[int], Any]
+    borrow: Callable[[int], Any]  # As `load`, for one of another rank's share.
     seed: Callable[[int], None]  # The generators, for a micro-batch.
     scale: torch.Tensor | None
     exact: bool
@@ -44,12 +46,15 @@ class Result:
     means: dict[str, float]
     checkpoint_is_due: bool
     combined: Combined | None
+    news: list[bytes]
 
 
 class Gradients:
-    def __init__(self, replica: Replica, session: _core.Session, feed: Feed) -> None:
+    def __init__(
+        self, replica: Replica, session: _core.Session, feed: Feed, warnings: Warnings
+    ) -> None:
         self._replica, self._session, self._feed = replica, session, feed
-        self._parameters = replica.parameters
+        self._parameters, self._warnings = replica.parameters, warnings
         self._loading = 0.0
         self._waiting = 0.0  # For the others, in the previous call.
         self._work_end = 0.0
@@ -64,6 +69,7 @@ class Gradients:
                 parameter.grad = None
             result = self._session.commit(lambda: self._attempt(work, leaves))
             self._waiting = time.perf_counter() - self._work_end
+            self._warnings.hear(result.news)
             inspect(leaves, result.sums)
         except BaseException:  # After an interrupt, the batch may be done again.
             with suppress(_core.Error):
@@ -82,16 +88,23 @@ class Gradients:
         starts, watch = self._feed.starts, self._replica.watch_parameters(work.audit and work.exact)
         start, self._loading = time.perf_counter(), 0.0
         combined = None
+        foreign = self._foreign_micro_batch(work, shares[place])
         if work.combine is not None:
             features = [self._features(work, leaves, number) for number in range(*shares[place])]
             pause = time.perf_counter()
             features = gather_outputs(self._session, "job.backward with combine", features)
+            if foreign is not None:
+                own = self._features(replace(work, load=work.borrow), leaves, foreign)
+                self._compare(work, *(_digest(each) for each in (own, features[foreign])))
             work.seed(len(work.sizes))
             combined = combine_features(
                 features, work.combine, leaves, self._replica.device, work.scale
             )
             start += time.perf_counter() - pause
         roots, metrics = self._compute_share(work, leaves, shares[place], combined)
+        redone = None
+        if foreign is not None and combined is None:
+            redone, _ = self._leaf(replace(work, load=work.borrow), leaves, foreign, None)
         if (written := watch()) is not None:
             self._on_parameter_written(written)
         self._work_end = time.perf_counter()
@@ -99,13 +112,16 @@ class Gradients:
         # A bit for each tensor that has a sum, and behind those, one for each sparse gradient.
         tensors = len(self._parameters) + len(self._replica.buffers)
         used = sum(1 << at for at in set().union(*roots) | {tensors + at for at in leaves.sparse})
-        metrics, all_used, checkpoint_is_due = self._session.gather_backward(
+        metrics, all_used, news, checkpoint_is_due = self._session.gather_backward(
             metrics,
             used.to_bytes((used.bit_length() + 7) // 8, "little"),
+            self._warnings.news(),
             (self._work_end - start - self._loading, self._loading, self._waiting),
             sum(work.sizes[slice(*shares[place])]),
             work.audit or self._feed.starts != starts,
         )
+        if foreign is not None and redone is not None:
+            self._compare(work, *(repr(each[1]["loss"]) for each in (redone, metrics[foreign])))
         for theirs in all_used:
             used |= int.from_bytes(theirs, "little")
         bits = [at for at in range(used.bit_length()) if used >> at & 1]
@@ -117,9 +133,23 @@ class Gradients:
             if at < tensors
         }
         sums = self._sum_across_ranks(roots or [{}], shares, factors, leaves)
-        return Result(
-            sums, combined.means if combined else means_of(metrics), checkpoint_is_due, combined
-        )
+        means = combined.means if combined else means_of(metrics)
+        return Result(sums, means, checkpoint_is_due, combined, news)
+
+    def _foreign_micro_batch(self, work: Work, share: tuple[int, int]) -> int | None:
+        """One of another rank's. By doing it too, this rank proves that it does the same."""
+        if not (work.audit and work.exact) or self._session.mixed_history:
+            return None
+        return next((at for at in range(len(work.sizes)) if at not in range(*share)), None)
+
+    def _compare(self, work: Work, own: str, theirs: str) -> None:
+        if own != theirs and not self._session.mixed_history:
+            self._warnings.spread(
+                f"{name_of(work.function)} gives two ranks different results for one micro-batch. "
+                "It or the data depends on something that is each process's own, such as a value "
+                "that changes during training. Give that to job.track.",
+                inexact=True,
+            )
 
     def _compute_share(
         self, work: Work, leaves: Leaves, share: tuple[int, int], combined: Combined | None
@@ -145,8 +175,7 @@ class Gradients:
             return
         if work.is_first_step:
             raise _core.Error(TWO_GRADIENTS)
-        self._session.mixed_history = True  # The steps so far should not be lost over it.
-        warn(self._session, TWO_GRADIENTS)
+        self._warnings.spread(TWO_GRADIENTS, inexact=True)  # The steps so far should not be lost.
 
     def _run(self, work: Work, number: int) -> Any:
         self._session.check_generation()
@@ -188,8 +217,7 @@ class Gradients:
             "data-dependent initialisation do. Each worker may write other values. Do that "
             "outside the loss function: before creating the job, or after optimizer.step()."
         )
-        self._session.mixed_history = True
-        warn(self._session, self._replica.written)
+        self._warnings.give(self._replica.written, inexact=True)
 
     def _sum_across_ranks(
         self,
@@ -215,6 +243,10 @@ class Gradients:
                 capsules = [[to_dlpack(sums[at]) for at in chosen] for sums in roots]
                 add(shares, capsules, [factors[at] for at in chosen])
         return roots[0]
+
+
+def _digest(features: Any) -> str:
+    return digest_of(("", each) for each in tensors_in(features))
 
 
 def _add(left: Sums, right: Sums) -> Sums:

@@ -1,7 +1,7 @@
 """Runs a function over a data set without gradients, shared among the ranks."""
 
+import itertools
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,22 +16,27 @@ from ddpctl._outcome import means_of, parts_of, weighted
 from ddpctl._random import Use, seed_all
 from ddpctl._references import modules_of, name_of, variables_of
 from ddpctl._samples import Reader, load_all, own_share
+from ddpctl._stream import Stream
 from ddpctl._tensors import copy_to, join, map_tensors
-from ddpctl._warnings import warn
+from ddpctl._warnings import Warnings
 
 NO_EPOCH = 1 << 63
+MicroBatches = Iterator[tuple[int, Any, int]]  # Each with its number and its size.
 
 
 @dataclass
 class Inference:
     session: _core.Session
+    warnings: Warnings
     function: Callable[[Any], Any]
     reader: Reader
     samples: int
+    stream: Stream | None
     micro_batch: int
     models: list[nn.Module]
     device: torch.device
     loader_workers: int
+    checks_collate: bool
 
     def evaluate(self) -> dict[str, float]:
         def attempt() -> tuple[dict[str, float], str]:
@@ -43,12 +48,11 @@ class Inference:
             metrics, names = self.session.gather(
                 f"job.evaluate with {self.samples} samples", metrics, "".join(changed[:1]).encode()
             )
-            return means_of(metrics), max(names).decode() if len(names) > 1 else ""
+            return means_of(self._in_order(metrics)), max(names).decode() if len(names) > 1 else ""
 
         means, collected = self._commit(attempt)
         if collected:
-            warn(
-                self.session,
+            self.warnings.give(
                 f"{name_of(self.function)} changes the variable {collected}, but each rank runs it "
                 "on only its share of the samples. Use job.predict to get the outputs for all of "
                 "them.",
@@ -61,34 +65,61 @@ class Inference:
                 map_tensors(lambda each: each.to("cpu", copy=True), each)
                 for each, _ in self._own_results()
             ]
-            return gather_outputs(self.session, f"job.predict with {self.samples} samples", own)
+            activity = f"job.predict with {self.samples} samples"
+            return self._in_order(gather_outputs(self.session, activity, own))
 
         return join(self._commit(attempt))
 
-    def warn_of_random_collate(self) -> None:
-        with suppress(Exception):  # The real attempt will raise it, with its proper traceback.
-            if self.reader.collate_is_random(list(range(min(self.samples, self.micro_batch)))):
-                warn(
-                    self.session,
-                    "the job's collate function is random, as MixUp is, and evaluation uses it "
-                    "too. Give job.evaluate or job.predict a collate of its own, such as "
-                    "torch.utils.data.default_collate.",
-                )
+    def _check_collate(self, samples: list[int]) -> None:
+        if self.checks_collate and self.reader.collate_is_random(samples):
+            self.warnings.give(
+                "the job's collate function is random, as MixUp is, and evaluation uses it too. "
+                "Give job.evaluate or job.predict a collate of its own, such as "
+                "torch.utils.data.default_collate."
+            )
+        self.checks_collate = False
 
     def _commit(self, attempt: Callable[[], Any]) -> Any:
         with in_mode([*self.models, *modules_of(self.function)], training=False), torch.no_grad():
             return self.session.commit(attempt)
 
     def _own_results(self) -> Iterator[tuple[Any, int]]:
+        for number, data, size in (
+            self._own_turns(self.stream) if self.stream else self._own_share()
+        ):
+            self.session.check_generation()
+            seed_all(self.reader.seed, Use.EVALUATION, number)
+            yield self.function(copy_to(self.device, data)), size
+
+    def _own_share(self) -> MicroBatches:
         micro_batches = split(list(range(self.samples)), self.micro_batch)
+        self._check_collate(micro_batches[0])
         share = own_share(self.session, len(micro_batches))
         requests = ((NO_EPOCH, micro_batches[number]) for number in share)
         for number, data in zip(
             share, load_all(self.reader, requests, self.loader_workers), strict=True
         ):
-            self.session.check_generation()
-            seed_all(self.reader.seed, Use.EVALUATION, number)
-            yield self.function(copy_to(self.device, data)), len(micro_batches[number])
+            yield number, data, len(micro_batches[number])
+
+    def _own_turns(self, stream: Stream) -> MicroBatches:
+        """Nobody knows how long a stream is, so the ranks take turns."""
+        shares, place = self.session.shares(1)
+        self.samples = 0
+        stream.drain()  # What an attempt that was given up has left.
+        for number in itertools.count():
+            if not (samples := stream.samples(self.reader.seed, NO_EPOCH, number)):
+                return
+            self._check_collate(samples)
+            self.samples += len(samples)
+            if number % len(shares) == place:
+                yield number, self.reader[NO_EPOCH, samples], len(samples)
+
+    def _in_order(self, by_rank: list[Any]) -> list[Any]:
+        if not self.stream:
+            return by_rank
+        ranks = len(self.session.shares(1)[0])
+        numbers = sorted(range(len(by_rank)), key=lambda number: number % ranks)
+        return [each for _, each in sorted(zip(numbers, by_rank, strict=True))]
 
 
 def _marks(function: Any) -> dict[str, object]:

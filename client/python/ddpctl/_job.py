@@ -1,19 +1,20 @@
 """The face of the package."""
 
 import atexit
-import json
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, SupportsFloat
 
 import torch
 
 from ddpctl import _core, _setup
-from ddpctl._checks import LARGEST_BATCH, LARGEST_SEED, length_of, whole_number
+from ddpctl._checks import LARGEST_BATCH, LARGEST_SEED, is_stream, length_of, whole_number
 from ddpctl._combined import Combine
+from ddpctl._command import present_command
 from ddpctl._fidelity import Fidelity
 from ddpctl._gradients import Gradients, Work
 from ddpctl._inference import Inference
@@ -26,9 +27,10 @@ from ddpctl._replica import Models, Optimizers, Replica
 from ddpctl._sampled import sampled_batches
 from ddpctl._samples import Batch, Collate, Feed, Reader
 from ddpctl._snapshot import pack_weights
+from ddpctl._stream import Stream
 from ddpctl._tensors import copy_to
 from ddpctl._train_loop import Batches, TrainLoop
-from ddpctl._warnings import warn
+from ddpctl._warnings import Warnings
 
 USUAL_MICRO_BATCHES = 4
 # Of work that is measured before the shares may change. A change restarts the loader subprocesses.
@@ -36,6 +38,10 @@ BALANCE_SECONDS, BALANCE_SECONDS_WITH_LOADERS = 0.25, 5.0
 TWO_RESULTS = (
     "dataset gave two results for one sample. It must draw only from the global generators of "
     "torch, numpy and random, or from generators that it keeps. Or pass exact=False."
+)
+TWO_STREAMS = (
+    "dataset began with other samples when it was iterated again. Seed whatever shuffles it, and "
+    "give it state_dict and load_state_dict if it keeps its place. Or pass exact=False."
 )
 
 
@@ -54,7 +60,8 @@ class Job:
     Args:
         model: A module, or a list or dictionary of them. It is moved to `device`, not wrapped.
         optimizer: An optimizer, or a list of them.
-        dataset: Anything with `__len__` and `__getitem__`.
+        dataset: Anything with `__len__` and `__getitem__`; or with `__iter__`, which every rank
+            then reads whole, in its own order and without subprocesses.
         global_batch: Samples a step, over all workers together.
         micro_batch: Samples that are computed at once; by default a quarter of the batch. It is
             part of the math, and a worker takes whole micro-batches.
@@ -94,12 +101,16 @@ class Job:
         resume: bool = False,
         exact: bool = True,
     ) -> None:
-        samples = length_of(dataset)
+        self._command = present_command()
+        streams, samples = is_stream(dataset), length_of(dataset)
+        if streams and (sampler is not None or batch_sampler is not None):
+            raise _core.Error("dataset is iterable, and has its own order. Remove the sampler.")
         if batch_sampler is None:
             global_batch = whole_number("global_batch", global_batch, 1, LARGEST_BATCH)
         own_seed = scripts_seed() if seed is None else whole_number("seed", seed, 0, LARGEST_SEED)
         sampled = sampled_batches(sampler, batch_sampler, samples, global_batch, drop_last)
         global_batch = global_batch or max(sampled.sizes if sampled else ())
+        stream = Stream(dataset, global_batch, drop_last) if streams else None
         size = -(-global_batch // USUAL_MICRO_BATCHES) if micro_batch is None else micro_batch
         self._order = order = Order(
             samples,
@@ -110,16 +121,17 @@ class Job:
             own_seed,
             seed_is_given=seed is not None,
             sampled=sampled,
+            stream=stream,
         )
         self._loader_workers = whole_number("loader_workers", loader_workers, 0, 1024)
         self._collate, self._exact = collate, exact
-        self.steps_per_epoch = order.steps_per_epoch
+        self._command.make_room()
         self.device = _setup.choose_device(device)
         torch.set_num_threads(whole_number("threads", threads, 1, 1024))
         if exact:
             _setup.make_deterministic()
         self._replica = Replica(model, optimizer, self.device)
-        reader = Reader(dataset, collate, order.stated_seed)
+        self._reader = reader = Reader(stream or dataset, collate, order.stated_seed)
         digests = self._probe(reader)
         reader.seed = order.seed
 
@@ -135,18 +147,22 @@ class Job:
         math = {key: str(value) for key, value in (batches | shuffling | data).items()}
         plan = batches | {
             "train_samples": samples,
-            "steps_per_epoch": self.steps_per_epoch,
-            "last_batch": order.sizes(self.steps_per_epoch)[-1],
+            "steps_per_epoch": order.steps_per_epoch,
+            "last_batch": order.sizes(order.steps_per_epoch)[-1],
             "parameters": sum(each.numel() for each in self._replica.parameters),
             "mixed_history": digests[1] == "unknown",
         }
         self._join(reader, math | self._replica.describe(), plan, output, resume)
         if exact and digests[1] == "unknown":
-            warn(self._session, TWO_RESULTS)
+            self._warnings.give(TWO_RESULTS)
 
     def _probe(self, reader: Reader) -> tuple[str, str]:
         if not self._exact:
             return "unknown", "unknown"
+        if self._order.stream:
+            if (digest := self._order.stream.probe(reader.seed)) is None:
+                raise _core.Error(TWO_STREAMS)
+            return digest, digest
         first, second = reader.probe(), reader.probe()
         if first[0] != second[0]:
             raise _core.Error(TWO_RESULTS)
@@ -160,30 +176,42 @@ class Job:
         output: str | os.PathLike[str] | None,
         resume: bool,
     ) -> None:
-        link, job = _setup.connect()
+        command, job = self._command, self._command.job
         fingerprint = _setup.fingerprint_of(self.device)
         description = math | self._replica.describe_layout()
         if self._exact and not job.get("spec", {}).get("mix_fingerprints"):
             description["their fingerprint"] = fingerprint
-        self._session = session = _core.Session(
-            link,
-            _setup.choose_settings(job, output, resume, math, fingerprint),
-            list(description.items()),
-            json.dumps(plan),
+        self._session = session = command.open(
+            _setup.choose_settings(job, command.number, output, resume, math, fingerprint),
+            description,
+            plan | {"job_number": command.number + 1},
             BALANCE_SECONDS_WITH_LOADERS if self._loader_workers else BALANCE_SECONDS,
         )
-        self._feed = Feed(reader, self._order, self._loader_workers, session)
-        self._loop = TrainLoop(self._replica, session, self._order, reader, fingerprint)
-        self._gradients = Gradients(self._replica, session, self._feed)
-        self._fidelity = Fidelity(self._replica, reader, self._order, session)
+        self._warnings = warnings = Warnings(session)
+        loaders = 0 if self._order.stream else self._loader_workers
+        self._feed = Feed(reader, self._order, loaders, session)
+        self._loop = TrainLoop(
+            self._replica, command, session, self._order, reader, fingerprint, warnings, self._exact
+        )
+        self._gradients = Gradients(self._replica, session, self._feed, warnings)
+        self._fidelity = Fidelity(self._replica, reader, self._order, session, warnings)
         self._scaler: Any = None
         self._finished = False
-        if link or session.has_output:
-            atexit.register(self._at_exit, os.getpid())
+        if command.link:
+            command.finish_present = self._retire
+        self._exit_hook = partial(self._at_exit, os.getpid())
+        if command.link or session.output:
+            atexit.register(self._exit_hook)
         # One that starts late enters at its loop, so that the others train on until then.
-        starts_late = bool(job.get("attached"))
-        session.set_alone(starts_late)
-        self._loop.reseed() if starts_late else self._loop.enter()
+        session.set_alone(command.starts_late)
+        self._loop.reseed() if command.starts_late else self._loop.enter()
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """For an iterable data set, it follows from the length that it claims."""
+        if not self._order.steps_per_epoch:
+            raise _core.Error("dataset has no length, so nobody knows the steps of an epoch.")
+        return self._order.steps_per_epoch
 
     @property
     def step(self) -> int:
@@ -245,6 +273,7 @@ class Job:
             raise _core.Error("job.backward takes the batch that the job's loop gave last.")
         place = self._loop.next_call()
         self._replica.check_parameters()
+        self._loop.settle()
         if scaler is not None and scaler is not self._scaler:
             if not self._replica.keeps(scaler):
                 raise _core.Error("the scaler would be lost with a worker. Call job.track(scaler).")
@@ -259,6 +288,7 @@ class Job:
             combine,
             sizes=list(map(len, self._order.split(batch.samples))),
             load=lambda index: copy_to(self.device, self._feed.get(batch, index)),
+            borrow=lambda index: copy_to(self.device, self._feed.borrow(batch, index)),
             seed=lambda index: seed_all(self._order.seed, Use.MICRO_BATCH, *place, index),
             scale=None if scaler is None else scaler.scale(torch.ones((), device=self.device)),
             exact=self._exact,
@@ -272,16 +302,14 @@ class Job:
                     loss_of, combine is None, batch, leaves, sums, self._loop.last_step
                 )
             for name in self._replica.strangers() if work.audit else ():
-                warn(
-                    self._session,
+                self._warnings.give(
                     f"the optimizer {name} has parameters that the job was not given, so their "
                     "gradients are not the batch's. Give ddpctl.Job a list of all optimizers.",
                 )
 
         result = self._gradients.compute(work, inspect)
-        self._session.add_loss(result.means["loss"])
+        self._loop.add_loss(result.means["loss"])
         self._session.log([each for each in result.means.items() if each[0] != "loss"])
-        self._loop.has_loss = True
         self._loop.checkpoint_is_due |= result.checkpoint_is_due
         self._loop.reseed()
         return torch.tensor(result.means["loss"])
@@ -335,19 +363,24 @@ class Job:
         collate: Collate | None,
     ) -> Inference:
         size = self._order.micro_batch if micro_batch is None else micro_batch
-        inference = Inference(
+        size = whole_number("micro_batch", size, 1)
+        stream = (
+            Stream(dataset, size, drop_last=False, trains=False) if is_stream(dataset) else None
+        )
+        inherits_collate = collate is None and self._collate is not None
+        return Inference(
             self._session,
+            self._warnings,
             function,
-            Reader(dataset, collate or self._collate, self._order.seed),
+            Reader(stream or dataset, collate or self._collate, self._order.seed),
             length_of(dataset),
-            whole_number("micro_batch", size, 1),
+            stream,
+            size,
             [self._replica.model],
             self.device,
             self._loader_workers,
+            checks_collate=inherits_collate and self._fidelity.is_new("collate"),
         )
-        if collate is None and self._collate is not None and self._fidelity.is_new("collate"):
-            inference.warn_of_random_collate()
-        return inference
 
     def log(self, **values: SupportsFloat) -> None:
         """Shows numbers in `ddpctl status`, and adds them to the step's line in metrics.jsonl."""
@@ -368,13 +401,26 @@ class Job:
         return self._replica.digest()
 
     def finish(self) -> None:
-        """Compares the ranks' weights and writes the results. It happens by itself at exit."""
-        if self._finished:
-            return
+        """Compares the ranks' weights and writes the results. It happens by itself at exit, and
+        under `ddpctl run` when the next job is created."""
+        if self._finish() and self._command.link:
+            self._loop.keep_ending()
+
+    def _finish(self) -> bool:
+        """Returns whether there was anything to do."""
+        self._loop.enter()
+        if self._finished or self._loop.is_past:
+            return False
         self._loop.reach_the_end()
         self._loop.compare_replicas("the end of the script")
-        self._session.finish(self.digest(), lambda: pack_weights(self._replica.tensors()))
+        self._command.previous_digest = digest = self.digest()
+        self._session.finish(digest, lambda: pack_weights(self._replica.tensors()))
         self._finished = True
+        return True
+
+    def _retire(self) -> None:
+        self.finish()
+        atexit.unregister(self._exit_hook)
 
     def _at_exit(self, pid: int) -> None:
         if os.getpid() != pid:
@@ -384,8 +430,7 @@ class Job:
         if failure is not None and failure.__traceback__ is not None:
             return self._fail(failure)
         try:
-            if not self._finished:
-                self.finish()
+            if self._finish():
                 self._session.fail_if_exit_status_is_bad()
         except Exception as error:  # An exception here would not change the exit status.
             traceback.print_exc()

@@ -47,7 +47,7 @@ class Leaves:
         sums = {}
         for at, changed in self.take_buffers().items():
             before = self._before[at - len(self._parameters)]
-            change = torch.where(changed == before, 0, _as_inexact(changed) - _as_inexact(before))
+            change = torch.where(changed == before, 0, _as_inexact(changed) - _origin(before))
             sums[at] = widened(change.contiguous().mul_(weight))
         return sums
 
@@ -126,11 +126,17 @@ def _as_inexact(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.double()
 
 
+def _origin(buffer: torch.Tensor) -> torch.Tensor:
+    """What changes are measured from. An observer's minimum begins at infinity."""
+    return _as_inexact(buffer).nan_to_num(0.0, 0.0, 0.0)
+
+
 def _add_to_buffer(buffer: torch.Tensor, change: torch.Tensor) -> None:
     change = change.to(buffer.device)
     if buffer.is_complex():
         buffer += torch.view_as_complex(change)
     elif buffer.is_floating_point():
-        buffer += change
+        # -0.0 or 0.0 is what no micro-batch changed.
+        buffer.copy_(torch.where(buffer.isfinite() | (change == 0), buffer + change, change))
     else:
         buffer.copy_((buffer + change).round())

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 
 from ddpctl import _core
 from ddpctl._sampled import SampledBatches
+from ddpctl._stream import Stream
 
 
 @dataclass
 class Order:
-    length: int
+    length: int  # Of a stream, it is only what it claims, or 0.
     global_batch: int
     micro_batch: int
     shuffle: bool
@@ -16,11 +17,16 @@ class Order:
     seed: int
     seed_is_given: bool  # Otherwise it is the script's own, and yields to that of a saved state.
     sampled: SampledBatches | None
+    stream: Stream | None
     _schedule: _core.Schedule = field(init=False)
 
     def __post_init__(self) -> None:
         self._schedule = _core.Schedule(
-            self.length, self.global_batch, self.seed, self.shuffle, self.drop_last
+            self.length or 1,
+            self.global_batch,
+            self.seed,
+            self.shuffle,
+            self.drop_last and not self.stream,
         )
 
     @property
@@ -41,15 +47,26 @@ class Order:
 
     @property
     def steps_per_epoch(self) -> int:
+        if self.stream:
+            return (
+                self.length + (0 if self.drop_last else self.global_batch - 1)
+            ) // self.global_batch
         return (self.sampled or self._schedule).steps_per_epoch
 
+    def has(self, epoch: int, index: int) -> bool:
+        return bool(self.samples(epoch, index)) if self.stream else index < self.steps_per_epoch
+
     def samples(self, epoch: int, index: int) -> list[int]:
+        if self.stream:
+            return self.stream.samples(self.seed, epoch, index)
         if self.sampled:
             return self.sampled.samples(self.seed, epoch, index)
         return self._schedule.samples(epoch, index)
 
     def sizes(self, steps: int) -> list[int]:
         """Those that the first epoch's batches have within these steps. The last one's is last."""
+        if self.stream:
+            return [self.global_batch]
         if self.sampled:
             return self.sampled.sizes[:steps]
         return [len(self.samples(0, index)) for index in (0, min(steps, self.steps_per_epoch) - 1)]

@@ -76,7 +76,7 @@ class PrivateGenerators:
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """The script may draw from them too, and must not see which samples this rank has read."""
-        states = [_state_of(each) for each in self._generators]
+        states = [state_of(each) for each in self._generators]
         try:
             yield
         finally:
@@ -87,7 +87,7 @@ class PrivateGenerators:
                     (each.setstate if isinstance(each, random.Random) else each.set_state)(state)
 
 
-def _state_of(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -20,8 +20,13 @@ MAX_ITEMS, MAX_OBJECTS = 256, 5000
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
     str(Path(__file__).parent),
+    "<frozen ",
 )
 _PLAIN = (int, float, str, bytes, type(None), torch.Tensor, ModuleType, type)
+
+
+def is_library(code: CodeType) -> bool:
+    return code.co_filename.startswith(_LIBRARIES)
 
 
 def variables_of(function: Any) -> dict[str, Any]:
@@ -33,7 +38,7 @@ def variables_of(function: Any) -> dict[str, Any]:
     if not isinstance(function, FunctionType):
         return {}
     code, variables = function.__code__, {}
-    if not code.co_filename.startswith(_LIBRARIES):
+    if not is_library(code):
         variables = {
             name: function.__globals__[name]
             for name in _names(code)
@@ -52,20 +57,28 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def script_variables() -> list[Named]:
-    """Those of the script's functions that are running now. Another process gets the same names."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+def script_frames() -> list[FrameType]:
+    """The script's functions that are running now, the innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and is_library(frame.f_code):
         frame = frame.f_back
+    frames = []
+    while frame is not None and not is_library(frame.f_code):
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def script_variables() -> list[Named]:
+    """Another process gets the same names."""
     found: dict[str, Any] = {}
-    while frame is not None and not frame.f_code.co_filename.startswith(_LIBRARIES):
+    for frame in script_frames():
         if frame.f_locals is not frame.f_globals:
             found |= {
                 f"{frame.f_code.co_name}.{name}": each for name, each in frame.f_locals.items()
             }
         # A notebook keeps its cells' results under names such as _7.
         found |= {name: each for name, each in frame.f_globals.items() if not name.startswith("_")}
-        frame = frame.f_back
     return [(name, each) for name, each in found.items() if not inspect.isroutine(each)]
 
 
@@ -90,14 +103,19 @@ def _children(path: str, each: Any) -> Iterable[Named]:
         return variables_of(each).items()
     if kind.__module__.startswith("ddpctl."):
         return ()
+    return [(f"{path}.{name}", value) for name, value in attributes_of(each).items()]
+
+
+def attributes_of(each: Any) -> dict[str, Any]:
+    """With those of its classes, if they are the script's."""
     attributes: dict[str, Any] = {}
-    for owner in reversed(kind.__mro__):
+    for owner in reversed(type(each).__mro__):
         source = getattr(sys.modules.get(owner.__module__), "__file__", None) or ""
         if owner.__module__ == "__main__" or (source and not source.startswith(_LIBRARIES)):
             attributes |= vars(owner)
     with suppress(AttributeError):
         attributes |= object.__getattribute__(each, "__dict__")
-    return [(f"{path}.{name}", value) for name, value in attributes.items()]
+    return attributes
 
 
 def _items(path: str, container: Any) -> list[Named]:

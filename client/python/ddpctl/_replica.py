@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ddpctl._companions import Companions
 from ddpctl._core import Error
-from ddpctl._tensors import describe, digest_of
+from ddpctl._tensors import describe, digest_of, is_dense, storage_of, tensors_in
 
 Models = nn.Module | Iterable[nn.Module] | Mapping[str, nn.Module]
 Optimizers = Optimizer | Iterable[Optimizer]
@@ -100,6 +100,14 @@ class Replica:
             thing is each for _, each in self.companions.find()
         )
 
+    def storages(self) -> set[int]:
+        """Those of the tensors in `state`, by their addresses."""
+        owners: list[Any] = [self.model, *self.optimizers, *self.tracked]
+        owners += [each for _, each in self.companions.find()]
+        states = [each if isinstance(each, dict) else each.state_dict() for each in owners]
+        gradients = [each.grad for each in self.parameters]
+        return set(map(storage_of, tensors_in([states, self.parameters, gradients])))
+
     def strangers(self) -> list[str]:
         """Optimizers that the job was not given, with gradients that it does not sum."""
         own = set(self.parameters)
@@ -133,6 +141,7 @@ class Replica:
     def state(self, with_gradients: bool) -> dict[str, Any]:
         places = {each: at for at, each in enumerate(self.parameters)}
         gradients = [each.grad if with_gradients else None for each in self.parameters]
+        tracked = [each if isinstance(each, dict) else each.state_dict() for each in self.tracked]
         return {
             "companions": self.companions.state(),
             "groups": [
@@ -142,15 +151,24 @@ class Replica:
             "model": dict(self.model.state_dict()),
             "loose": self._loose,
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
-            "tracked": [
-                each if isinstance(each, dict) else each.state_dict() for each in self.tracked
-            ],
+            "tracked": tracked,
+            "tracked_on_device": [each.device.type != "cpu" for each in tensors_in(tracked)],
             "training": [module.training for module in self.model.modules()],
             "trained": [each.requires_grad for each in self.parameters],
             "gradients": [
                 each if each is None or not each.is_sparse else _rows_of(each) for each in gradients
             ],
         }
+
+    def ending(self) -> dict[str, Any]:
+        """What a script may still use once its job is over."""
+        return {"tensors": self.tensors(), "companions": self.companions.state()}
+
+    def load_ending(self, ending: dict[str, Any]) -> None:
+        for name, tensor in self.tensors().items():
+            if describe(tensor) == describe(ending["tensors"].get(name, torch.empty(0))):
+                tensor.detach().copy_(ending["tensors"][name])
+        self.companions.load(ending["companions"], complete=False)
 
     def load(self, state: dict[str, Any], complete: bool) -> None:
         """Unless `complete`, the script has yet to come to where the state was saved."""
@@ -169,13 +187,7 @@ class Replica:
                 optimizer.load_state_dict(saved)
         if "companions" in state:
             self.companions.load(state["companions"], complete)
-        # The script may not have come to all of its calls to track yet.
-        for each, saved in zip(self.tracked, state["tracked"], strict=False):
-            if isinstance(each, dict):
-                each.clear()
-                each.update(saved)
-            else:
-                each.load_state_dict(saved)
+        self._load_tracked(state["tracked"], state.get("tracked_on_device", []))
         for module, training in zip(self.model.modules(), state["training"], strict=False):
             module.training = training
         flags = zip(self.parameters, state["trained"], state["gradients"], strict=True)
@@ -187,6 +199,24 @@ class Replica:
                     rows, values, parameter.shape, check_invariants=True
                 ).coalesce()
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
+
+    def _load_tracked(self, states: list[Any], on_device: list[bool]) -> None:
+        for tensor, moves in zip(tensors_in(states), on_device, strict=False):
+            tensor.data = tensor.to(self.device if moves else "cpu")
+        # The script may not have come to all of its calls to track yet.
+        for each, saved in zip(self.tracked, states, strict=False):
+            if not isinstance(each, dict):
+                each.load_state_dict(saved)
+                continue
+            # An optimizer or another variable may refer to the same tensor.
+            for key in saved.keys() & each.keys():
+                own = each[key]
+                is_trained = is_dense(own) and own.requires_grad and own.is_leaf
+                if is_trained and is_dense(saved[key]) and describe(own) == describe(saved[key]):
+                    own.detach().copy_(saved[key])
+                    saved[key] = own
+            each.clear()
+            each.update(saved)
 
 
 def _rows_of(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

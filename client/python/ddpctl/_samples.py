@@ -1,18 +1,18 @@
 """Reads micro-batches, so that augmentation depends on the seed, the epoch and the sample alone."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from ddpctl import _core
 from ddpctl._order import Order
 from ddpctl._random import PrivateGenerators, Use, generator_states, seed_all
-from ddpctl._tensors import digest_of
+from ddpctl._references import attributes_of
+from ddpctl._sample_digest import digest_of_samples
 
 Collate = Callable[[list[Any]], Any]
 Request = tuple[int, list[int]]  # An epoch, and a micro-batch's samples.
@@ -44,6 +44,14 @@ class Reader(Dataset[Any]):
         self._dataset, self._collate, self.seed = dataset, collate, seed
         self._draws = False
         self.find_generators()
+
+    def sources(self) -> list[Any]:
+        """The data set, those that it wraps, and `collate`."""
+        found = [self._dataset]
+        for each in found:
+            parts = attributes_of(each)
+            found += [parts["dataset"]] if "dataset" in parts else parts.get("datasets", [])
+        return found + [self._collate] * (self._collate is not None)
 
     def find_generators(self) -> None:
         self._private = PrivateGenerators(self._dataset, self._collate)
@@ -81,36 +89,15 @@ class Reader(Dataset[Any]):
         return self._dataset[sample]
 
     def probe(self) -> tuple[str, str]:
-        """Two digests of a few samples. The first sees less, and is what older checkpoints have."""
+        """Both kinds of digest, of a few samples."""
         last = len(self._dataset) - 1
         with self._private.borrowed():
             items = [self._keyed(0, last * third // 3) for third in range(4)]
-        return digest_of(_contents(items, thorough=False)), digest_of(
-            _contents(items, thorough=True)
-        )
+        return digest_of_samples(items, thorough=False), digest_of_samples(items)
 
     def collate_is_random(self, samples: list[int]) -> bool:
         draws = (self.read(0, samples, (Use.CHECK, draw)) for draw in range(3))
-        return len({digest_of(_contents(each, thorough=True)) for each in draws}) > 1
-
-
-def _contents(data: Any, thorough: bool) -> Iterator[tuple[str, torch.Tensor]]:
-    if thorough and not isinstance(data, torch.Tensor | np.ndarray | np.generic):
-        if hasattr(data, "__array_interface__"):  # Such as a PIL image.
-            data = np.asarray(data)
-        elif isinstance(data, Mapping):
-            data = list(data.values())
-        elif is_dataclass(data):
-            data = [getattr(data, each.name) for each in fields(data)]
-    if isinstance(data, torch.Tensor):
-        yield "", data
-    elif isinstance(data, list | tuple | dict):
-        for item in data.values() if isinstance(data, dict) else data:
-            yield from _contents(item, thorough)
-    elif isinstance(data, str | int | float | bytes):
-        yield repr(data), torch.empty(0)
-    elif isinstance(data, np.ndarray | np.generic) and not data.dtype.hasobject:
-        yield "", torch.tensor(np.frombuffer(data.tobytes(), np.uint8))
+        return len(set(map(digest_of_samples, draws))) > 1
 
 
 def load_all(reader: Reader, requests: Iterable[Request], workers: int) -> Iterator[Any]:
@@ -149,6 +136,10 @@ class Feed:
             request = batch.epoch, batch.samples[number * size : (number + 1) * size]
             batch._loaded[number] = self._load(request, batch)
         return batch._loaded[number]
+
+    def borrow(self, batch: Batch, number: int) -> Any:
+        """Without disturbing the subprocesses."""
+        return self._reader[batch.epoch, self._order.split(batch.samples)[number]]
 
     def _load(self, request: Request, batch: Batch) -> Any:
         if self._epoch != batch.epoch:

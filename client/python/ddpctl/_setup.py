@@ -10,19 +10,9 @@ from typing import Any
 
 import torch
 
-from ddpctl._core import Error, Link, Settings
+from ddpctl._core import Error, Settings
 
 USUAL_CHECKPOINTS = {"every_seconds": 60, "keep": 2}
-
-
-def connect() -> tuple[Link | None, dict[str, Any]]:
-    """The link to this script's worker and its job, or neither under plain `python`."""
-    if name := os.environ.get("DDP_LINK"):
-        link = Link(name)
-        return link, json.loads(link.job())
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise Error("under torchrun, each process would train alone. Start it with ddpctl run.")
-    return None, {}
 
 
 def choose_device(wanted: torch.device | str | None) -> torch.device:
@@ -41,19 +31,22 @@ def choose_device(wanted: torch.device | str | None) -> torch.device:
 
 def choose_settings(
     job: dict[str, Any],
+    number: int,
     output: str | os.PathLike[str] | None,
     resume: bool,
     math: dict[str, str],
     fingerprint: str,
 ) -> Settings:
-    """The job's own settings go before the script's."""
+    """The job's own settings go before the script's. `number` counts the command's Jobs."""
     spec = job.get("spec", {})
     path = spec.get("output") or (Path(output).absolute() if output else "")
+    if number > 0 and spec.get("output"):
+        path = Path(path) / f"job-{number + 1}"
     resume = bool(spec.get("resume") or resume)
-    if resume and not path:
+    if resume and not path and number == 0:
         raise Error("there is nothing to resume from. Give the earlier run's output.")
     checkpoints = json.dumps(spec.get("checkpoint", USUAL_CHECKPOINTS))
-    run_id = job.get("run_id", uuid.uuid4().hex)
+    run_id = job.get("run_id", uuid.uuid4().hex) + (f".{number + 1}" if number else "")
     return Settings(run_id, os.fsencode(path), resume, checkpoints, math, fingerprint)
 
 

@@ -71,6 +71,19 @@ def tensors_in(data: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
+def is_dense(value: Any) -> bool:
+    """Whether it is an ordinary tensor: no subclass, and not sparse or quantized."""
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_quantized or value.is_nested)
+    )
+
+
+def storage_of(tensor: Any) -> int:
+    return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0
+
+
 def digest_of(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
     digest = Digest()
     for name, tensor in tensors:

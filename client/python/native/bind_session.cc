@@ -24,9 +24,8 @@ struct Link {
     const absl::StatusOr<v1::Prepare> given = daemon.AwaitJob();
     if (!given.ok()) {
       throw Error(
-          "the worker did not accept this ddpctl.Job. A command may create only one, in one "
-          "process. "
-          "Run each job with a command of its own.");
+          "the worker did not accept this ddpctl.Job. Only one process of a command may create "
+          "jobs. Run each process with a command of its own.");
     }
     job = *given;
     std::thread([this] { daemon.Listen(); }).detach();
@@ -124,6 +123,12 @@ Results ResultsIn(const std::vector<v1::RankReport>& reports) {
   return results;
 }
 
+py::list OutputsIn(const std::vector<v1::RankReport>& reports) {
+  py::list outputs;
+  for (const v1::RankReport& report : reports) outputs.append(py::bytes(report.outputs()));
+  return outputs;
+}
+
 template <typename T>
 void AllReduce(Session& session, const std::vector<Run>& runs,
                const std::vector<std::vector<py::capsule>>& capsules,
@@ -146,7 +151,7 @@ using SessionClass = py::class_<Session, std::unique_ptr<Session, DeleteInOwnPro
 
 void BindMembership(SessionClass& bound) {
   bound
-      .def_property_readonly("entered", [](Session& self) { return self.lockstep().has_entered(); })
+      .def_property_readonly("is_behind", [](Session& self) { return self.lockstep().is_behind(); })
       .def_property_readonly("leaving", [](Session& self) { return self.lockstep().is_leaving(); })
       .def_property_readonly(
           "leads",
@@ -196,15 +201,15 @@ py::tuple Gather(Session& session, const std::string& activity, const Results& r
     DDP_ASSIGN_OR_RETURN(reports, session.lockstep().AllGather(activity, std::move(own)));
     return absl::OkStatus();
   });
-  py::list all_outputs;
-  for (const v1::RankReport& report : reports) all_outputs.append(py::bytes(report.outputs()));
-  return py::make_tuple(ResultsIn(reports), all_outputs);
+  return py::make_tuple(ResultsIn(reports), OutputsIn(reports));
 }
 
 py::tuple GatherBackward(Session& session, const Results& results, const py::bytes& used,
-                         std::array<double, 3> seconds, int64_t samples, bool warming_up) {
+                         const py::bytes& news, std::array<double, 3> seconds, int64_t samples,
+                         bool warming_up) {
   v1::RankReport own = ReportOf(results);
   own.set_used(std::string(used));
+  own.set_outputs(std::string(news));
   own.mutable_times()->set_compute_seconds(seconds[0]);
   own.mutable_times()->set_load_seconds(seconds[1]);
   own.mutable_times()->set_wait_seconds(seconds[2]);
@@ -217,7 +222,7 @@ py::tuple GatherBackward(Session& session, const Results& results, const py::byt
   });
   py::list all_used;
   for (const v1::RankReport& report : reports) all_used.append(py::bytes(report.used()));
-  return py::make_tuple(ResultsIn(reports), all_used, reports[0].wants_check());
+  return py::make_tuple(ResultsIn(reports), all_used, OutputsIn(reports), reports[0].wants_check());
 }
 
 void BindCollectives(SessionClass& bound) {
@@ -314,7 +319,7 @@ void BindRecording(SessionClass& bound) {
       .def("load_history",
            [](Session& self, const py::dict& state) { self.LoadHistory(HistoryFrom(state)); })
       .def_property_readonly(
-          "has_output", [](Session& self) { return !self.session().settings().output.empty(); })
+          "output", [](Session& self) { return py::bytes(self.session().settings().output); })
       .def("checkpoint_is_due_at",
            [](Session& self, int64_t step) { return self.session().checkpoints().IsDueAt(step); })
       .def("save_checkpoint",
@@ -359,6 +364,12 @@ void BindSession(py::module_& module) {
                        ToNamedTexts(description), FromJson<v1::TrainingPlan>(plan),
                        balance_seconds);
   }));
+  bound.def("begin_next_job",
+            [](Session& self, const runtime::RunSettings& settings, const Texts& description,
+               const std::string& plan, double balance_seconds) {
+              self.BeginNextJob(settings, ToNamedTexts(description),
+                                FromJson<v1::TrainingPlan>(plan), balance_seconds);
+            });
   BindMembership(bound);
   BindCollectives(bound);
   BindRecording(bound);

@@ -18,11 +18,34 @@ ScriptSession::ScriptSession(runtime::SupervisorLink* link, runtime::RunSettings
       plan_(std::move(plan)),
       balance_seconds_(balance_seconds) {}
 
-absl::StatusOr<runtime::SavedState> ScriptSession::Enter(const Snapshot& snapshot) {
+void ScriptSession::BeginNextJob(runtime::RunSettings settings, runtime::NamedTexts description,
+                                 v1::TrainingPlan plan, double balance_seconds) {
+  if (std::exchange(finished_, false)) ReportReady();  // That takes the farewell back.
+  *plan.mutable_warnings() = plan_.warnings();
+  plan.set_mixed_history(plan.mixed_history() || plan_.mixed_history());
+  plan_ = std::move(plan);
+  next_description_ = std::move(description);
+  balance_seconds_ = balance_seconds;
+  balancer_.reset();
+  announced_for_ = {};
+  step_ = 0;
+  has_loop_ = false;
+  session_.Reopen(std::move(settings));
+  lockstep_.BeginNextJob();
+}
+
+void ScriptSession::ReportReady() {
   v1::TrainerEvent ready;
   ready.set_ready("");
   link_.Report(ready);
-  DDP_ASSIGN_OR_RETURN(runtime::SavedState state, lockstep_.Enter(snapshot));
+}
+
+absl::StatusOr<runtime::SavedState> ScriptSession::Enter(const Snapshot& snapshot) {
+  const bool is_first = !lockstep_.has_entered();
+  if (is_first) ReportReady();
+  DDP_ASSIGN_OR_RETURN(
+      runtime::SavedState state,
+      is_first ? lockstep_.Enter(snapshot) : lockstep_.EnterNextJob(snapshot, next_description_));
   first_step_ = state.header.steps();
   DDP_RETURN_IF_ERROR(FollowLead());
   return state;
@@ -39,7 +62,7 @@ absl::Status ScriptSession::Commit(const std::function<absl::Status()>& attempt)
 }
 
 absl::Status ScriptSession::FollowLead() {
-  if (finished_ || !lockstep_.has_entered()) return absl::OkStatus();
+  if (finished_ || !lockstep_.has_entered() || lockstep_.is_behind()) return absl::OkStatus();
   // If a later generation has the output, this rank will hear of that.
   if (absl::Status status = session_.FollowLead(); !status.ok())
     return runtime::IsPeerLost(status) ? absl::OkStatus() : status;
@@ -57,8 +80,8 @@ absl::Status ScriptSession::FollowLead() {
 runtime::LoadBalancer& ScriptSession::Balancer() {
   const std::pair now = {session_.generation(), session_.members().size()};
   if (std::exchange(balanced_for_, now) != now || !balancer_) {
-    const BatchSplit full = {std::min(plan_.global_batch(), plan_.train_samples()),
-                             plan_.micro_batch()};
+    const int64_t batch = plan_.steps_per_epoch() == 1 ? plan_.last_batch() : plan_.global_batch();
+    const BatchSplit full = {batch, plan_.micro_batch()};
     return balancer_.emplace(runtime::LoadBalancer::Options{
         .full_batch = full, .ranks = static_cast<int>(now.second), .seconds = balance_seconds_});
   }
@@ -132,11 +155,12 @@ bool ScriptSession::AddWarning(const std::string& text) {
 
 void ScriptSession::PublishPlan() {
   session_.recorder().SetPlan(plan_);
-  if (plan_.total_steps() > 0 && !lockstep_.has_joiners()) session_.recorder().AnnouncePlan();
+  if (has_loop_ && !lockstep_.has_joiners()) session_.recorder().AnnouncePlan();
 }
 
 absl::Status ScriptSession::BeginLoop(int64_t total_steps) {
   plan_.set_total_steps(total_steps);
+  if (!std::exchange(has_loop_, true)) announced_for_ = {};
   clock_ = {};
   return FollowLead();
 }

@@ -19,6 +19,10 @@ class ScriptSession {
   runtime::ElasticSession& session() { return session_; }
   v1::TrainingPlan& plan() { return plan_; }
 
+  // Takes what the constructor takes. The plan keeps the warnings of the earlier jobs.
+  void BeginNextJob(runtime::RunSettings settings, runtime::NamedTexts description,
+                    v1::TrainingPlan plan, double balance_seconds);
+
   // As Lockstep's. The output then goes to whichever rank leads.
   absl::StatusOr<runtime::SavedState> Enter(const Snapshot& snapshot);
   absl::Status Admit(const Snapshot& snapshot);
@@ -36,6 +40,7 @@ class ScriptSession {
   // Puts it into the job's status and result, once. Returns whether it is new.
   bool AddWarning(const std::string& text);
 
+  // `total_steps` is 0 if it is not known.
   absl::Status BeginLoop(int64_t total_steps);
   void BeginStep(int64_t step, int64_t epoch, int64_t samples);
   void AddLoss(double mean);
@@ -52,6 +57,7 @@ class ScriptSession {
 
  private:
   absl::Status FollowLead();
+  void ReportReady();
   void PublishPlan();
   runtime::LoadBalancer& Balancer();
   absl::Status Explain(const std::vector<int>& ranks, std::span<const v1::RankReport> reports);
@@ -61,7 +67,8 @@ class ScriptSession {
   runtime::ElasticSession session_;
   runtime::Lockstep lockstep_;
   v1::TrainingPlan plan_;
-  const double balance_seconds_;
+  double balance_seconds_;
+  runtime::NamedTexts next_description_;
 
   // Each is for one generation, and one number of members within it.
   std::optional<runtime::LoadBalancer> balancer_;
@@ -71,6 +78,7 @@ class ScriptSession {
   int64_t step_ = 0;
   int64_t first_step_ = 0;
   Stopwatch clock_;  // Training time that is not yet in the history.
+  bool has_loop_ = false;
   bool finished_ = false;
 };
 

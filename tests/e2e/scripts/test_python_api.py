@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import ddpctl
 from ddpctl._snapshot import pack, unpack
@@ -91,11 +91,6 @@ def test_augmentation_depends_on_seed_epoch_and_sample_alone():
     assert draws() == draws(global_batch=5, micro_batch=3, shuffle=False) != draws(seed=1)
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        yield 1
-
-
 class OwnGenerator(list):
     def __getitem__(self, _):
         return np.random.default_rng().random(3)
@@ -104,7 +99,6 @@ class OwnGenerator(list):
 @pytest.mark.parametrize(
     ("settings", "complaint"),
     [
-        ({"dataset": Stream()}, "cannot be read in any order"),
         ({"dataset": DataLoader([1])}, "Give its data set"),
         ({"dataset": []}, "is empty"),
         ({"dataset": OwnGenerator([1])}, "two results for one sample"),

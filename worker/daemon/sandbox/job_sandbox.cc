@@ -7,6 +7,7 @@
 #include <absl/strings/str_replace.h>
 
 #include "common/base/text.h"
+#include "common/job/job_output.h"
 #include "common/job/shipped_folder.h"
 
 namespace ddp {
@@ -130,7 +131,12 @@ void JobSandbox::HandIn(ArtifactClient& artifacts) const {
       fs::canonical(own_output_.empty() ? job_.spec().output() : own_output_, ignored);
   if (own_output_.empty() && !roots_.MayWrite(output)) return;
   std::vector<ArtifactFile> files;
-  for (const std::string& name : ListFolder(output)) {
+  std::vector<std::string> names = ListFolder(output);
+  for (int number = 2; Exists(output / FolderOfJob(number)); ++number) {
+    for (const std::string& name : ListFolder(output / FolderOfJob(number)))
+      names.push_back(fs::path(FolderOfJob(number)) / name);
+  }
+  for (const std::string& name : names) {
     absl::StatusOr<OpenFile> file = OpenRegularFile(output / name);
     if (file.ok() && IsUtf8(name) &&
         fs::read_symlink(absl::StrCat("/proc/self/fd/", file->fd.get()), ignored) == output / name)

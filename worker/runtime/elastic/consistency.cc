@@ -27,6 +27,16 @@ std::optional<TextDifference> FirstDifference(const NamedTexts& ours, const Name
   return found;
 }
 
+absl::Status CheckSameDescription(int rank, const NamedTexts& ours, int other,
+                                  const NamedTexts& theirs) {
+  const std::optional<TextDifference> found = FirstDifference(ours, theirs);
+  if (!found) return absl::OkStatus();
+  return BadInput("the ranks differ in ", found->name, ": ", found->ours, " on rank ", rank,
+                  ", but ", found->theirs, " on rank ", other,
+                  ". Every rank must build the same model and data set; seed whatever splits or "
+                  "generates the data.");
+}
+
 std::optional<Divergence> FindDivergence(std::span<const int> ranks,
                                          std::span<const v1::RankReport> reports) {
   std::optional<Divergence> divergence;

@@ -16,6 +16,9 @@ struct TextDifference {
 
 std::optional<TextDifference> FirstDifference(const NamedTexts& ours, const NamedTexts& theirs);
 
+absl::Status CheckSameDescription(int rank, const NamedTexts& ours, int other,
+                                  const NamedTexts& theirs);
+
 struct Divergence {
   std::string name;  // Of a digest in which
   int other = 0;     // this rank differs from the first.

@@ -18,6 +18,30 @@ absl::StatusOr<SavedState> Lockstep::Enter(const Snapshot& snapshot) {
   return std::exchange(first_state_, std::nullopt).value_or(SavedState());
 }
 
+void Lockstep::BeginNextJob() {
+  version_.set_rollbacks(version_.rollbacks() + 1);
+  BeginStep(0);
+}
+
+absl::StatusOr<SavedState> Lockstep::EnterNextJob(const Snapshot& snapshot,
+                                                  const NamedTexts& description) {
+  snapshot_ = &snapshot;
+  const auto attempt = [&]() -> absl::Status {
+    first_state_.reset();
+    v1::RankReport own;
+    *own.mutable_digests() = description;
+    DDP_ASSIGN_OR_RETURN(const auto reports, AllGather("a new ddpctl.Job", std::move(own)));
+    const std::vector<int> ranks = Ranks();
+    for (size_t at = 1; at < ranks.size(); ++at) {
+      DDP_RETURN_IF_ERROR(
+          CheckSameDescription(ranks[0], reports[0].digests(), ranks[at], reports[at].digests()));
+    }
+    return session_.ShareFirstState(*this);
+  };
+  DDP_RETURN_IF_ERROR(Commit(attempt));
+  return std::exchange(first_state_, std::nullopt).value_or(SavedState());
+}
+
 absl::Status Lockstep::Admit(const Snapshot& snapshot) {
   // Some ranks may have passed an earlier gap between steps before they learned of the joiners.
   const bool all_know =
@@ -102,9 +126,9 @@ v1::StateOffer Lockstep::Offer() const {
   return offer;
 }
 
-// Only ranks that have not entered get here. Rank 0's first state is everyone's.
+// Rank 0's first state is everyone's. For a later job, only the leading rank gets here.
 absl::Status Lockstep::Restart(const SavedState* checkpoint) {
-  if (session_.rank() != 0) return absl::OkStatus();
+  if (!entered_ && session_.rank() != 0) return absl::OkStatus();
   DDP_ASSIGN_OR_RETURN(first_state_, checkpoint != nullptr ? *checkpoint : (*snapshot_)());
   return absl::OkStatus();
 }

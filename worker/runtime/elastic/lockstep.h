@@ -21,6 +21,13 @@ class Lockstep : private TrainState {
 
   // Returns the state to begin from: the running job's, a checkpoint, or rank 0's `snapshot`.
   absl::StatusOr<SavedState> Enter(const Snapshot& snapshot);
+  // A script's jobs follow one another. A rank that has entered a later one than its own is behind,
+  // and has that one's state already. The others call EnterNextJob, which is as Enter.
+  void BeginNextJob();
+  absl::StatusOr<SavedState> EnterNextJob(const Snapshot& snapshot, const NamedTexts& description);
+  bool is_behind() const {
+    return last_commit_ && last_commit_->rollbacks() > version_.rollbacks();
+  }
   // Between two steps, hands the state to the ranks that wait in Enter.
   absl::Status Admit(const Snapshot& snapshot);
   void BeginStep(int64_t step);

@@ -7,15 +7,30 @@
 
 namespace ddp::runtime {
 
+ElasticSession::ElasticSession(SupervisorLink& link, RunSettings settings) : link_(link) {
+  Reopen(std::move(settings));
+}
+
 // The engine can make its history's lines again from its state. A script's are part of its state.
-ElasticSession::ElasticSession(SupervisorLink& link, RunSettings settings)
-    : link_(link),
-      settings_(std::move(settings)),
-      recorder_([&link](const v1::TrainerEvent& event) { link.Report(event); },
-                settings_.fingerprint,
-                settings_.commit_rule == CommitRule::kBarrier && !settings_.output.empty()),
-      checkpoints_(settings_.output, settings_.checkpoint, settings_.math,
-                   [this](const std::string& text) { recorder_.Warn(text); }) {}
+void ElasticSession::Reopen(RunSettings settings) {
+  Resign();
+  checkpoints_ = nullptr;  // Its thread uses the recorder.
+  settings_ = std::move(settings);
+  recorder_ = std::make_unique<RunRecorder>(
+      [this](const v1::TrainerEvent& event) { link_.Report(event); }, settings_.fingerprint,
+      settings_.commit_rule == CommitRule::kBarrier && !settings_.output.empty());
+  checkpoints_ = std::make_unique<CheckpointManager>(
+      settings_.output, settings_.checkpoint, settings_.math,
+      [this](const std::string& text) { recorder_->Warn(text); });
+}
+
+absl::Status ElasticSession::ShareFirstState(TrainState& state) {
+  if (leads()) DDP_RETURN_IF_ERROR(Restore(state, /*needs_checkpoint_to_resume=*/false));
+  return HandOver({.version = state.Offer().version(),
+                   .holders = {members_[0]},
+                   .receivers = {members_.begin() + 1, members_.end()}},
+                  state);
+}
 
 std::optional<v1::Stop> ElasticSession::AwaitGeneration() {
   do {
@@ -51,13 +66,8 @@ absl::Status ElasticSession::CheckAccepted(const RecoveryPlan& plan,
   for (const int rank : plan.refused) {
     if (plan.version && rank != rank_) continue;
     refused_ = plan.version.has_value();
-    const auto [name, ours, theirs] =
-        FirstDifference(offers[plan.source()].description(), offers[rank].description())
-            .value_or(TextDifference());
-    return BadInput("the ranks differ in ", name, ": ", ours, " on rank ", plan.source(), ", but ",
-                    theirs, " on rank ", rank,
-                    ". Every rank must build the same model and data set; seed whatever splits or "
-                    "generates the data.");
+    return CheckSameDescription(plan.source(), offers[plan.source()].description(), rank,
+                                offers[rank].description());
   }
   return absl::OkStatus();
 }
@@ -69,24 +79,25 @@ absl::Status ElasticSession::RestoreOnRankZero(TrainState& state,
     furthest = std::max(furthest, offer.version().step());
     offer.clear_version();
   }
-  DDP_RETURN_IF_ERROR(rank_ == 0 ? Restore(state) : state.Restart(nullptr));
+  DDP_RETURN_IF_ERROR(rank_ == 0 ? Restore(state, /*needs_checkpoint_to_resume=*/true)
+                                 : state.Restart(nullptr));
   DDP_ASSIGN_OR_RETURN(offers[0], BroadcastMessage(*group_, group_->AllRanks(), state.Offer()));
   if (const int64_t restored = offers[0].version().step(); rank_ == 0 && furthest > restored) {
-    recorder_.Warn(absl::StrCat("no worker has a part of the state of step ", furthest,
-                                "; going back to step ", restored));
+    recorder_->Warn(absl::StrCat("no worker has a part of the state of step ", furthest,
+                                 "; going back to step ", restored));
   }
   return absl::OkStatus();
 }
 
-absl::Status ElasticSession::Restore(TrainState& state) {
+absl::Status ElasticSession::Restore(TrainState& state, bool needs_checkpoint_to_resume) {
   const std::string& output = settings_.output;
   const bool ours = !output.empty() && OutputFolder::BelongsTo(output, settings_.run_id);
-  if (!ours && !settings_.resume) return state.Restart(nullptr);
-  DDP_ASSIGN_OR_RETURN(const bool found, checkpoints_.ReadNewest([&](const SavedState& saved) {
+  if (output.empty() || (!ours && !settings_.resume)) return state.Restart(nullptr);
+  DDP_ASSIGN_OR_RETURN(const bool found, checkpoints_->ReadNewest([&](const SavedState& saved) {
     return state.Restart(&saved);
   }));
   if (found) return absl::OkStatus();
-  if (ours) return state.Restart(nullptr);
+  if (ours || !needs_checkpoint_to_resume) return state.Restart(nullptr);
   return BadInput("output: ", output,
                   " has no sound checkpoint to resume from. Check the path, or start without "
                   "resuming.");
@@ -161,26 +172,26 @@ void ElasticSession::GoOnAlone(int64_t generation) {
 absl::Status ElasticSession::FollowLead() {
   if (!leads()) return Resign(), absl::OkStatus();
   if (led_generation_ == generation_) return absl::OkStatus();
-  checkpoints_.AwaitIdle();  // The new claim would fence it off.
+  checkpoints_->AwaitIdle();  // The new claim would fence it off.
   Resign();
   if (!settings_.output.empty()) {
     DDP_ASSIGN_OR_RETURN(output_, OutputFolder::Claim(settings_.output, settings_.run_id,
                                                       generation_, settings_.resume));
   }
-  recorder_.Lead(generation_, output_);
+  recorder_->Lead(generation_, output_);
   led_generation_ = generation_;
   return absl::OkStatus();
 }
 
 void ElasticSession::Resign() {
   if (!std::exchange(led_generation_, std::nullopt)) return;
-  recorder_.Flush();
-  recorder_.Resign();
+  recorder_->Flush();
+  recorder_->Resign();
   output_ = nullptr;
 }
 
 void ElasticSession::SaveCheckpoint(SavedState state, CheckpointRanking ranking) {
-  if (output_ != nullptr) checkpoints_.Save(output_, std::move(state), std::move(ranking));
+  if (output_ != nullptr) checkpoints_->Save(output_, std::move(state), std::move(ranking));
 }
 
 void ElasticSession::Report(v1::TrainerEvent event) {

@@ -39,6 +39,11 @@ class ElasticSession {
   // which shards each rank is to have.
   absl::Status HandOver(const RecoveryPlan& plan, TrainState& state, const ShardMap& needs = {});
 
+  // For a script's next job, which has an output and a history of its own. The members stay.
+  void Reopen(RunSettings settings);
+  // The leading rank hands that job's checkpoint, or else its own state, to the other members.
+  absl::Status ShareFirstState(TrainState& state);
+
   // Leaves the generation, and tells the supervisor why.
   void Stall(const absl::Status& peer_lost);
   // Makes this rank the only member, to write a checkpoint in the name of a stop's generation.
@@ -75,21 +80,21 @@ class ElasticSession {
   bool was_refused() const { return refused_; }
 
   const RunSettings& settings() const { return settings_; }
-  RunRecorder& recorder() { return recorder_; }
-  CheckpointManager& checkpoints() { return checkpoints_; }
+  RunRecorder& recorder() { return *recorder_; }
+  CheckpointManager& checkpoints() { return *checkpoints_; }
 
  private:
   absl::Status CheckAccepted(const RecoveryPlan& plan, std::span<const v1::StateOffer> offers);
   absl::Status RestoreOnRankZero(TrainState& state, std::vector<v1::StateOffer>& offers);
-  absl::Status Restore(TrainState& state);
+  absl::Status Restore(TrainState& state, bool needs_checkpoint_to_resume);
   absl::Status SendReplicated(const RecoveryPlan& plan, TrainState& state,
                               TrainState::Delivery& delivery);
   void Resign();
 
   SupervisorLink& link_;
-  const RunSettings settings_;
-  RunRecorder recorder_;
-  CheckpointManager checkpoints_;
+  RunSettings settings_;
+  std::unique_ptr<RunRecorder> recorder_;
+  std::unique_ptr<CheckpointManager> checkpoints_;
 
   SupervisorLink::Order order_;
   int64_t generation_ = 0;

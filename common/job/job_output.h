@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include <absl/strings/str_cat.h>
+
+#include "ddp/v1/job.pb.h"
+
+namespace ddp {
+
+// Within the output, that of a script's second or later ddpctl.Job.
+inline std::string FolderOfJob(int number) { return absl::StrCat("job-", number); }
+
+// The folder that has the files of the job's result.
+inline std::string OutputOf(const v1::Job& job) {
+  const int number = job.result().plan().job_number();
+  return job.spec().output() + (number > 1 ? "/" + FolderOfJob(number) : "");
+}
+
+}  // namespace ddp
