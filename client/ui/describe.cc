@@ -65,10 +65,11 @@ std::string DescribeDevices(const v1::Job& job) {
   if (job.plan().precision() != spec.precision())
     text += Line("the CPU computes in fp32, not ", spec.precision());
   if (!job.exact()) {
-    text += Line("not exact: ",
-                 spec.reduction() == "fast" ? "reduction is fast"
-                 : is_script ? "the script says exact=False, or its history has another fingerprint"
-                             : "the workers' fingerprints differ");
+    text += Line(
+        "not exact: ",
+        spec.reduction() == "fast" ? "reduction is fast"
+        : is_script ? "see the script's warnings, exact=, reduction= and its history's fingerprints"
+                    : "the workers' fingerprints differ");
   }
   return text;
 }

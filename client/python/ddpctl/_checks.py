@@ -19,6 +19,12 @@ def whole_number(name: str, value: Any, least: int, most: int = 1 << 62) -> int:
     return operator.index(value)
 
 
+def one_of(name: str, value: Any, *choices: Any) -> Any:
+    if value not in choices:
+        raise Error(f"{name} is {value!r}. Use {' or '.join(map(repr, choices))}.")
+    return value
+
+
 def is_stream(dataset: Any) -> bool:
     """Otherwise it can be read in any order."""
     if isinstance(dataset, DataLoader):

@@ -14,6 +14,14 @@ def mix_words(key: int, word: int, /) -> int: ...
 def folds(run: _Run, leaves: int, /) -> list[int]:
     """After each leaf of the run, how many times the tree adds its two newest sums."""
 
+_Place = tuple[int, int]  # A buffer, and an offset.
+_Transfers = list[tuple[int, _Place, int]]  # Each with its peer and its count.
+
+def plan_all_reduce(
+    shares: Sequence[_Run], rank: int, count: int, alignment: int, /
+) -> tuple[int, list[tuple[_Transfers, _Transfers, list[tuple[_Place, _Place, _Place, int]]]]]:
+    """A ReducePlan: the inbox's size, and each round's sends, receives and additions."""
+
 def even_share(count: int, parts: int, index: int, /) -> _Run: ...
 
 class Schedule:
@@ -45,6 +53,10 @@ class Settings:
         /,
     ) -> None: ...
 
+class Generation:
+    @property
+    def is_over(self) -> bool: ...
+
 class Session:
     """client/python/native/script_session.h describes it."""
 
@@ -68,6 +80,14 @@ class Session:
     def leads(self) -> bool: ...
     @property
     def leaving(self) -> bool: ...
+    @property
+    def membership(self) -> tuple[int, int]:
+        """It changes whenever the ranks that share the work do."""
+    @property
+    def address(self) -> str: ...
+    @property
+    def is_on_one_host(self) -> bool: ...
+    def generation(self) -> Generation: ...
     def set_alone(self, alone: bool, /) -> None: ...
     def enter(self, snapshot: _Snapshot, /) -> tuple[str, bytes]: ...
     def admit(self, snapshot: _Snapshot, /) -> None: ...
@@ -96,6 +116,9 @@ class Session:
         /,
     ) -> tuple[_Results, list[bytes], list[bytes], bool]:
         """All results, each rank's `used` and `news`, and whether it is time for a checkpoint."""
+    def exchange(
+        self, sends: Sequence[tuple[int, _Capsule]], receives: Sequence[tuple[int, _Capsule]], /
+    ) -> None: ...
     def all_reduce_floats(
         self,
         shares: Sequence[_Run],

@@ -149,7 +149,7 @@ class Fidelity:
         def change(data: Any, size: int) -> tuple[float, torch.Tensor]:
             with torch.no_grad():
                 function(data)
-            return size, leaves.take_changes(1).get(at, leaves.nothing(at)).cpu().double().flatten()
+            return size, leaves.take_changes(1, [at])[at].cpu().double().flatten()
 
         noisy = [
             each

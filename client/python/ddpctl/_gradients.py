@@ -1,22 +1,32 @@
-"""A batch's gradient: micro-batches, added up in the job's fixed tree."""
+"""A batch's gradient: micro-batches, added up in the job's fixed tree.
+
+A function's first call waits for the device whenever it needs to know something. Later calls
+assume that it does the same again, and check that at their one wait. If a guess was wrong on any
+rank, all do the call again without it. So no guess changes a bit of the result.
+"""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from enum import IntFlag
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from ddpctl import _core
+from ddpctl._buckets import Buckets, cut_into_buckets, take_roots
 from ddpctl._combined import Combine, Combined, backward_into, combine_features, gather_outputs
-from ddpctl._leaf import Leaves, Sums, backward
-from ddpctl._outcome import WeightedMetrics, means_of, parts_of, weighted
-from ddpctl._references import name_of
+from ddpctl._leaf import Leaves, Sums, add_sums, backward
+from ddpctl._outcome import Unread, means_of, read_all, unread_parts_of
+from ddpctl._references import code_of, name_of
 from ddpctl._replica import Replica
 from ddpctl._samples import Feed
+from ddpctl._stopwatch import Stopwatch
 from ddpctl._tensors import digest_of, tensors_in
+from ddpctl._transport import Shares
+from ddpctl._transports import Transports
 from ddpctl._warnings import Warnings
 
 TWO_GRADIENTS = (
@@ -49,12 +59,57 @@ class Result:
     news: list[bytes]
 
 
+class Surprise(IntFlag):
+    ZERO_COUNT = 1
+    OTHER_BUFFER = 2
+    LATE_GRADIENT = 4  # A parameter got more, after its bucket had left.
+
+
+SURPRISE_BITS = 3
+
+
+@dataclass
+class Habits:
+    """What a function has done in its earlier calls. All ranks know the same."""
+
+    used: set[int] = field(default_factory=set)
+    surprises: Surprise = field(default_factory=lambda: Surprise(0))
+    is_known: bool = False
+
+
+@dataclass
+class Attempt:
+    work: Work
+    leaves: Leaves
+    shares: Shares
+    place: int
+    reads_counts: bool = True
+    live_buffers: list[int] | None = None  # The only ones that are expected to change.
+    flags: list[torch.Tensor] = field(default_factory=list)  # Whether another one has.
+    combined: Combined | None = None
+    buckets: Buckets | None = None
+
+    @property
+    def share(self) -> tuple[int, int]:
+        return self.shares[self.place]
+
+
 class Gradients:
     def __init__(
-        self, replica: Replica, session: _core.Session, feed: Feed, warnings: Warnings
+        self,
+        replica: Replica,
+        session: _core.Session,
+        feed: Feed,
+        warnings: Warnings,
+        transports: Transports,
+        in_tree: bool,
     ) -> None:
+        """Unless `in_tree`, the ranks' sums are added in whatever order is fastest."""
         self._replica, self._session, self._feed = replica, session, feed
         self._parameters, self._warnings = replica.parameters, warnings
+        self._transports, self._in_tree = transports, in_tree
+        self._habits: dict[object, Habits] = defaultdict(Habits)
+        self._membership: tuple[int, int] | None = None
         self._loading = 0.0
         self._waiting = 0.0  # For the others, in the previous call.
         self._work_end = 0.0
@@ -65,10 +120,8 @@ class Gradients:
         earlier = [parameter.grad for parameter in self._parameters]
         leaves = Leaves(self._replica)
         try:
-            for parameter in self._parameters:
-                parameter.grad = None
-            result = self._session.commit(lambda: self._attempt(work, leaves))
-            self._waiting = time.perf_counter() - self._work_end
+            result = self._session.commit(lambda: self._until_unsurprised(work, leaves))
+            self._waiting = max(time.perf_counter() - self._work_end, 0)
             self._warnings.hear(result.news)
             inspect(leaves, result.sums)
         except BaseException:  # After an interrupt, the batch may be done again.
@@ -83,64 +136,165 @@ class Gradients:
         leaves.apply(result.sums, {})
         return result
 
-    def _attempt(self, work: Work, leaves: Leaves) -> Result:
-        shares, place = self._session.shares(len(work.sizes))
+    def _until_unsurprised(self, work: Work, leaves: Leaves) -> Result:
+        if self._membership != self._session.membership:  # A newcomer knows no habits.
+            self._membership = self._session.membership
+            self._habits.clear()
+        habits = self._habits[code_of(work.function)]
+        while True:
+            for parameter in self._parameters:
+                parameter.grad = None
+            attempt = self._prepare(work, leaves, habits)
+            try:
+                if (result := self._attempt(attempt, habits)) is not None:
+                    return result
+            except BaseException:
+                if attempt.buckets is not None:  # Its thread may be using the session.
+                    with suppress(_core.Error, _core.PeerLostError):
+                        attempt.buckets.abandon()
+                with suppress(_core.Error):
+                    leaves.take_buffers()
+                raise
+            leaves.take_buffers()
+
+    def _prepare(self, work: Work, leaves: Leaves, habits: Habits) -> Attempt:
+        attempt = Attempt(work, leaves, *self._session.shares(len(work.sizes)))
+        if habits.is_known and not work.is_first_step:
+            attempt.reads_counts = Surprise.ZERO_COUNT in habits.surprises
+            attempt.live_buffers = sorted(at for at in habits.used if at >= len(self._parameters))
+        return attempt
+
+    def _open_buckets(self, attempt: Attempt, habits: Habits) -> None:
+        if attempt.live_buffers is None or len(attempt.shares) == 1:
+            return
+        if not (transport := self._transports.present()).overlaps:
+            return
+        sizes = {
+            at: attempt.leaves.like(at).nbytes
+            for at in habits.used
+            if at < len(self._parameters) and self._parameters[at].requires_grad
+        }
+        buckets = cut_into_buckets(sizes) or [[]]
+        buckets[-1] += attempt.live_buffers
+        attempt.buckets = Buckets(
+            transport,
+            attempt.leaves,
+            attempt.shares,
+            [each for each in buckets if each],
+            self._in_tree,
+        )
+
+    def _attempt(self, attempt: Attempt, habits: Habits) -> Result | None:
+        """Returns nothing if a rank was surprised."""
+        work, leaves = attempt.work, attempt.leaves
         starts, watch = self._feed.starts, self._replica.watch_parameters(work.audit and work.exact)
-        start, self._loading = time.perf_counter(), 0.0
-        combined = None
-        foreign = self._foreign_micro_batch(work, shares[place])
+        stopwatch, self._loading = Stopwatch(self._replica.device), 0.0
+        foreign = self._foreign_micro_batch(attempt)
         if work.combine is not None:
-            features = [self._features(work, leaves, number) for number in range(*shares[place])]
-            pause = time.perf_counter()
-            features = gather_outputs(self._session, "job.backward with combine", features)
-            if foreign is not None:
-                own = self._features(replace(work, load=work.borrow), leaves, foreign)
-                self._compare(work, *(_digest(each) for each in (own, features[foreign])))
-            work.seed(len(work.sizes))
-            combined = combine_features(
-                features, work.combine, leaves, self._replica.device, work.scale
-            )
-            start += time.perf_counter() - pause
-        roots, metrics = self._compute_share(work, leaves, shares[place], combined)
+            attempt.combined = self._combine(attempt, work.combine, foreign, stopwatch)
+        self._open_buckets(attempt, habits)
+        roots, unread = self._compute_share(attempt, Surprise.LATE_GRADIENT not in habits.surprises)
         redone = None
-        if foreign is not None and combined is None:
-            redone, _ = self._leaf(replace(work, load=work.borrow), leaves, foreign, None)
+        if foreign is not None and work.combine is None:
+            borrowing = replace(attempt, work=replace(work, load=work.borrow))
+            (redone,), _ = read_all([self._leaf(borrowing, foreign)[0]], [])
         if (written := watch()) is not None:
             self._on_parameter_written(written)
-        self._work_end = time.perf_counter()
+        stopwatch.stop()
 
-        # A bit for each tensor that has a sum, and behind those, one for each sparse gradient.
-        tensors = len(self._parameters) + len(self._replica.buffers)
-        used = sum(1 << at for at in set().union(*roots) | {tensors + at for at in leaves.sparse})
-        metrics, all_used, news, checkpoint_is_due = self._session.gather_backward(
-            metrics,
-            used.to_bytes((used.bit_length() + 7) // 8, "little"),
-            self._warnings.news(),
-            (self._work_end - start - self._loading, self._loading, self._waiting),
-            sum(work.sizes[slice(*shares[place])]),
-            work.audit or self._feed.starts != starts,
+        used, surprises, sums = set[int]().union(*roots), Surprise(0), Sums()
+        if (buckets := attempt.buckets) is None:
+            metrics, flags = read_all(unread, attempt.flags)
+        else:
+            surprises |= Surprise.LATE_GRADIENT * bool(used & buckets.sent)
+            buckets.start_the_rest(roots)
+            sums, (metrics, flags) = buckets.finish(lambda: read_all(unread, attempt.flags))
+            used, attempt.buckets = used | buckets.used, None
+        surprises |= Surprise.OTHER_BUFFER * any(flags)
+        surprises |= Surprise.ZERO_COUNT * (
+            not attempt.reads_counts and any(count == 0 for count, _ in metrics)
         )
+        seconds, self._work_end = stopwatch.read()
+
+        metrics, marks, news, checkpoint_is_due = self._session.gather_backward(
+            metrics,
+            self._pack_marks(surprises, used, leaves.sparse),
+            self._warnings.news(),
+            (max(seconds - self._loading, 0), self._loading, self._waiting),
+            sum(work.sizes[slice(*attempt.share)]),
+            work.audit or not habits.is_known or self._feed.starts != starts,
+        )
+        surprises, used, leaves.sparse = self._unpack_marks(marks)
+        habits.surprises |= surprises
+        habits.is_known = Surprise.OTHER_BUFFER not in surprises
+        if surprises:
+            return None
+        habits.used |= used
         if foreign is not None and redone is not None:
             self._compare(work, *(repr(each[1]["loss"]) for each in (redone, metrics[foreign])))
-        for theirs in all_used:
-            used |= int.from_bytes(theirs, "little")
-        bits = [at for at in range(used.bit_length()) if used >> at & 1]
-        leaves.sparse = {at - tensors for at in bits if at >= tensors}
-        count, samples = 1 if combined else sum(count for count, _ in metrics), sum(work.sizes)
-        factors = {
-            at: 1 / (count if at < len(self._parameters) else samples)
-            for at in bits
-            if at < tensors
-        }
-        sums = self._sum_across_ranks(roots or [{}], shares, factors, leaves)
-        means = combined.means if combined else means_of(metrics)
-        return Result(sums, means, checkpoint_is_due, combined, news)
 
-    def _foreign_micro_batch(self, work: Work, share: tuple[int, int]) -> int | None:
+        count = 1 if attempt.combined else sum(count for count, _ in metrics)
+        totals = count, sum(work.sizes)
+        factors = {at: 1 / totals[at >= len(self._parameters)] for at in sorted(used)}
+        means = attempt.combined.means if attempt.combined else means_of(metrics)
+        sums = self._complete(attempt, sums, roots, factors)
+        return Result(sums, means, checkpoint_is_due, attempt.combined, news)
+
+    def _pack_marks(self, surprises: Surprise, used: set[int], sparse: set[int]) -> bytes:
+        bits = [2 * at for at in used] + [2 * at + 1 for at in sparse]
+        marks = sum(1 << bit for bit in bits) << SURPRISE_BITS | surprises.value
+        return marks.to_bytes((marks.bit_length() + 7) // 8, "little")
+
+    def _unpack_marks(self, all_marks: list[bytes]) -> tuple[Surprise, set[int], set[int]]:
+        marks = 0
+        for theirs in all_marks:
+            marks |= int.from_bytes(theirs, "little")
+        bits, surprises = divmod(marks, 1 << SURPRISE_BITS)
+        digits = f"{bits:b}"[::-1]
+        used, sparse = (
+            {at for at, bit in enumerate(digits[first::2]) if bit == "1"} for first in (0, 1)
+        )
+        return Surprise(surprises), used, sparse
+
+    def _complete(
+        self, attempt: Attempt, sums: Sums, roots: list[Sums], factors: dict[int, float]
+    ) -> Sums:
+        """Sums what no bucket has taken, and multiplies all by their factors."""
+        if len(attempt.shares) == 1:
+            sums = roots[0]
+        sums = {at: sums[at] for at in factors if at in sums}
+        if sums:
+            torch._foreach_mul_(list(sums.values()), [factors[at] for at in sums])
+        if rest := [at for at in factors if at not in sums]:
+            totals = self._transports.present().sum(
+                attempt.shares,
+                take_roots(roots, rest, self._in_tree),
+                list(map(attempt.leaves.like, rest)),
+                self._in_tree,
+                [factors[at] for at in rest],
+            )
+            sums |= zip(rest, totals, strict=True)
+        return sums
+
+    def _combine(
+        self, attempt: Attempt, combine: Combine, foreign: int | None, stopwatch: Stopwatch
+    ) -> Combined:
+        work, leaves = attempt.work, attempt.leaves
+        features = [self._features(work, leaves, number) for number in range(*attempt.share)]
+        with stopwatch.paused():
+            features = gather_outputs(self._session, "job.backward with combine", features)
+        if foreign is not None:
+            own = self._features(replace(work, load=work.borrow), leaves, foreign)
+            self._compare(work, *(_digest(each) for each in (own, features[foreign])))
+        work.seed(len(work.sizes))
+        return combine_features(features, combine, leaves, self._replica.device, work.scale)
+
+    def _foreign_micro_batch(self, attempt: Attempt) -> int | None:
         """One of another rank's. By doing it too, this rank proves that it does the same."""
+        work = attempt.work
         if not (work.audit and work.exact) or self._session.mixed_history:
             return None
-        return next((at for at in range(len(work.sizes)) if at not in range(*share)), None)
+        return next((at for at in range(len(work.sizes)) if at not in range(*attempt.share)), None)
 
     def _compare(self, work: Work, own: str, theirs: str) -> None:
         if own != theirs and not self._session.mixed_history:
@@ -151,23 +305,28 @@ class Gradients:
                 inexact=True,
             )
 
-    def _compute_share(
-        self, work: Work, leaves: Leaves, share: tuple[int, int], combined: Combined | None
-    ) -> tuple[list[Sums], list[WeightedMetrics]]:
+    def _compute_share(self, attempt: Attempt, overlaps: bool) -> tuple[list[Sums], list[Unread]]:
         """The sums of the largest subtrees within the share, and each micro-batch's results."""
+        work, (first, end) = attempt.work, attempt.share
         roots: list[Sums] = []
-        metrics: list[WeightedMetrics] = []
-        for number, folds in enumerate(_core.folds(share, len(work.sizes)), share[0]):
-            own, sums = self._leaf(work, leaves, number, combined)
-            if work.audit and work.exact and not metrics:
-                self._check_equal(work, (own, sums), self._leaf(work, leaves, number, combined))
+        unread: list[Unread] = []
+        for number, folds in enumerate(_core.folds(attempt.share, len(work.sizes)), first):
+            buckets = attempt.buckets if overlaps and number == end - 1 else None
+            with (
+                buckets.during_last_leaf(self._parameters, roots, folds)
+                if buckets
+                else nullcontext()
+            ):
+                own, sums = self._leaf(attempt, number)
+            if work.audit and work.exact and number == first and attempt.live_buffers is None:
+                self._check_equal(work, (own, sums), self._leaf(attempt, number))
             for _ in range(folds):
-                sums = _add(roots.pop(), sums)
+                sums = add_sums(roots.pop(), sums)
             roots.append(sums)
-            metrics.append(own)
-        return roots, metrics
+            unread.append(own)
+        return roots, unread
 
-    def _check_equal(self, work: Work, *runs: tuple[WeightedMetrics, Sums]) -> None:
+    def _check_equal(self, work: Work, *runs: tuple[Unread, Sums]) -> None:
         outlines = {
             digest_of((f"{at} {own[0]}", each) for at, each in sums.items()) for own, sums in runs
         }
@@ -191,11 +350,11 @@ class Gradients:
         leaves.take_buffers()
         return features
 
-    def _leaf(
-        self, work: Work, leaves: Leaves, number: int, combined: Combined | None
-    ) -> tuple[WeightedMetrics, Sums]:
+    def _leaf(self, attempt: Attempt, number: int) -> tuple[Unread, Sums]:
+        work, leaves, combined = attempt.work, attempt.leaves, attempt.combined
         outcome, size = self._run(work, number), work.sizes[number]
-        count, values = (size, {}) if combined else parts_of(outcome, size)
+        unread: Unread = (size, {})
+        count, values = unread if combined else unread_parts_of(outcome, size, attempt.reads_counts)
         try:
             if combined:
                 backward_into(outcome, combined.upstream[number])
@@ -209,7 +368,11 @@ class Gradients:
                 "once for each micro-batch. Move that forward pass into the function, or detach "
                 "its result."
             ) from error
-        return weighted(count, values), leaves.take_gradients() | leaves.take_changes(size)
+        if attempt.live_buffers is not None:
+            attempt.flags += leaves.buffers.any_changed_but(attempt.live_buffers)
+        sums = leaves.take_gradients() | leaves.take_changes(size, attempt.live_buffers)
+        values = {name: _kept(each) for name, each in values.items()}
+        return (_kept(count), values), sums
 
     def _on_parameter_written(self, name: str) -> None:
         self._replica.written = (
@@ -219,37 +382,15 @@ class Gradients:
         )
         self._warnings.give(self._replica.written, inexact=True)
 
-    def _sum_across_ranks(
-        self,
-        roots: list[Sums],
-        shares: list[tuple[int, int]],
-        factors: dict[int, float],
-        leaves: Leaves,
-    ) -> Sums:
-        if len(shares) == 1:
-            if factors:
-                torch._foreach_mul_([roots[0][at] for at in factors], list(factors.values()))
-            return roots[0]
-        roots = [
-            {at: sums[at].cpu() if at in sums else leaves.nothing(at) for at in factors}
-            for sums in roots
-        ]
-        session = self._session
-        for dtype, add in (
-            (torch.float32, session.all_reduce_floats),
-            (torch.float64, session.all_reduce_doubles),
-        ):
-            if chosen := [at for at in factors if roots[0][at].dtype == dtype]:
-                capsules = [[to_dlpack(sums[at]) for at in chosen] for sums in roots]
-                add(shares, capsules, [factors[at] for at in chosen])
-        return roots[0]
+
+def _kept(value: Any) -> Any:
+    """It is read later, and must neither change nor keep its graph until then."""
+    return (
+        value.detach().to(torch.float64, copy=True)
+        if isinstance(value, torch.Tensor)
+        else float(value)
+    )
 
 
 def _digest(features: Any) -> str:
     return digest_of(("", each) for each in tensors_in(features))
-
-
-def _add(left: Sums, right: Sums) -> Sums:
-    if shared := [at for at in left if at in right]:
-        torch._foreach_add_([left[at] for at in shared], [right[at] for at in shared])
-    return right | left

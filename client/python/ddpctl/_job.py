@@ -12,7 +12,7 @@ from typing import Any, SupportsFloat
 import torch
 
 from ddpctl import _core, _setup
-from ddpctl._checks import LARGEST_BATCH, LARGEST_SEED, is_stream, length_of, whole_number
+from ddpctl._checks import LARGEST_BATCH, LARGEST_SEED, is_stream, length_of, one_of, whole_number
 from ddpctl._combined import Combine
 from ddpctl._command import present_command
 from ddpctl._fidelity import Fidelity
@@ -30,6 +30,7 @@ from ddpctl._snapshot import pack_weights
 from ddpctl._stream import Stream
 from ddpctl._tensors import copy_to
 from ddpctl._train_loop import Batches, TrainLoop
+from ddpctl._transports import Transports, choose_library
 from ddpctl._warnings import Warnings
 
 USUAL_MICRO_BATCHES = 4
@@ -77,6 +78,7 @@ class Job:
         device: By default the worker's; without one, a GPU if there is any.
         output: The folder for checkpoints and results, unless the command line gives one.
         resume: Whether to continue from the checkpoints in `output`.
+        reduction: "fast" leaves the sum to the library's all-reduce, which gives up exactness.
         exact: False lets through what would make the result depend on the workers.
     """
 
@@ -100,6 +102,7 @@ class Job:
         output: str | os.PathLike[str] | None = None,
         resume: bool = False,
         exact: bool = True,
+        reduction: str = "exact",
     ) -> None:
         self._command = present_command()
         streams, samples = is_stream(dataset), length_of(dataset)
@@ -125,6 +128,7 @@ class Job:
         )
         self._loader_workers = whole_number("loader_workers", loader_workers, 0, 1024)
         self._collate, self._exact = collate, exact
+        self._in_tree = one_of("reduction", reduction, "exact", "fast") == "exact"
         self._command.make_room()
         self.device = _setup.choose_device(device)
         torch.set_num_threads(whole_number("threads", threads, 1, 1024))
@@ -150,7 +154,7 @@ class Job:
             "steps_per_epoch": order.steps_per_epoch,
             "last_batch": order.sizes(order.steps_per_epoch)[-1],
             "parameters": sum(each.numel() for each in self._replica.parameters),
-            "mixed_history": digests[1] == "unknown",
+            "mixed_history": digests[1] == "unknown" or not self._in_tree,
         }
         self._join(reader, math | self._replica.describe(), plan, output, resume)
         if exact and digests[1] == "unknown":
@@ -179,12 +183,14 @@ class Job:
         command, job = self._command, self._command.job
         fingerprint = _setup.fingerprint_of(self.device)
         description = math | self._replica.describe_layout()
+        library = choose_library(self.device)
+        description |= {"the transport": library or "host", "the reduction": str(self._in_tree)}
         if self._exact and not job.get("spec", {}).get("mix_fingerprints"):
             description["their fingerprint"] = fingerprint
         self._session = session = command.open(
             _setup.choose_settings(job, command.number, output, resume, math, fingerprint),
             description,
-            plan | {"job_number": command.number + 1},
+            plan | {"job_number": command.number + 1, "transport": library},
             BALANCE_SECONDS_WITH_LOADERS if self._loader_workers else BALANCE_SECONDS,
         )
         self._warnings = warnings = Warnings(session)
@@ -193,7 +199,10 @@ class Job:
         self._loop = TrainLoop(
             self._replica, command, session, self._order, reader, fingerprint, warnings, self._exact
         )
-        self._gradients = Gradients(self._replica, session, self._feed, warnings)
+        self._transports = Transports(session, self.device, library)
+        self._gradients = Gradients(
+            self._replica, session, self._feed, warnings, self._transports, self._in_tree
+        )
         self._fidelity = Fidelity(self._replica, reader, self._order, session, warnings)
         self._scaler: Any = None
         self._finished = False
@@ -416,6 +425,7 @@ class Job:
         self._command.previous_digest = digest = self.digest()
         self._session.finish(digest, lambda: pack_weights(self._replica.tensors()))
         self._finished = True
+        self._transports.close()
         return True
 
     def _retire(self) -> None:

@@ -12,10 +12,15 @@ from ddpctl._core import Error
 
 Outcome = torch.Tensor | tuple[torch.Tensor, SupportsFloat] | Mapping[str, SupportsFloat]
 WeightedMetrics = tuple[float, dict[str, float]]  # A count, and means over it.
+Unread = tuple[Any, dict[str, Any]]  # The same, where each may still be a tensor on the device.
 
 
 def parts_of(outcome: Any, samples: int) -> tuple[float, dict[str, Any]]:
     """The count, and the rest by name."""
+    return unread_parts_of(outcome, samples, reads_count=True)
+
+
+def unread_parts_of(outcome: Any, samples: int, reads_count: bool) -> Unread:
     if isinstance(outcome, tuple) and len(outcome) == 2:
         outcome = {"loss": outcome[0], "count": outcome[1]}
     if is_dataclass(outcome) and isinstance(outcome, Mapping):  # Hugging Face's ModelOutput.
@@ -28,12 +33,36 @@ def parts_of(outcome: Any, samples: int) -> tuple[float, dict[str, Any]]:
                 f"the function's {name!r} is not one number ({what}). Return the micro-batch's "
                 "mean loss, (loss, count), or a dictionary of means."
             )
-    count = number(values.pop("count", samples))
+    count = values.pop("count", samples)
+    if reads_count or not isinstance(count, torch.Tensor):
+        count = _checked(number(count))
+    return count, values
+
+
+def read_all(
+    unread: list[Unread], flags: list[torch.Tensor]
+) -> tuple[list[WeightedMetrics], list[float]]:
+    """With one wait for the device."""
+    values: list[Any] = [*flags, *(each for count, means in unread for each in (count, *means.values()))]
+    by_device: dict[torch.device, list[int]] = defaultdict(list)
+    for at, each in enumerate(values):
+        if isinstance(each, torch.Tensor):
+            by_device[each.device].append(at)
+    for places in by_device.values():
+        read = torch.stack([values[at].reshape(()).double() for at in places]).tolist()
+        for at, each in zip(places, read, strict=True):
+            values[at] = each
+    rest = iter(values[len(flags) :])
+    metrics = [(_checked(next(rest)), {name: next(rest) for name in means}) for _, means in unread]
+    return metrics, values[: len(flags)]
+
+
+def _checked(count: float) -> float:
     if not 0 <= count < math.inf:
         raise Error(
             f"the function's count is {count}. Return how many things the loss is a mean of."
         )
-    return count, values
+    return count
 
 
 def number(value: Any) -> float:

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ddpctl._companions import Companions
 from ddpctl._core import Error
-from ddpctl._tensors import describe, digest_of, is_dense, storage_of, tensors_in
+from ddpctl._tensors import describe, digest_of, is_dense, storage_of, tensors_in, widened
 
 Models = nn.Module | Iterable[nn.Module] | Mapping[str, nn.Module]
 Optimizers = Optimizer | Iterable[Optimizer]
@@ -38,12 +38,19 @@ class Replica:
         }
         named |= {tensor: name for name, tensor in self._loose.items()}
         self.parameters, self.names = list(named), list(named.values())
+        self._find_layouts()
         self._optimized_count = len(self._optimized())
         # By their owners, as a forward pass may put another tensor in a buffer's place.
         saved = self.model.state_dict()
         owners = (name.rpartition(".") for name, _ in self.model.named_buffers() if name in saved)
         self.buffers = [(self.model.get_submodule(path), name) for path, _, name in owners]
         self.companions = Companions(self.model, self.optimizers, self.tracked)
+
+    def _find_layouts(self) -> None:
+        """Tensors without values, with the forms of the gradients and of their sums."""
+        self._forms = [(each.dtype, each.shape, each.stride()) for each in self.parameters]
+        self.layouts = [torch.empty_like(each.detach(), device="meta") for each in self.parameters]
+        self.sum_layouts = list(map(widened, self.layouts))
 
     def _optimized(self) -> list[torch.Tensor]:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
@@ -67,6 +74,8 @@ class Replica:
         return digest_of(sorted(self.tensors().items()))
 
     def check_parameters(self) -> None:
+        if self._forms != [(each.dtype, each.shape, each.stride()) for each in self.parameters]:
+            self._find_layouts()  # The script has converted the model.
         optimized = self._optimized()
         if len(optimized) != self._optimized_count and set(optimized) - set(self.parameters):
             raise Error(

@@ -31,7 +31,7 @@ def copy_to(device: torch.device, data: Any) -> Any:
 
     def move(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
-            return item.to(device, copy=True)
+            return item.to(device, copy=True, non_blocking=device.type == "cuda")
         return copy.deepcopy(item).to(device)
 
     return map_tensors(move, data)
@@ -69,6 +69,13 @@ def tensors_in(data: Any) -> Iterator[torch.Tensor]:
     elif isinstance(data, Mapping | list | tuple):
         for item in data.values() if isinstance(data, Mapping) else data:
             yield from tensors_in(item)
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """As float32 or float64, in which sums are made."""
+    if tensor.dtype is torch.float32 or tensor.dtype is torch.float64:
+        return tensor
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor.float()
 
 
 def is_dense(value: Any) -> bool:

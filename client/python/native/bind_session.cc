@@ -133,10 +133,7 @@ template <typename T>
 void AllReduce(Session& session, const std::vector<Run>& runs,
                const std::vector<std::vector<py::capsule>>& capsules,
                const std::vector<double>& factors) {
-  std::vector<Range> shares(runs.size());
-  std::ranges::transform(runs, shares.begin(), [](Run run) {
-    return Range{run.first, run.second};
-  });
+  const std::vector<Range> shares = ToRanges(runs);
   std::vector<runtime::Arrays<T>> sums(capsules.size());
   for (size_t i = 0; i < sums.size(); ++i) {
     for (const py::capsule& capsule : capsules[i]) sums[i].push_back(MemoryOf<T>(capsule));
@@ -144,6 +141,21 @@ void AllReduce(Session& session, const std::vector<Run>& runs,
   RunUnlocked(session, [&] {
     return runtime::AllReduce(session.session().group(), session.session().members(), shares, sums,
                               factors);
+  });
+}
+
+using Transfers =
+    std::vector<std::pair<size_t, py::capsule>>;  // Peers are counted among the members.
+
+void Exchange(Session& session, const Transfers& sends, const Transfers& receives) {
+  const auto locate = [&](const Transfers& transfers) {
+    std::vector<runtime::PeerBuffer> buffers;
+    for (const auto& [peer, tensor] : transfers)
+      buffers.push_back({session.session().members().at(peer), MemoryOf<std::byte>(tensor)});
+    return buffers;
+  };
+  RunUnlocked(session, [&, out = locate(sends), in = locate(receives)] {
+    return session.session().group().Exchange(out, in);
   });
 }
 
@@ -156,6 +168,15 @@ void BindMembership(SessionClass& bound) {
       .def_property_readonly(
           "leads",
           [](Session& self) { return self.lockstep().has_entered() && self.session().leads(); })
+      .def_property_readonly("membership",
+                             [](Session& self) {
+                               return std::pair(self.session().generation(),
+                                                self.lockstep().Ranks().size());
+                             })
+      .def_property_readonly("address", [](Session& self) { return self.session().address(); })
+      .def_property_readonly("is_on_one_host",
+                             [](Session& self) { return self.session().group().is_on_one_host(); })
+      .def("generation", [](Session& self) { return self.session().over(); })
       .def("set_alone", [](Session& self, bool alone) { self.lockstep().set_alone(alone); })
       .def("enter",
            [](Session& self, const py::function& snapshot) {
@@ -239,6 +260,7 @@ void BindCollectives(SessionClass& bound) {
            })
       .def("gather", &Gather)
       .def("gather_backward", &GatherBackward)
+      .def("exchange", &Exchange)
       .def("all_reduce_floats", &AllReduce<float>)
       .def("all_reduce_doubles", &AllReduce<double>)
       .def("check_replicas",
@@ -357,6 +379,9 @@ void BindSession(py::module_& module) {
                                     std::move(math),
                                     std::move(fingerprint)};
       }));
+  py::class_<std::stop_token>(module, "Generation")
+      .def_property_readonly("is_over",
+                             [](const std::stop_token& over) { return over.stop_requested(); });
   SessionClass bound(module, "Session");
   bound.def(py::init([](Link* link, const runtime::RunSettings& settings, const Texts& description,
                         const std::string& plan, double balance_seconds) {

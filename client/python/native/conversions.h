@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <span>
 
 #include "common/base/range.h"
@@ -17,6 +18,14 @@ namespace ddp::python {
 namespace py = pybind11;
 
 using Run = std::pair<int64_t, int64_t>;  // A Range.
+
+inline std::vector<Range> ToRanges(const std::vector<Run>& runs) {
+  std::vector<Range> ranges(runs.size());
+  std::ranges::transform(runs, ranges.begin(), [](Run run) {
+    return Range{run.first, run.second};
+  });
+  return ranges;
+}
 
 struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;

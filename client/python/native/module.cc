@@ -5,10 +5,33 @@
 #include "common/base/sampler.h"
 #include "common/job/schedule.h"
 #include "ddp/v1/job_spec.pb.h"
+#include "worker/runtime/comm/reduce_plan.h"
 #include "worker/runtime/comm/reduction_tree.h"
 
 namespace ddp::python {
 namespace {
+
+py::tuple PlanAllReduce(const std::vector<Run>& shares, int rank, int64_t count,
+                        int64_t alignment) {
+  using runtime::ReducePlan;
+  const ReducePlan plan = runtime::PlanAllReduce(runtime::ExactSubtrees(ToRanges(shares)), rank,
+                                                 {0, count}, {.alignment = alignment});
+  const auto place = [](ReducePlan::Place at) { return py::make_tuple(at.buffer, at.offset); };
+  const auto list = [&](const std::vector<ReducePlan::Transfer>& transfers) {
+    py::list listed;
+    for (const auto& [peer, at, values] : transfers)
+      listed.append(py::make_tuple(peer, place(at), values));
+    return listed;
+  };
+  py::list rounds;
+  for (const ReducePlan::Round& round : plan.rounds) {
+    py::list adds;
+    for (const auto& [out, left, right, values] : round.adds)
+      adds.append(py::make_tuple(place(out), place(left), place(right), values));
+    rounds.append(py::make_tuple(list(round.sends), list(round.receives), adds));
+  }
+  return py::make_tuple(plan.inbox_size, rounds);
+}
 
 void BindMath(py::module_& module) {
   module.def("mix_words", &MixWords);
@@ -21,6 +44,7 @@ void BindMath(py::module_& module) {
     }
     return counts;
   });
+  module.def("plan_all_reduce", &PlanAllReduce);
   module.def("even_share", [](int64_t count, int64_t parts, int64_t index) {
     const Range share = EvenShare({0, count}, parts, index);
     return Run(share.first, share.end);

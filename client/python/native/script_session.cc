@@ -16,6 +16,7 @@ ScriptSession::ScriptSession(runtime::SupervisorLink* link, runtime::RunSettings
       session_(link_, std::move(settings)),
       lockstep_(session_, std::move(description)),
       plan_(std::move(plan)),
+      library_(plan_.transport()),
       balance_seconds_(balance_seconds) {}
 
 void ScriptSession::BeginNextJob(runtime::RunSettings settings, runtime::NamedTexts description,
@@ -24,6 +25,7 @@ void ScriptSession::BeginNextJob(runtime::RunSettings settings, runtime::NamedTe
   *plan.mutable_warnings() = plan_.warnings();
   plan.set_mixed_history(plan.mixed_history() || plan_.mixed_history());
   plan_ = std::move(plan);
+  library_ = plan_.transport();
   next_description_ = std::move(description);
   balance_seconds_ = balance_seconds;
   balancer_.reset();
@@ -70,7 +72,8 @@ absl::Status ScriptSession::FollowLead() {
   if (!session_.is_connected() || std::exchange(announced_for_, now) == now)
     return absl::OkStatus();
   plan_.set_workers(static_cast<int>(session_.members().size()));
-  plan_.set_transport(session_.group().Describe());
+  plan_.set_transport(library_.empty() || plan_.workers() == 1 ? session_.group().Describe()
+                                                               : library_);
   plan_.set_generation(session_.generation());
   plan_.set_first_step(step_);
   PublishPlan();

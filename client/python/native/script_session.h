@@ -67,6 +67,7 @@ class ScriptSession {
   runtime::ElasticSession session_;
   runtime::Lockstep lockstep_;
   v1::TrainingPlan plan_;
+  std::string library_;  // That moves the gradients, if it is not the session's own group.
   double balance_seconds_;
   runtime::NamedTexts next_description_;
 

@@ -150,7 +150,8 @@ def test_every_job_ends_as_if_undisturbed(job, network, empty_cluster, tmp_path,
 
 
 @pytest.mark.timeout(300 + 10 * FAULTS)
-def test_a_script_ends_as_if_undisturbed(network, empty_cluster, tmp_path):
+@pytest.mark.parametrize("transport", ["host", "gloo"])
+def test_a_script_ends_as_if_undisturbed(network, empty_cluster, tmp_path, transport):
     """Python is slow to start, so each burst of faults waits until the job trains again."""
     script, pace, output = [SCRIPTS / "awkward.py", 4 * FAULTS], tmp_path / "pace", tmp_path / "out"
     expected = subprocess.check_output([sys.executable, *map(str, script)], text=True).split()[1]
@@ -158,6 +159,7 @@ def test_a_script_ends_as_if_undisturbed(network, empty_cluster, tmp_path):
     chaos, struck = Chaos(cluster, network, tmp_path / "state.db"), Counter()
     pace.touch()
     flags = [f"--env=PACE={pace}", "--output", output, "--set=checkpoint.every_steps=3"]
+    flags += [f"--env=DDP_TRANSPORT={transport}"]
     job_id = cluster.ask(
         "run", "--detach", "--workers=1-3", "--max-restarts=1000", *flags, *script
     )["id"]

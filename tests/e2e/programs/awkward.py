@@ -12,6 +12,9 @@ from torch import nn
 from torch.nn import functional
 
 import ddpctl
+import ddpctl._buckets
+
+ddpctl._buckets.SMALLEST_BYTES = 1  # So that a model this small has several.
 
 
 class Noisy(torch.utils.data.Dataset):

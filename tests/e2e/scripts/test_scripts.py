@@ -136,8 +136,12 @@ def test_the_vae_gives_one_result_anywhere(cluster, tmp_path):
     torch.testing.assert_close(weights, dict(expected), rtol=0, atol=0)
 
 
-def test_an_awkward_script_is_exact_with_loader_processes(alone):
-    done = ddpctl("run", "--local", 3, "--env", "LOADERS=1", *AWKWARD)
+@pytest.mark.parametrize(("transport", "shown"), [("host", "shared memory"), ("gloo", "Gloo")])
+def test_an_awkward_script_is_exact_with_loader_processes(alone, transport, shown):
+    done = ddpctl(
+        "run", "--local=3", "--env=LOADERS=1", f"--env=DDP_TRANSPORT={transport}", *AWKWARD
+    )
+    assert f"gradients travel over {shown}" in done.stderr
     assert done.stdout == f"[rank 0] {alone}\n", done.stderr
 
 

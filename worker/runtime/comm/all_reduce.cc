@@ -61,7 +61,7 @@ class ReduceBuffers {
     for (int64_t done = 0; done < values.size();) {
       const auto factor = static_cast<T>(factors[ArrayAt(values.first + done)]);
       const std::span<T> run = Run({.offset = values.first}, done, values.size());
-      for (T& value : run) value *= factor;
+      for (T& value : run.first(factor == 1 ? 0 : run.size())) value *= factor;
       done += std::ssize(run);
     }
   }

@@ -1,13 +1,53 @@
 #include "worker/runtime/comm/host_process_group.h"
 
 #include <algorithm>
+#include <condition_variable>
+#include <functional>
 #include <future>
+#include <mutex>
+#include <optional>
+#include <thread>
 
 #include "worker/runtime/comm/shm/shm_transport.h"
 #include "worker/runtime/comm/tcp/tcp_transport.h"
 
 namespace ddp::runtime {
 namespace {
+
+// Runs one task at a time, beside its caller.
+class SideThread {
+ public:
+  ~SideThread() { Post({}); }
+
+  std::future<absl::Status> Start(const std::function<absl::Status()>& work) {
+    Task task(work);
+    std::future<absl::Status> result = task.get_future();
+    Post(std::move(task));
+    return result;
+  }
+
+ private:
+  using Task = std::packaged_task<absl::Status()>;
+
+  void Post(Task task) {
+    const std::lock_guard lock(mutex_);
+    task_ = std::move(task);
+    posted_.notify_one();
+  }
+
+  Task Take() {
+    std::unique_lock lock(mutex_);
+    posted_.wait(lock, [this] { return task_.has_value(); });
+    return *std::exchange(task_, std::nullopt);
+  }
+
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  std::optional<Task> task_;  // An empty task ends the thread.
+  std::jthread thread_{[this] {
+    for (Task task; (task = Take()).valid();) task();
+  }};
+};
 
 class HostProcessGroup : public ProcessGroup {
  public:
@@ -35,7 +75,8 @@ class HostProcessGroup : public ProcessGroup {
       return neighbours_ ? neighbours_->Exchange(sends, receives) : absl::OkStatus();
     if (!any(true)) return remote_->Exchange(sends, receives);
     // A neighbour may wait for a remote rank that waits for us, so both kinds must move at once.
-    auto far = std::async(std::launch::async, [&] { return remote_->Exchange(sends, receives); });
+    if (!side_) side_.emplace();
+    auto far = side_->Start([&] { return remote_->Exchange(sends, receives); });
     absl::Status status = neighbours_->Exchange(sends, receives);
     status.Update(far.get());
     return status;
@@ -49,6 +90,7 @@ class HostProcessGroup : public ProcessGroup {
  private:
   std::unique_ptr<ShmTransport> neighbours_;
   std::unique_ptr<TcpTransport> remote_;
+  std::optional<SideThread> side_;
 };
 
 }  // namespace

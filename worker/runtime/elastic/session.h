@@ -67,6 +67,8 @@ class ElasticSession {
   void Report(v1::TrainerEvent event);
 
   int64_t generation() const { return generation_; }
+  // The one on which its peers reach it.
+  const std::string& address() const { return order_.command.assignment().address(); }
   int rank() const { return rank_; }
   // The ranks that have the job's state. The first one leads.
   const std::vector<int>& members() const { return members_; }
