@@ -33,8 +33,8 @@ absl::StatusOr<std::vector<ArtifactFile>> ModelFiles(const v1::JobSpec& spec) {
     bytes += file.size;
     files.push_back({path.substr(1), std::move(file)});
   }
-  if (bytes <= kMaxArtifactBytes && files.size() <= kMaxArtifactFiles) return files;
-  return BadInput("model: its files exceed the ", FormatBytes(kMaxArtifactBytes), " or ",
+  if (bytes <= kMaxUploadBytes && files.size() <= kMaxArtifactFiles) return files;
+  return BadInput("model: its files exceed the ", FormatBytes(kMaxUploadBytes), " or ",
                   Count(kMaxArtifactFiles, "file"),
                   " that can be uploaded. Put them on shared storage, and set ship: false.");
 }

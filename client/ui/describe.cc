@@ -76,6 +76,9 @@ std::string DescribeDevices(const v1::Job& job) {
 
 std::string DescribeStrategy(const v1::Job& job) {
   const v1::TrainingPlan& plan = job.plan();
+  if (!plan.shard().empty())
+    return Line("sharded: ", plan.shard() == "weights" ? "the weights, their gradients and " : "",
+                "the optimizer's state");
   if (plan.strategy().empty() || HasWholeReplicas(job.spec())) return "";
   std::string text = "strategy: " + plan.strategy();
   if (!plan.stages().empty()) {

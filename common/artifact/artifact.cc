@@ -62,10 +62,10 @@ absl::Status ArtifactInspector::Add(const v1::FileChunk& chunk) {
   if (chunk.name() != file.name()) return BadInput(Quoted(file.name()), " has no checksum.");
   const int64_t bytes = std::ssize(chunk.content());
   file.set_bytes(file.bytes() + bytes);
-  if ((bytes_ += bytes) > kMaxArtifactBytes || receipt_.files_size() > kMaxArtifactFiles ||
-      chunk.content().size() > kChunkBytes || (bytes == 0 && chunk.sha256().empty())) {
-    return BadInput("a transfer is limited to ", FormatBytes(kMaxArtifactBytes), " and ",
-                    Count(kMaxArtifactFiles, "file"), ", in chunks of 1 byte to 1 MiB.");
+  if (receipt_.files_size() > kMaxArtifactFiles || chunk.content().size() > kChunkBytes ||
+      (bytes == 0 && chunk.sha256().empty())) {
+    return BadInput("a transfer is limited to ", Count(kMaxArtifactFiles, "file"),
+                    ", in chunks of 1 byte to 1 MiB.");
   }
   open_file_->Add(chunk.content());
   if (chunk.sha256().empty()) return absl::OkStatus();

@@ -12,8 +12,8 @@
 
 namespace ddp {
 
-inline constexpr int64_t kMaxArtifactBytes =
-    4'500'000'000;  // A model at ONNX's limit, in two forms.
+// A model at ONNX's limit, in two forms. Results are limited only by the coordinator's room.
+inline constexpr int64_t kMaxUploadBytes = 4'500'000'000;
 inline constexpr int kMaxArtifactFiles = 2000;
 
 struct ArtifactFile {
@@ -28,7 +28,7 @@ absl::Status SendArtifact(const std::vector<ArtifactFile>& files,
 // Of an artifact with one file, which is in memory.
 std::vector<v1::FileChunk> ChunksOf(const std::string& name, absl::string_view content);
 
-// Checks names, limits and checksums.
+// Checks names, the sizes of chunks, and checksums.
 class ArtifactInspector {
  public:
   absl::Status Add(const v1::FileChunk& chunk);
@@ -38,7 +38,6 @@ class ArtifactInspector {
   v1::ParcelReceipt receipt_;
   std::set<std::string> names_;
   std::optional<Sha256> open_file_;
-  int64_t bytes_ = 0;
   bool whole_ = false;
 };
 

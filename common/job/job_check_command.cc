@@ -28,9 +28,20 @@ std::string NameFor(const v1::JobSpec& spec) {
 }  // namespace
 
 void CheckCommand(Checker& check, v1::JobSpec& spec) {
-  static const std::set<std::string> kKeys = {
-      "name",   "command", "env",      "workdir",          "ship",         "workers",   "device",
-      "output", "resume",  "priority", "mix_fingerprints", "max_restarts", "checkpoint"};
+  static const std::set<std::string> kKeys = {"name",
+                                              "command",
+                                              "env",
+                                              "workdir",
+                                              "ship",
+                                              "workers",
+                                              "device",
+                                              "output",
+                                              "resume",
+                                              "priority",
+                                              "mix_fingerprints",
+                                              "max_restarts",
+                                              "checkpoint",
+                                              "memory_limit"};
   std::vector<const google::protobuf::FieldDescriptor*> given;
   spec.GetReflection()->ListFields(spec, &given);
   for (const auto* field : given) {

@@ -28,9 +28,17 @@ bool Job::Suits(const v1::Hello& hello) const {
   const v1::Device& device = hello.device();
   if (!stored().has_placement())
     return job().spec().device() == "auto" || job().spec().device() == device.kind();
-  return device.kind() == stored().placement().kind() &&
-         (job().spec().mix_fingerprints() ||
-          device.fingerprint() == stored().placement().fingerprint());
+  if (device.kind() != stored().placement().kind()) return false;
+  if (job().spec().mix_fingerprints() || ComputesAlike(device)) return true;
+  const bool is_exact_script = job().attached() && job().exact();
+  return !is_exact_script && device.fingerprint() == stored().placement().fingerprint();
+}
+
+bool Job::ComputesAlike(const v1::Device& device) const {
+  const v1::Placement& placement = stored().placement();
+  return placement.script_fingerprint().empty()
+             ? device.fingerprint() == placement.fingerprint()
+             : ScriptFingerprint(job().spec(), device) == placement.script_fingerprint();
 }
 
 bool Job::Accepts(const WorkerInfo& info) const {
@@ -53,9 +61,10 @@ Member& Job::Enrol(const WorkerInfo& info) {
     v1::Placement& placement = *record_.mutable_stored().mutable_placement();
     placement.set_kind(device.kind());
     placement.set_fingerprint(device.fingerprint());
+    if (IsCommand() && !device.model().empty())
+      placement.set_script_fingerprint(ScriptFingerprint(job().spec(), device));
   }
-  if (device.fingerprint() != stored().placement().fingerprint())
-    record_.mutable_job().set_exact(false);
+  if (!ComputesAlike(device)) record_.mutable_job().set_exact(false);
   record_.MarkUnstored();
   return rendezvous_.Enrol(info);
 }
@@ -101,6 +110,8 @@ bool Job::Adopt(const WorkerInfo& info, bool usable, EventContext& context) {
 void Job::Dismiss(ConnectionId connection, EventContext& context) {
   Member& member = rendezvous_.members().at(connection);
   if (member.leaving) return;
+  member.hands_over = !job().plan().shard().empty() && member.rank && member.has_state &&
+                      !rendezvous_.is_broken() && stored().outcome() == v1::Job::unknown;
   rendezvous_.MarkLeaving(member);
   if (active() && member.rank)
     record_.Announce(v1::Event::left, member.name(), member.Describe() + " is leaving", context);
@@ -108,6 +119,11 @@ void Job::Dismiss(ConnectionId connection, EventContext& context) {
   stop.set_outcome(stored().outcome());
   stop.set_reason(stored().outcome() == v1::Job::cancelled ? "the job was cancelled"
                                                            : job().error());
+  if (member.hands_over) {
+    stop.set_hand_over(true);
+    stop.set_save(stored().paused() || size() < min_workers());
+    return;
+  }
   const auto keeps_state = [](const auto& entry) {
     return entry.second.has_state && !entry.second.leaving;
   };
@@ -152,6 +168,9 @@ void Job::OnCommandEvent(Member& member, const v1::TrainerEvent& event, EventCon
     record_.mutable_job().set_attached(true);
     record_.mutable_job().set_exact(true);  // Until its plan says otherwise.
     record_.Changed(context, true);
+    for (const auto& [connection, other] : members()) {
+      if (size() > min_workers() && !Suits(other.info->hello)) Dismiss(connection, context);
+    }
   } else if (event.done() && job().attached()) {
     Fail(member.Describe() + " exited without creating a ddpctl.Job. Every rank must create one.",
          context);
@@ -329,6 +348,12 @@ void Job::Decide(v1::Job::State outcome, const std::string& error, EventContext&
 }
 
 void Job::Reconcile(EventContext& context) {
+  if (rendezvous_.is_broken() && size() < std::ssize(members())) {
+    for (auto& [connection, member] : rendezvous_.members()) {  // They would wait for the others.
+      if (std::exchange(member.hands_over, false))
+        context.effects.CommandFor(connection).mutable_stop();
+    }
+  }
   if (stored().outcome() != v1::Job::unknown) {
     if (members().empty()) record_.SetState(stored().outcome(), context);
   } else if (stored().paused()) {

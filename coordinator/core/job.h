@@ -62,6 +62,7 @@ class Job {
   const Rendezvous::Members& members() const { return rendezvous_.members(); }
   bool IsCommand() const { return !job().spec().command().empty(); }
   bool Suits(const v1::Hello& hello) const;
+  bool ComputesAlike(const v1::Device& device) const;
   Member& Enrol(const WorkerInfo& info);
 
   void OnReady(Member& member, const std::string& digest, EventContext& context);

@@ -19,15 +19,14 @@ auto Merit(const v1::JobSpec& spec, const WorkerList& pool) {
   return std::tuple(enough, enough && pool[0]->hello.device().kind() == "cuda", workers);
 }
 
-}  // namespace
-
-WorkerList BestPool(const v1::JobSpec& spec, const WorkerList& candidates) {
+WorkerList BestPoolBy(const v1::JobSpec& spec, const WorkerList& candidates, bool scripts) {
   std::map<std::pair<std::string, int>, WorkerList> pools;
   for (const WorkerInfo* info : candidates) {
     const v1::Device& device = info->hello.device();
-
+    const std::string fingerprint =
+        scripts ? ScriptFingerprint(spec, device) : device.fingerprint();
     // Even a mix stays within one kind and one protocol, since those have different collectives.
-    pools[{spec.mix_fingerprints() ? device.kind() : device.fingerprint(), info->hello.protocol()}]
+    pools[{spec.mix_fingerprints() ? device.kind() : fingerprint, info->hello.protocol()}]
         .push_back(info);
   }
   WorkerList best;
@@ -35,6 +34,24 @@ WorkerList BestPool(const v1::JobSpec& spec, const WorkerList& candidates) {
     if (best.empty() || Merit(spec, pool) > Merit(spec, best)) best = std::move(pool);
   }
   return best;
+}
+
+}  // namespace
+
+std::string ScriptFingerprint(const v1::JobSpec& spec, const v1::Device& device) {
+  if (spec.command().empty() || device.model().empty()) return device.fingerprint();
+  const bool has_workers_python = spec.command(0) == "python3" && !spec.env().contains("PATH") &&
+                                  !spec.env().contains("PYTHONPATH");
+  return has_workers_python ? absl::StrCat(device.model(), ", PyTorch ", device.pytorch())
+                            : device.model();
+}
+
+// A command that never creates a ddpctl.Job needs no single PyTorch, and nobody knows beforehand.
+WorkerList BestPool(const v1::JobSpec& spec, const WorkerList& candidates) {
+  WorkerList best = BestPoolBy(spec, candidates, /*scripts=*/true);
+  if (spec.command().empty() || std::get<0>(Merit(spec, best))) return best;
+  WorkerList alike = BestPoolBy(spec, candidates, /*scripts=*/false);
+  return std::get<0>(Merit(spec, alike)) ? alike : best;
 }
 
 WorkerList OneOfEachGpu(const WorkerList& workers) {

@@ -14,6 +14,10 @@ struct WorkerInfo {
   int64_t ticket = 0;  // Of its latest trainer.
 };
 
+// All that a worker knows of what decides the bits of that job's script; the ranks compare the
+// rest. For the engine, and for an older worker, it is the device's own fingerprint.
+std::string ScriptFingerprint(const v1::JobSpec& spec, const v1::Device& device);
+
 // The best set of `candidates` that are alike enough for one job. Some may share a GPU.
 std::vector<const WorkerInfo*> BestPool(const v1::JobSpec& spec,
                                         const std::vector<const WorkerInfo*>& candidates);

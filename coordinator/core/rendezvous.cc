@@ -35,7 +35,7 @@ void Rendezvous::MarkLeaving(Member& member) {
   member.leaving = true;
   ++leaving_;
   loading_ -= member.ready ? 0 : 1;
-  broken_ |= member.rank.has_value();
+  broken_ |= member.rank.has_value() && !member.hands_over;
 }
 
 void Rendezvous::Remove(ConnectionId connection) {
@@ -73,12 +73,16 @@ absl::Status Rendezvous::Regroup(JobRecord& record, bool awaits_a_judge, EventCo
   }
   // Joiners are taken in together, and survivors never wait for them.
   const bool running = !ranks_.empty() && !broken_;
+  const auto hands_over = [](const auto& entry) { return entry.second.hands_over; };
+  if (running && leaving_ > 0 && std::ranges::any_of(members_, hands_over)) return absl::OkStatus();
   if (running && size() >= least && (loading_ > 0 || ready == std::ssize(ranks_)))
     return absl::OkStatus();
   if (job.generation() == 0 && loading_ > 0) return absl::OkStatus();
   const auto saves = [](const auto& entry) { return entry.second.saving; };
   // Its old processes may hold ports and GPUs, and each start costs it dearly.
-  const bool awaits_everyone = RestartsAll(job) && loading_ + leaving_ > 0;
+  // A checkpoint in shards may need all of them, and so may the model.
+  const bool awaits_everyone = (RestartsAll(job) && loading_ + leaving_ > 0) ||
+                               (!job.plan().shard().empty() && loading_ > 0);
   const bool can_train = ready >= least && !(awaits_a_judge && loading_ > 0) && !awaits_everyone &&
                          (leaving_ == 0 || std::ranges::none_of(members_, saves));
   if (!can_train && ranks_.empty() && !broken_) return absl::OkStatus();
@@ -90,7 +94,10 @@ absl::Status Rendezvous::Regroup(JobRecord& record, bool awaits_a_judge, EventCo
     member.done = false;
     if (member.ready) workers.push_back(member.info);
   }
-  OrderRanks(workers, writer_name_, writer_host_);
+  const auto first_host = std::ranges::find_first_of(
+      hosts_, workers, {}, {},
+      [](const WorkerInfo* info) -> const std::string& { return info->hello.host_id(); });
+  OrderRanks(workers, writer_name_, first_host == hosts_.end() ? "" : *first_host);
   ranks_.clear();
   broken_ = false;
   stall_.reset();
@@ -111,7 +118,7 @@ void Rendezvous::Issue(const std::vector<const WorkerInfo*>& workers, JobRecord&
   v1::Job& job = record.mutable_job();
   job.set_generation(job.generation() + 1);
   writer_name_ = workers[0]->hello.name();
-  writer_host_ = workers[0]->hello.host_id();
+  hosts_.clear();
   const int world_size = static_cast<int>(workers.size());
   int host_first = 0;
   int host_end = 0;
@@ -120,8 +127,9 @@ void Rendezvous::Issue(const std::vector<const WorkerInfo*>& workers, JobRecord&
   place.set_first_address(workers[0]->hello.address());
   for (int rank = 0; rank < world_size; ++rank) {
     if (rank == 0 || workers[rank]->hello.host_id() != workers[rank - 1]->hello.host_id())
-      place.set_hosts(place.hosts() + 1);
+      hosts_.push_back(workers[rank]->hello.host_id());
   }
+  place.set_hosts(static_cast<int>(hosts_.size()));
   for (int rank = 0; rank < world_size; ++rank) {
     const v1::Hello& hello = workers[rank]->hello;
     if (rank == host_end) {

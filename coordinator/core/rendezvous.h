@@ -18,6 +18,7 @@ struct Member {
   bool has_state = false;
   bool leaving = false;
   bool saving = false;
+  bool hands_over = false;  // It is leaving, and keeps its rank until its shards are safe.
   bool done = false;        // Its command, in the present generation.
   std::optional<int> rank;  // In the present generation.
 };
@@ -71,7 +72,8 @@ class Rendezvous {
   std::optional<Stall> stall_;
   // Rank 0 stays where it was if it can, because the output may be on its host's own disk.
   std::string writer_name_;
-  std::string writer_host_;
+  // The latest generation's, in the order of its ranks. Later ones may have copies of checkpoints.
+  std::vector<std::string> hosts_;
 };
 
 }  // namespace ddp::coordinator

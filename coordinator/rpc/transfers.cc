@@ -110,7 +110,8 @@ absl::Status SendResults(Backend& backend, grpc::ServerContext& context, const s
     if (backend.artifacts.Has(id)) return Send(backend, id, writer, alive);
     return absl::NotFoundError(
         absl::StrCat("the coordinator does not have job ", job.id(),
-                     "'s results: they never arrived, or newer ones took their room. ",
+                     "'s results: they never arrived, they exceed its --keep-bytes, or newer ones "
+                     "took their room. ",
                      "The job's log says where they were written",
                      job.members().empty() ? "" : " on " + job.members(0).host(), "."));
   });

@@ -49,8 +49,11 @@ absl::StatusOr<v1::ParcelReceipt> ArtifactStore::Receive(
   const auto take = [&]() -> absl::StatusOr<v1::ParcelReceipt> {
     if (had) return absl::AlreadyExistsError("the coordinator has these files already.");
     ArtifactInspector inspector;
+    int64_t bytes = 0;
     for (v1::FileChunk chunk; read(chunk); ++parts) {
       DDP_RETURN_IF_ERROR(inspector.Add(chunk));
+      if ((bytes += std::ssize(chunk.content())) > kMaxUploadBytes && job.empty())
+        return BadInput("an upload is limited to ", FormatBytes(kMaxUploadBytes), ".");
       if (Append(id, parts, chunk).ok()) continue;
       DDP_RETURN_IF_ERROR(Sweep());
       DDP_RETURN_IF_ERROR(Append(id, parts, chunk));

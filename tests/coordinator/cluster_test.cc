@@ -168,6 +168,69 @@ TEST_F(ClusterTest, MixesFingerprintsOnlyWhenAllowed) {
   EXPECT_FALSE(mixed.exact());
 }
 
+class ScriptPlacementTest : public ClusterTest {
+ protected:
+  ConnectionId AttachWith(const std::string& name, const std::string& engine,
+                          const std::string& pytorch) {
+    v1::WorkerMessage hello = HelloOf(name, "h");
+    hello.mutable_hello()->set_allows_commands(true);
+    v1::Device& device = *hello.mutable_hello()->mutable_device();
+    device.set_fingerprint(engine);
+    device.set_model("one processor");
+    device.set_pytorch(pytorch);
+    return Attach(hello);
+  }
+
+  std::string Run(const std::string& python, int least, int most) {
+    v1::SubmitJobRequest request;
+    v1::JobSpec& spec = *request.mutable_spec();
+    spec.add_command(python);
+    spec.set_workdir("/w");
+    spec.mutable_workers()->set_min(least);
+    spec.mutable_workers()->set_max(most);
+    return Submit(request);
+  }
+
+  std::string WorkersOf(const std::string& id) const {
+    const v1::Job job = Job(id);
+    std::string names;
+    for (const v1::Member& member : job.members()) names += member.worker();
+    return names;
+  }
+};
+
+TEST_F(ScriptPlacementTest, GoesByPyTorchAndNotByTheEngine) {
+  AttachWith("a", "one build", "2.11");
+  const ConnectionId b = AttachWith("b", "one build", "2.16");
+  AttachWith("c", "another build", "2.16");
+  const std::string id = Run("python3", 2, 2);
+  EXPECT_EQ(WorkersOf(id), "bc");
+  v1::TrainerEvent attached;
+  attached.set_attached(true);
+  Say(b, attached);
+  EXPECT_TRUE(Job(id).exact());
+}
+
+TEST_F(ScriptPlacementTest, OnlyAnExactScriptKeepsOutAnotherPyTorch) {
+  const ConnectionId a = AttachWith("a", "one build", "2.16");
+  AttachWith("b", "one build", "2.16");
+  AttachWith("c", "one build", "2.11");
+  const std::string id = Run("python3", 2, 4);
+  EXPECT_EQ(WorkersOf(id), "abc");
+  v1::TrainerEvent attached;
+  attached.set_attached(true);
+  Say(a, attached);
+  AttachWith("d", "one build", "2.11");
+  EXPECT_EQ(WorkersOf(id), "ab");
+}
+
+TEST_F(ScriptPlacementTest, AJobsOwnPythonMakesTheWorkersIrrelevant) {
+  AttachWith("a", "one build", "2.11");
+  AttachWith("b", "another build", "2.16");
+  EXPECT_EQ(WorkersOf(Run("python3", 2, 2)), "");
+  EXPECT_EQ(WorkersOf(Run("/opt/python", 2, 2)), "ab");
+}
+
 TEST_F(ClusterTest, GivesUpAfterBoundedRetriesAndShowsTheFirstCause) {
   const ConnectionId a = Attach("a");
   const ConnectionId b = Attach("b");

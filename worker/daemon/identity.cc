@@ -4,11 +4,13 @@
 
 #include <climits>
 #include <filesystem>
+#include <fstream>
 
 #include "common/base/digest.h"
 #include "common/base/text.h"
 #include "common/job/gpu_probe.h"
 #include "common/os/nvml.h"
+#include "common/os/subprocess.h"
 #include "worker/daemon/device_claim.h"
 
 namespace ddp {
@@ -41,6 +43,21 @@ absl::StatusOr<v1::Device> DescribeAsAJob(const DeviceClaim& claim, const Roots&
                   "It said: ", device.status().message());
 }
 
+std::string ModelOf(const v1::Device& device) {
+  if (device.kind() != "cpu") return device.description();
+  std::ifstream facts("/proc/cpuinfo");
+  for (std::string line; std::getline(facts, line);) {
+    if (line.starts_with("model name")) return Printable(line.substr(line.find(": ") + 2));
+  }
+  return "CPU";
+}
+
+// From the package's files, since importing it takes seconds.
+std::string PyTorchVersion() {
+  const char* program = "from importlib.metadata import version; print(version('torch'), end='')";
+  return Printable(Subprocess::Output({"/usr/bin/env", "python3", "-c", program}).value_or(""));
+}
+
 }  // namespace
 
 absl::StatusOr<Identity> Identity::Establish(const WorkerOptions& options, const Roots& roots) {
@@ -63,8 +80,12 @@ absl::StatusOr<Identity> Identity::Establish(const WorkerOptions& options, const
   hello.set_pid(getpid());
   hello.set_protocol(kWorkerProtocol);
   hello.set_allows_commands(options.allow_commands);
-  if (options.allow_commands)
-    identity.launcher_command = {BesideProgram("ddp-launcher"), claim.trainer_device, claim.uuid};
+  if (!options.allow_commands) return identity;
+  identity.launcher_command = {BesideProgram("ddp-launcher"), claim.trainer_device, claim.uuid};
+  hello.mutable_device()->set_model(ModelOf(hello.device()));
+  // A private cluster has one Python, and should start at once.
+  if (!options.coordinator.address.starts_with("unix:"))
+    hello.mutable_device()->set_pytorch(PyTorchVersion());
   return identity;
 }
 

@@ -165,7 +165,7 @@ void Launcher::OnCommand(const v1::TrainerCommand& command) {
   }
   if (command.has_stop()) {
     stopping_ = true;
-    saving_ = command.stop().save() && script_;
+    saving_ = (command.stop().save() || command.stop().hand_over()) && script_;
     if (!saving_) return;
   } else if (command.has_assignment()) {
     assignment_ = command.assignment();

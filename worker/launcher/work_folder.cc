@@ -5,6 +5,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <set>
+
 #include "common/base/digest.h"
 #include "common/job/shipped_folder.h"
 
@@ -35,13 +37,15 @@ absl::Status WriteIfMissing(const fs::path& path, const v1::ShippedFolder::File&
   return absl::OkStatus();
 }
 
-// Returns whether the folder itself is gone.
-bool RemoveIfOnlyCaches(const fs::path& folder) {
+// Returns whether the folder itself is gone. An empty folder that the command made may mean
+// something, as an output's drafts do, so it goes only into `shipped` ones.
+bool RemoveIfOnlyCaches(const fs::path& folder, const std::set<fs::path>& shipped) {
   std::error_code ignored;
   fs::remove_all(folder / "__pycache__", ignored);
   for (const std::string& name : ListFolder(folder)) {
-    if (fs::is_directory(fs::symlink_status(folder / name, ignored)))
-      RemoveIfOnlyCaches(folder / name);
+    if (shipped.contains(folder / name) &&
+        fs::is_directory(fs::symlink_status(folder / name, ignored)))
+      RemoveIfOnlyCaches(folder / name, shipped);
   }
   return rmdir(folder.c_str()) == 0;
 }
@@ -69,11 +73,14 @@ bool WorkFolder::Leave() {
   const absl::StatusOr<UniqueFd> alone = Lock(path_.parent_path(), LOCK_EX);
   const UniqueFd in_use = std::move(in_use_);
   if (!alone.ok() || flock(in_use.get(), LOCK_EX | LOCK_NB) != 0) return false;
+  std::set<fs::path> shipped;
   for (const auto& [name, digest] : digests_) {
+    for (fs::path folder = name; !(folder = folder.parent_path()).empty();)
+      shipped.insert(path_ / folder);
     const absl::StatusOr<std::string> content = ReadFile(path_ / name, kLargestShippedFolder);
     if (content.ok() && Digest().Add(*content).Hex() == digest) unlink((path_ / name).c_str());
   }
-  return !RemoveIfOnlyCaches(path_);
+  return !RemoveIfOnlyCaches(path_, shipped);
 }
 
 }  // namespace ddp

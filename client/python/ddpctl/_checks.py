@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ddpctl._core import Error
+from ddpctl._core import Error, parse_bytes
 
 LARGEST_BATCH = 1 << 24
 LARGEST_SEED = (1 << 64) - 1
@@ -17,6 +17,13 @@ def whole_number(name: str, value: Any, least: int, most: int = 1 << 62) -> int:
         span = f", {least} or more" if most == 1 << 62 else f" from {least} to {most:,}"
         raise Error(f"{name} is {value!r}. Use a whole number{span}.")
     return operator.index(value)
+
+
+def memory_size(limit: int | str | None) -> int | None:
+    size = parse_bytes(limit) if isinstance(limit, str) else limit
+    if limit is not None and not (isinstance(size, int) and size >= 1000):
+        raise Error(f'memory_limit is {limit!r}. Use a size such as "8GB".')
+    return size
 
 
 def one_of(name: str, value: Any, *choices: Any) -> Any:

@@ -33,6 +33,7 @@ ROUNDING, COARSE_ROUNDING = 1e-3, 5e-2
 SKETCH = 4096  # Values that stand for one tensor.
 
 Function = Callable[[Any], Any]
+Sketch = Callable[[torch.Tensor], torch.Tensor]
 # Takes a micro-batch and its size. Returns its weight in a mean, and what it measured.
 Measure = Callable[[Any, int], tuple[float, torch.Tensor]]
 
@@ -40,16 +41,19 @@ Measure = Callable[[Any, int], tuple[float, torch.Tensor]]
 class Rounding:
     def __init__(self) -> None:
         self.tolerance = ROUNDING
+        # Only the innermost hooks run, so those of sharded weights must be called from here.
+        self.pack: Callable[[torch.Tensor], Any] = torch.Tensor.detach
+        self.unpack: Callable[[Any], torch.Tensor] = lambda tensor: tensor
 
     def watch(self) -> torch.autograd.graph.saved_tensors_hooks:
         """What the backward pass needs shows its type here. A GPU may also use TF32."""
 
-        def note(tensor: torch.Tensor) -> torch.Tensor:
+        def note(tensor: torch.Tensor) -> Any:
             if tensor.is_floating_point() and (tensor.element_size() < 4 or tensor.is_cuda):
                 self.tolerance = COARSE_ROUNDING
-            return tensor.detach()
+            return self.pack(tensor)
 
-        return torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
+        return torch.autograd.graph.saved_tensors_hooks(note, self.unpack)
 
 
 class Fidelity:
@@ -65,7 +69,13 @@ class Fidelity:
         self._warnings = warnings
         self._checked: set[object] = set()
         self._norms = [each for each in replica.model.modules() if isinstance(each, _BatchNorm)]
-        self._rounding = Rounding()
+        self.rounding = Rounding()
+        self.sketch_gradients: Callable[[torch.Tensor, Sketch], list[torch.Tensor]]
+        self.sketch_gradients = self._sketch_gradients
+
+    def _sketch_gradients(self, loss: torch.Tensor, sketch: Sketch) -> list[torch.Tensor]:
+        trained = [each for each in self._replica.parameters if each.requires_grad]
+        return list(map(sketch, torch.autograd.grad(loss, trained, materialize_grads=True)))
 
     def is_new(self, key: object) -> bool:
         new = key not in self._checked
@@ -125,15 +135,12 @@ class Fidelity:
     def _check_loss(self, function: Function, batch: Batch, leaves: Leaves) -> None:
         if not all(each.track_running_stats for each in self._norms):
             return  # Even in evaluation mode, it would look at the other samples.
-        trained = [each for each in self._replica.parameters if each.requires_grad]
 
         def gradient(data: Any, size: int) -> tuple[float, torch.Tensor]:
             count, values = parts_of(function(data), size)
             if not count:
                 return 0, torch.zeros(())
-            return count, _sketch(
-                torch.autograd.grad(values["loss"], trained, materialize_grads=True)
-            )
+            return count, torch.cat(self.sketch_gradients(values["loss"], _sketch))
 
         if self._differs(gradient, [self._replica.model, *modules_of(function)], batch, leaves):
             self._warnings.give(
@@ -169,7 +176,7 @@ class Fidelity:
         """`quiet` are put into evaluation mode."""
         candidates = [each for each in self._order.split(batch.samples)[:TRIES] if len(each) > 1]
         try:
-            with in_mode(quiet, training=False), self._rounding.watch():
+            with in_mode(quiet, training=False), self.rounding.watch():
                 return any(
                     self._differs_on(measure, batch.epoch, each, leaves) for each in candidates
                 )
@@ -195,7 +202,7 @@ class Fidelity:
             if not whole.isfinite().all():
                 return False
             size = max(float(each.norm()) for _, each in results)
-            if (whole - apart[-1]).norm() <= self._rounding.tolerance * size:
+            if (whole - apart[-1]).norm() <= self.rounding.tolerance * size:
                 return False
         gap = min(float((whole - parts).norm()) for whole, parts in zip(joined, apart, strict=True))
         noise = max(float((each - draws[0]).norm()) for draws in (joined, apart) for each in draws)
@@ -207,7 +214,7 @@ class Fidelity:
         return data
 
 
-def _sketch(tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    flat = (each.to_dense().flatten() for each in tensors)
-    picks = (each[:: len(each) // SKETCH | 1] for each in flat)
-    return torch.cat([(each.real if each.is_complex() else each).cpu().double() for each in picks])
+def _sketch(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.to_dense().flatten()
+    picks = flat[:: len(flat) // SKETCH | 1]
+    return (picks.real if picks.is_complex() else picks).to("cpu", torch.float64, copy=True)

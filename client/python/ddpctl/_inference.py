@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 from ddpctl import _core
 from ddpctl._combined import gather_outputs
 from ddpctl._modes import in_mode
-from ddpctl._order import split
+from ddpctl._order import from_turns, split
 from ddpctl._outcome import means_of, parts_of, weighted
 from ddpctl._random import Use, seed_all
 from ddpctl._references import modules_of, name_of, variables_of
@@ -37,11 +38,13 @@ class Inference:
     device: torch.device
     loader_workers: int
     checks_collate: bool
+    with_weights: Callable[[], AbstractContextManager[Any]]
 
     def evaluate(self) -> dict[str, float]:
         def attempt() -> tuple[dict[str, float], str]:
             before = _marks(self.function)
-            metrics = [weighted(*parts_of(outcome, size)) for outcome, size in self._own_results()]
+            with self.with_weights():
+                metrics = [weighted(*parts_of(each, size)) for each, size in self._own_results()]
             changed = [
                 name for name, mark in _marks(self.function).items() if before.get(name) != mark
             ]
@@ -61,10 +64,11 @@ class Inference:
 
     def predict(self) -> Any:
         def attempt() -> list[Any]:
-            own = [
-                map_tensors(lambda each: each.to("cpu", copy=True), each)
-                for each, _ in self._own_results()
-            ]
+            with self.with_weights():
+                own = [
+                    map_tensors(lambda each: each.to("cpu", copy=True), each)
+                    for each, _ in self._own_results()
+                ]
             activity = f"job.predict with {self.samples} samples"
             return self._in_order(gather_outputs(self.session, activity, own))
 
@@ -115,11 +119,7 @@ class Inference:
                 yield number, self.reader[NO_EPOCH, samples], len(samples)
 
     def _in_order(self, by_rank: list[Any]) -> list[Any]:
-        if not self.stream:
-            return by_rank
-        ranks = len(self.session.shares(1)[0])
-        numbers = sorted(range(len(by_rank)), key=lambda number: number % ranks)
-        return [each for _, each in sorted(zip(numbers, by_rank, strict=True))]
+        return from_turns(by_rank, len(self.session.shares(1)[0])) if self.stream else by_rank
 
 
 def _marks(function: Any) -> dict[str, object]:

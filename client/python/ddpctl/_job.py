@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, SupportsFloat
@@ -12,21 +13,34 @@ from typing import Any, SupportsFloat
 import torch
 
 from ddpctl import _core, _setup
-from ddpctl._checks import LARGEST_BATCH, LARGEST_SEED, is_stream, length_of, one_of, whole_number
+from ddpctl._checks import (
+    LARGEST_BATCH,
+    LARGEST_SEED,
+    is_stream,
+    length_of,
+    memory_size,
+    one_of,
+    whole_number,
+)
 from ddpctl._combined import Combine
 from ddpctl._command import present_command
 from ddpctl._fidelity import Fidelity
+from ddpctl._files import write_durably
 from ddpctl._gradients import Gradients, Work
 from ddpctl._inference import Inference
+from ddpctl._initial_weights import InitialWeights
 from ddpctl._leaf import Leaves, Sums
+from ddpctl._model_file import model_file
 from ddpctl._order import Order
 from ddpctl._outcome import Outcome, number
 from ddpctl._random import Use, scripts_seed, seed_all
 from ddpctl._references import code_of
-from ddpctl._replica import Models, Optimizers, Replica
+from ddpctl._replica import Models, Optimizers, Replica, as_one
 from ddpctl._sampled import sampled_batches
 from ddpctl._samples import Batch, Collate, Feed, Reader
-from ddpctl._snapshot import pack_weights
+from ddpctl._shard_choice import check_shardable
+from ddpctl._sharded_gradients import ShardedGradients
+from ddpctl._sharding import Sharding, Wishes
 from ddpctl._stream import Stream
 from ddpctl._tensors import copy_to
 from ddpctl._train_loop import Batches, TrainLoop
@@ -78,6 +92,11 @@ class Job:
         device: By default the worker's; without one, a GPU if there is any.
         output: The folder for checkpoints and results, unless the command line gives one.
         resume: Whether to continue from the checkpoints in `output`.
+        shard: "optimizer" shares out the optimizers' state, "weights" also the weights and
+            gradients, and "auto" as little as fits. None of them changes the result.
+        init: A safetensors file, or a folder of them, with the first weights. The model may then
+            be on the meta device.
+        memory_limit: For each rank, such as "8GB". With it, `shard` is "auto" by default.
         reduction: "fast" leaves the sum to the library's all-reduce, which gives up exactness.
         exact: False lets through what would make the result depend on the workers.
     """
@@ -103,6 +122,9 @@ class Job:
         resume: bool = False,
         exact: bool = True,
         reduction: str = "exact",
+        shard: str | None = None,
+        init: str | os.PathLike[str] | None = None,
+        memory_limit: int | str | None = None,
     ) -> None:
         self._command = present_command()
         streams, samples = is_stream(dataset), length_of(dataset)
@@ -134,7 +156,13 @@ class Job:
         torch.set_num_threads(whole_number("threads", threads, 1, 1024))
         if exact:
             _setup.make_deterministic()
-        self._replica = Replica(model, optimizer, self.device)
+        limit = memory_size(self._command.job.get("spec", {}).get("memory_limit") or memory_limit)
+        shard = one_of("shard", shard or (limit and "auto"), None, "optimizer", "weights", "auto")
+        first_weights = InitialWeights(init, model := as_one(model))
+        first_weights.prepare(model)
+        self._wishes = Wishes(shard, first_weights, bool(shard or init), limit)
+        self._replica = Replica(model, optimizer, self.device, not self._wishes.starts_apart)
+        check_shardable(self._replica, None if shard == "auto" else shard)
         self._reader = reader = Reader(stream or dataset, collate, order.stated_seed)
         digests = self._probe(reader)
         reader.seed = order.seed
@@ -184,7 +212,11 @@ class Job:
         fingerprint = _setup.fingerprint_of(self.device)
         description = math | self._replica.describe_layout()
         library = choose_library(self.device)
-        description |= {"the transport": library or "host", "the reduction": str(self._in_tree)}
+        description |= {
+            "the transport": library or "host",
+            "the reduction": str(self._in_tree),
+            "shard": str(self._wishes.mode),
+        }
         if self._exact and not job.get("spec", {}).get("mix_fingerprints"):
             description["their fingerprint"] = fingerprint
         self._session = session = command.open(
@@ -196,24 +228,38 @@ class Job:
         self._warnings = warnings = Warnings(session)
         loaders = 0 if self._order.stream else self._loader_workers
         self._feed = Feed(reader, self._order, loaders, session)
-        self._loop = TrainLoop(
-            self._replica, command, session, self._order, reader, fingerprint, warnings, self._exact
-        )
         self._transports = Transports(session, self.device, library)
-        self._gradients = Gradients(
-            self._replica, session, self._feed, warnings, self._transports, self._in_tree
+        self._sharding = Sharding(self._replica, session, self._transports, warnings, self._wishes)
+        self._loop = TrainLoop(
+            self._replica,
+            command,
+            session,
+            self._order,
+            reader,
+            fingerprint,
+            warnings,
+            self._sharding,
+            self._exact,
         )
+        parts = self._replica, session, self._feed, warnings, self._transports, self._in_tree
+        self._gradients = Gradients(*parts)
         self._fidelity = Fidelity(self._replica, reader, self._order, session, warnings)
         self._scaler: Any = None
-        self._finished = False
+        self._final_digest: str | None = None
         if command.link:
             command.finish_present = self._retire
         self._exit_hook = partial(self._at_exit, os.getpid())
         if command.link or session.output:
             atexit.register(self._exit_hook)
         # One that starts late enters at its loop, so that the others train on until then.
-        session.set_alone(command.starts_late)
-        self._loop.reseed() if command.starts_late else self._loop.enter()
+        waits = command.starts_late and not self._wishes.starts_apart
+        session.set_alone(waits)
+        self._loop.reseed() if waits else self._loop.enter()
+        if (weights := self._sharding.weights) is not None:
+            self._gradients = sharded = ShardedGradients(self._sharding.shards, weights, *parts)
+            self._feed.takes_turns, self._fidelity.sketch_gradients = True, sharded.sketch_gradients
+            rounding = self._fidelity.rounding
+            rounding.pack, rounding.unpack = weights.lending.pack, weights.lending.unpack
 
     @property
     def steps_per_epoch(self) -> int:
@@ -389,6 +435,9 @@ class Job:
             self.device,
             self._loader_workers,
             checks_collate=inherits_collate and self._fidelity.is_new("collate"),
+            with_weights=self._sharding.weights.for_inference
+            if self._sharding.weights
+            else nullcontext,
         )
 
     def log(self, **values: SupportsFloat) -> None:
@@ -400,13 +449,16 @@ class Job:
 
         def attempt() -> None:
             self._session.gather("job.save", [], b"")
+            whole = self._sharding.whole_on_first_rank(content)
             if self.is_main_process:
-                _save_durably(content, Path(path))
+                write_durably(Path(path), lambda file: torch.save(whole, file))
 
         self._session.commit(attempt)
 
     def digest(self) -> str:
         """Of the models' weights and buffers. It is equal for runs that were the same."""
+        if self._final_digest is not None and self._sharding.weights is not None:
+            return self._final_digest
         return self._replica.digest()
 
     def finish(self) -> None:
@@ -418,17 +470,39 @@ class Job:
     def _finish(self) -> bool:
         """Returns whether there was anything to do."""
         self._loop.enter()
-        if self._finished or self._loop.is_past:
+        if self._final_digest is not None or self._loop.is_past:
             return False
         self._loop.reach_the_end()
         self._loop.compare_replicas("the end of the script")
         self._command.previous_digest = digest = self.digest()
-        self._session.finish(digest, lambda: pack_weights(self._replica.tensors()))
-        self._finished = True
+        if self._sharding.weights is not None and self._session.output:
+            self._sharding.write_model()
+        self._session.finish(digest, self._model_files)
+        self._final_digest = digest
+        self._sharding.end()
         self._transports.close()
         return True
 
+    def _model_files(self) -> dict[str, list[bytes]]:
+        """Those that are still to be written, in pieces."""
+        files = {}
+        if self._sharding.weights is None:
+            files["model.safetensors"] = list(
+                model_file(self._replica.tensors(), lambda each: each)
+            )
+        # With it, Hugging Face's from_pretrained takes the output folder.
+        if describe := getattr(
+            getattr(self._replica.model, "config", None), "to_json_string", None
+        ):
+            files["config.json"] = [describe().encode()]
+        return files
+
     def _retire(self) -> None:
+        if self._sharding.mode == "weights":
+            raise _core.Error(
+                'a job with shard="weights" must be its command\'s last. Run the next one with a '
+                "command of its own, and give it this one's output as init."
+            )
         self.finish()
         atexit.unregister(self._exit_hook)
 
@@ -451,22 +525,3 @@ class Job:
 
     def _fail(self, error: BaseException) -> None:
         self._session.fail(f"{type(error).__name__}: {error}".encode(errors="replace"))
-
-
-def _save_durably(content: Any, path: Path) -> None:
-    draft = Path(f"{path}.{os.getpid()}.draft")
-    try:
-        torch.save(content, draft)
-        _sync(draft)
-        draft.replace(path)
-        _sync(path.parent)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,10 +1,13 @@
 """Which samples each step and each micro-batch takes."""
 
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from ddpctl import _core
 from ddpctl._sampled import SampledBatches
 from ddpctl._stream import Stream
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -73,6 +76,12 @@ class Order:
 
     def split(self, samples: list[int]) -> list[list[int]]:
         return split(samples, self.micro_batch)
+
+
+def from_turns(by_rank: list[T], ranks: int) -> list[T]:
+    """Puts in order what the ranks did in turns, and then listed one rank after another."""
+    numbers = sorted(range(len(by_rank)), key=lambda number: number % ranks)
+    return [by_rank[at] for at in sorted(range(len(by_rank)), key=numbers.__getitem__)]
 
 
 def split(samples: list[int], size: int) -> list[list[int]]:

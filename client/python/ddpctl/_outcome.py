@@ -43,7 +43,10 @@ def read_all(
     unread: list[Unread], flags: list[torch.Tensor]
 ) -> tuple[list[WeightedMetrics], list[float]]:
     """With one wait for the device."""
-    values: list[Any] = [*flags, *(each for count, means in unread for each in (count, *means.values()))]
+    values: list[Any] = [
+        *flags,
+        *(each for count, means in unread for each in (count, *means.values())),
+    ]
     by_device: dict[torch.device, list[int]] = defaultdict(list)
     for at, each in enumerate(values):
         if isinstance(each, torch.Tensor):

@@ -1,7 +1,9 @@
 """The user's models and optimizers, as one rank has them."""
 
 import gc
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,22 +13,35 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ddpctl._companions import Companions
 from ddpctl._core import Error
-from ddpctl._tensors import describe, digest_of, is_dense, storage_of, tensors_in, widened
+from ddpctl._tensors import (
+    describe,
+    digest_of,
+    is_dense,
+    plain_tensors,
+    storage_of,
+    tensors_in,
+    widened,
+)
 
 Models = nn.Module | Iterable[nn.Module] | Mapping[str, nn.Module]
 Optimizers = Optimizer | Iterable[Optimizer]
 
 
 class Replica:
-    def __init__(self, models: Models, optimizers: Optimizers, device: torch.device) -> None:
-        self.model, self.device = _as_one(models), device
+    def __init__(
+        self, model: nn.Module, optimizers: Optimizers, device: torch.device, moves_parameters: bool
+    ) -> None:
+        """Unless it `moves_parameters`, they stay where they are until `make_whole`."""
+        self.model, self.device = model, device
+        self.sharded: str | None = None  # As Job's `shard`.
+        self.hides_shards = False
         self.optimizers = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
         self.tracked: list[Any] = []
         self.written = ""  # What to say, once a forward pass has written to a parameter.
-        if any(parameter.device != device for parameter in self.model.parameters()):
-            self.model.to(device)
-            for optimizer in self.optimizers:
-                optimizer.load_state_dict(optimizer.state_dict())  # That moves its state too.
+        if moves_parameters:
+            self._move()
+        for buffer in self.model.buffers():
+            buffer.data = buffer.data.to(device)
 
         named: dict[torch.Tensor, str] = {
             tensor: name for name, tensor in self.model.named_parameters()
@@ -36,15 +51,50 @@ class Replica:
             for number, tensor in enumerate(dict.fromkeys(self._optimized()))
             if tensor not in named
         }
+        self.shardable = len(named)  # The model's own parameters come first.
         named |= {tensor: name for name, tensor in self._loose.items()}
         self.parameters, self.names = list(named), list(named.values())
         self._find_layouts()
+        self.trained_at_first = [each.requires_grad for each in self.parameters]
+        aliases = defaultdict(list)
+        for name, each in self.model.state_dict(keep_vars=True).items():
+            aliases[id(each)].append(name)
+        self.aliases = [aliases[id(each)] for each in self.parameters]  # Tied ones have several.
         self._optimized_count = len(self._optimized())
         # By their owners, as a forward pass may put another tensor in a buffer's place.
         saved = self.model.state_dict()
         owners = (name.rpartition(".") for name, _ in self.model.named_buffers() if name in saved)
         self.buffers = [(self.model.get_submodule(path), name) for path, _, name in owners]
         self.companions = Companions(self.model, self.optimizers, self.tracked)
+
+    def _move(self) -> None:
+        if any(parameter.device != self.device for parameter in self.model.parameters()):
+            self.model.to(self.device)
+            for optimizer in self.optimizers:
+                optimizer.load_state_dict(optimizer.state_dict())  # That moves its state too.
+
+    def make_whole(self) -> None:
+        """Gives every parameter memory on the device."""
+        for parameter, like in zip(self.parameters, self.layouts, strict=True):
+            if parameter.untyped_storage().nbytes() < like.nbytes:
+                parameter.data = torch.zeros_like(like, device=parameter.device)
+        self._move()
+
+    @contextmanager
+    def _without_shards(self, hides: bool) -> Iterator[None]:
+        """The optimizers then seem to have no state for the model's parameters."""
+        shardable = set(self.parameters[: self.shardable * hides])
+        hidden = [
+            {key: each.state.pop(key) for key in shardable & each.state.keys()}
+            for each in self.optimizers
+        ]
+        self.hides_shards = True
+        try:
+            yield
+        finally:
+            self.hides_shards = False
+            for optimizer, states in zip(self.optimizers, hidden, strict=True):
+                optimizer.state.update(states)
 
     def _find_layouts(self) -> None:
         """Tensors without values, with the forms of the gradients and of their sums."""
@@ -59,6 +109,14 @@ class Replica:
     def tensors(self) -> dict[str, torch.Tensor]:
         saved = self.model.state_dict()
         return {key: each for key, each in saved.items() if torch.is_tensor(each)} | self._loose
+
+    def replicated_tensors(self) -> dict[str, torch.Tensor]:
+        apart = (
+            {name for names in self.aliases for name in names}
+            if self.sharded == "weights"
+            else set()
+        )
+        return {name: each for name, each in self.tensors().items() if name not in apart}
 
     def describe(self) -> dict[str, str]:
         described = {f"tensor {name}": describe(each) for name, each in self.tensors().items()}
@@ -88,9 +146,13 @@ class Replica:
         values sees a write through `.data`."""
 
         def marks() -> list[object]:
-            if by_value:
-                return [digest_of([("", each)]) for each in self.parameters]
-            return [each._version for each in self.parameters]
+            with plain_tensors():
+                if by_value:  # A placeholder has nothing to compare.
+                    return [
+                        0 not in each.stride() and digest_of([("", each)])
+                        for each in self.parameters
+                    ]
+                return [each._version for each in self.parameters]
 
         before = marks()
 
@@ -113,7 +175,9 @@ class Replica:
         """Those of the tensors in `state`, by their addresses."""
         owners: list[Any] = [self.model, *self.optimizers, *self.tracked]
         owners += [each for _, each in self.companions.find()]
-        states = [each if isinstance(each, dict) else each.state_dict() for each in owners]
+        with self._without_shards(bool(self.sharded)):
+            states = [each if isinstance(each, dict) else each.state_dict() for each in owners]
+        states += [list(each.state.values()) for each in self.optimizers]
         gradients = [each.grad for each in self.parameters]
         return set(map(storage_of, tensors_in([states, self.parameters, gradients])))
 
@@ -147,31 +211,43 @@ class Replica:
                     "worker. Call job.track(scheduler) before the loop."
                 )
 
-    def state(self, with_gradients: bool) -> dict[str, Any]:
+    def groups(self) -> list[list[list[int | None]]]:
         places = {each: at for at, each in enumerate(self.parameters)}
-        gradients = [each.grad if with_gradients else None for each in self.parameters]
+        return [
+            [[places.get(each) for each in group["params"]] for group in optimizer.param_groups]
+            for optimizer in self.optimizers
+        ]
+
+    def state(self, with_gradients: bool, without: str | None) -> dict[str, Any]:
+        """Without what that mode keeps in shards. True then stands for a gradient."""
+        gradients: list[Any] = [each.grad if with_gradients else None for each in self.parameters]
+        gradients = [
+            _rows_of(each) if getattr(each, "is_sparse", False) else each for each in gradients
+        ]
+        weights = dict(self.model.state_dict())
+        for at in range(self.shardable) if without == "weights" else ():
+            gradients[at] = gradients[at] is not None or None
+            for name in self.aliases[at]:
+                del weights[name]
+        with self._without_shards(bool(without)):
+            optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
         tracked = [each if isinstance(each, dict) else each.state_dict() for each in self.tracked]
         return {
             "companions": self.companions.state(),
-            "groups": [
-                [[places.get(each) for each in group["params"]] for group in optimizer.param_groups]
-                for optimizer in self.optimizers
-            ],
-            "model": dict(self.model.state_dict()),
+            "groups": self.groups(),
+            "model": weights,
             "loose": self._loose,
-            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "optimizers": optimizers,
             "tracked": tracked,
             "tracked_on_device": [each.device.type != "cpu" for each in tensors_in(tracked)],
             "training": [module.training for module in self.model.modules()],
             "trained": [each.requires_grad for each in self.parameters],
-            "gradients": [
-                each if each is None or not each.is_sparse else _rows_of(each) for each in gradients
-            ],
+            "gradients": gradients,
         }
 
     def ending(self) -> dict[str, Any]:
         """What a script may still use once its job is over."""
-        return {"tensors": self.tensors(), "companions": self.companions.state()}
+        return {"tensors": self.replicated_tensors(), "companions": self.companions.state()}
 
     def load_ending(self, ending: dict[str, Any]) -> None:
         for name, tensor in self.tensors().items():
@@ -183,7 +259,9 @@ class Replica:
         """Unless `complete`, the script has yet to come to where the state was saved."""
         weights = self.model.state_dict()  # It carries the modules' versions.
         weights.update(state["model"])
-        self.model.load_state_dict(weights)
+        for name in weights.keys() - state["model"].keys() if self.sharded == "weights" else ():
+            del weights[name]
+        self.model.load_state_dict(weights, strict=self.sharded != "weights")
         for name, tensor in self._loose.items():
             tensor.data.copy_(state["loose"][name])
         for number, (optimizer, saved) in enumerate(
@@ -193,7 +271,8 @@ class Replica:
                 for group in state["groups"][number][len(optimizer.param_groups) :]:
                     optimizer.add_param_group({"params": [self.parameters[at] for at in group]})
             if complete or len(optimizer.param_groups) == len(saved["param_groups"]):
-                optimizer.load_state_dict(saved)
+                with self._without_shards(bool(self.sharded)):
+                    optimizer.load_state_dict(saved)
         if "companions" in state:
             self.companions.load(state["companions"], complete)
         self._load_tracked(state["tracked"], state.get("tracked_on_device", []))
@@ -202,6 +281,8 @@ class Replica:
         flags = zip(self.parameters, state["trained"], state["gradients"], strict=True)
         for parameter, trained, gradient in flags:
             parameter.requires_grad_(trained)
+            if gradient is True:
+                continue
             if isinstance(gradient, tuple):
                 rows, values = gradient
                 gradient = torch.sparse_coo_tensor(
@@ -233,7 +314,7 @@ def _rows_of(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return sparse.indices(), sparse.values()
 
 
-def _as_one(models: Models) -> nn.Module:
+def as_one(models: Models) -> nn.Module:
     if isinstance(models, Mapping):
         models = nn.ModuleDict(models)
     elif not isinstance(models, nn.Module):

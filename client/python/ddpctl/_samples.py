@@ -128,6 +128,7 @@ class Feed:
         self._epoch: int | None = None
         self._expected: Iterator[Request] = iter(())
         self._loading: Iterator[Any] = iter(())
+        self.takes_turns = False  # Otherwise a rank's micro-batches follow one another.
         self.starts = 0  # Of the subprocesses, which takes long.
 
     def get(self, batch: Batch, number: int) -> Any:
@@ -158,7 +159,9 @@ class Feed:
     def _requests(self, start: Batch) -> Iterator[Request]:
         for index in range(start.index, self._order.steps_per_epoch):
             micro_batches = self._order.split(self._order.samples(start.epoch, index))
-            for number in own_share(self._session, len(micro_batches)):
+            shares, place = self._session.shares(len(micro_batches))
+            turns = range(place, len(micro_batches), len(shares))
+            for number in turns if self.takes_turns else range(*shares[place]):
                 yield start.epoch, micro_batches[number]
 
 

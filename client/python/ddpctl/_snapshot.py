@@ -42,17 +42,6 @@ def from_bytes(packed: bytes) -> Any:
     return unpack(outline.decode(), values)
 
 
-def pack_weights(weights: Mapping[str, torch.Tensor]) -> bytes:
-    """The content of model.safetensors."""
-    packer = _Packer()
-    # torch.compile puts that into the names, and the plain model would refuse them.
-    plain = {
-        name.replace("_orig_mod.", ""): packer.unshared(each.detach())
-        for name, each in weights.items()
-    }
-    return safetensors.torch.save(plain, {"format": "pt", "ddp_format_version": "1"})
-
-
 class _Packer:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}

@@ -78,6 +78,17 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor.float()
 
 
+def placeholder_for(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Of that shape, without memory. Its values spoil whatever reads them by mistake."""
+    value = torch.nan if like.is_floating_point() or like.is_complex() else 0
+    return torch.full((), value, dtype=like.dtype, device=device).expand(like.shape)
+
+
+def plain_tensors() -> Any:
+    """Within it, a sharded tensor is only what this rank has of it."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def is_dense(value: Any) -> bool:
     """Whether it is an ordinary tensor: no subclass, and not sparse or quantized."""
     return (

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -40,7 +41,9 @@ class TorchTransport(Transport):
             self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
         self._group: Any = None
         self._activity: str | None = None
-        self._closed = threading.Event()
+        self._closed, self._using_session = threading.Event(), threading.Lock()
+        self._is_abandoned = False
+        self._ends = WeakKeyDictionary[Future[Any], Any]()  # For each task, an event behind it.
         address, listener = session.address, None
         if self._rank == 0:
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -99,7 +102,23 @@ class TorchTransport(Transport):
         self._activity = activity  # It has a way of its own, so it can wait until the rank does.
 
     def abandon(self) -> None:
-        self._activity = None
+        with self._using_session:  # A task may be stuck in the library, and wake much later.
+            self._activity, self._is_abandoned = None, True
+
+    def gather(self, activity: str, own: bytes) -> list[bytes]:
+        with self._using_session:
+            if self._is_abandoned or self._generation.is_over:
+                raise _core.PeerLostError("the generation is over")
+            return super().gather(activity, own)
+
+    def claim(self, future: Future[dict[int, torch.Tensor]]) -> dict[int, torch.Tensor]:
+        tensors = self.result(future)
+        if self._stream is not None:
+            own = torch.cuda.current_stream(self._device)
+            own.wait_event(self._ends.pop(future))
+            for each in tensors.values():
+                each.record_stream(own)
+        return tensors
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         if self._stream is None:
@@ -109,9 +128,13 @@ class TorchTransport(Transport):
         def on_own_stream() -> T:
             with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
                 self._stream.wait_event(inputs_are_ready)
-                return task()
+                result = task()
+                self._stream.record_event(end)
+                return result
 
-        return super().submit(on_own_stream)
+        end = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._ends[future := super().submit(on_own_stream)] = end
+        return future
 
     def finish(self, last: Callable[[], T]) -> T:
         def to_the_end() -> T:
@@ -145,13 +168,11 @@ class TorchTransport(Transport):
                 self._group._start_coalescing()
             for call, peer, tensor in transfers:
                 tags[call.__name__, peer] += 1
-                works.append(
-                    call([self._lend(_memory_of(tensor))], peer, tags[call.__name__, peer])
-                )
+                works.append(call([self.lend(_memory_of(tensor))], peer, tags[call.__name__, peer]))
             for work in works if self._stream is None else [self._group._end_coalescing()]:
                 work.wait()
 
-    def _lend(self, tensor: torch.Tensor) -> torch.Tensor:
+    def lend(self, tensor: torch.Tensor) -> torch.Tensor:
         """The allocator must not reuse it until this stream is done with it."""
         if self._stream is not None:
             tensor.record_stream(self._stream)
@@ -191,7 +212,7 @@ class TorchTransport(Transport):
         present = {at: own for at, (own, _) in enumerate(parts) if own is not None}
         if present:
             torch._foreach_copy_([views[at] for at in present], list(present.values()))
-        return self._lend(flat), views
+        return self.lend(flat), views
 
     def _add_in_tree(self, shares: Shares, flats: list[torch.Tensor]) -> None:
         inbox_size, rounds = _core.plan_all_reduce(shares, self._rank, len(flats[0]), ALIGNMENT)

@@ -15,6 +15,7 @@ from ddpctl._order import Order
 from ddpctl._random import Use, seed_all
 from ddpctl._replica import Replica
 from ddpctl._samples import Batch, Reader
+from ddpctl._sharding import Sharding
 from ddpctl._snapshot import from_bytes, pack, to_bytes
 from ddpctl._stream import Bookmark
 from ddpctl._tensors import digest_of
@@ -66,13 +67,16 @@ class TrainLoop:
         reader: Reader,
         fingerprint: str,
         warnings: Warnings,
+        sharding: Sharding,
         exact: bool,
     ) -> None:
         self._replica, self._session = replica, session
         self._order, self._reader, self._fingerprint = order, reader, fingerprint
         self._command, self._number = command, command.number
         self._entered = False
-        self._origin = [command.previous_digest, replica.digest()] if command.number else None
+        self._sharding = sharding
+        is_later = command.number > 0 and not sharding.wishes.starts_apart
+        self._origin = [command.previous_digest, replica.digest()] if is_later else None
         self.is_past = False  # Whether the others had finished this job when this rank joined.
         self._warnings, self._exact = warnings, exact
         self._variables = Variables(reader.sources(), replica.storages)
@@ -86,6 +90,7 @@ class TrainLoop:
         self._best_step: int | None = None  # That with the lowest validation loss.
         self._best_loss = math.inf
         self._saved: dict[str, Any] | None = None
+        self._is_saved = False  # Whether the latest checkpoint is of this very place.
         self._loops = 0
         self._calls = 0  # Within the step.
         self._calls_in_loop = 0  # Those of them that came before the latest loop's end.
@@ -116,11 +121,13 @@ class TrainLoop:
         session = self._session
         if self._entered:
             return
-        state, self._entered = self._command.enter(self._snapshot), True
+        first_without = "weights" if self._sharding.wishes.starts_apart else None
+        state, self._entered = self._command.enter(lambda: self._snapshot(first_without)), True
         if state is None:
             self.is_past = True
             session.set_alone(True)
             return
+        state = self._sharding.enter(state)
         if state["fingerprint"] != self._fingerprint:
             session.mixed_history = True
         self._order.follow(state.get("seed"))
@@ -147,9 +154,15 @@ class TrainLoop:
                 "folder."
             )
 
-    def _snapshot(self, **more: Any) -> tuple[int, str, bytes]:
+    @property
+    def _keeps_gradients(self) -> bool:
         # Before the second step it is not known whether the script clears its gradients.
-        with_gradients = self.carries_gradients or self.at.step < 2
+        return self.carries_gradients or self.at.step < 2
+
+    def _snapshot(self, without: str | None = None, **more: Any) -> tuple[int, str, bytes]:
+        return self.at.step, *pack(self._state(without) | more)
+
+    def _state(self, without: str | None) -> dict[str, Any]:
         state = {
             "at": asdict(self.at),
             "calls": self._calls,
@@ -162,13 +175,12 @@ class TrainLoop:
             "begun": self._begun,
             "origin": self._origin,
             "best": [self._best_step, self._best_loss],
-            **self._replica.state(with_gradients),
-            **more,
+            **self._replica.state(self._keeps_gradients, without),
         }
         if self._order.stream and self.at.step > 0:
             state["stream"] = vars(self._order.stream.bookmark(self.at.epoch, self.at.index))
         self._tell_problems()
-        return self.at.step, *pack(state)
+        return state
 
     def _tell_problems(self) -> None:
         problems = self._replica.companions.problems
@@ -178,6 +190,7 @@ class TrainLoop:
     def _load(self, state: dict[str, Any], complete: bool) -> None:
         """Uses `state` up: an optimizer adopts the tensors that it is given."""
         self._replica.load(state, complete)
+        self._sharding.load(state, complete)
         if complete and "variables" in state:
             self._variables.load(state["variables"])
         self._tell_problems()
@@ -293,6 +306,9 @@ class TrainLoop:
         self.last_step = max(last_step(self.at), self.at.step)
         if self._saved is not None and resumes and not self.at.at_batch:
             self._inspect(self._saved, ended=self.last_step == self.at.step)
+            if self._sharding.mode:  # All ranks have come here, and none has the state by itself.
+                self._saved, self._is_saved = None, True
+                self._session.set_alone(False)
         self._session.begin_loop(0 if self.last_step == UNKNOWN else self.last_step)
         return True
 
@@ -300,9 +316,9 @@ class TrainLoop:
         self._end_step()
         self._in_epoch, self.batch, self.at.at_batch = False, None, False
         self._calls_in_loop = self._calls
-        if self._saved is None and self.at.step > 0 and self._session.output:
+        if self._saved is None and self.at.step > 0 and self._session.output and not self._is_saved:
             self.compare_replicas("the end of a loop")
-            self._save_checkpoint()
+            self._save_checkpoint(at_once=True)
         self.reseed()
 
     def _end_step(self) -> None:
@@ -314,7 +330,7 @@ class TrainLoop:
             self._unused, self._calls = False, 0
             self.reseed()
             return self.batch
-        saved, self._saved = self._saved, None
+        saved, self._saved, self._is_saved = self._saved, None, False
         self._session.set_alone(False)
         self.at.at_batch = True
         if saved is None:
@@ -333,19 +349,33 @@ class TrainLoop:
         return self.batch
 
     def _between_steps(self) -> None:
-        session, step = self._session, self.at.step
+        session, step, sharding = self._session, self.at.step, self._sharding
+        sharding.complete_checkpoint()
+        sharding.check_memory()
+        parts = session.someone_has_notice
         saves = bool(session.output) and (
-            self.checkpoint_is_due or session.checkpoint_is_due_at(step)
+            self.checkpoint_is_due or parts or session.checkpoint_is_due_at(step)
         )
         # A checkpoint is where the ranks go back to if they come to differ, so it must be sound.
         if saves or step.bit_count() == 1 or step % STEPS_BETWEEN_CHECKS == 0:
             self.compare_replicas("a new batch", with_stream=True)
         if step == 0:
-            self._snapshot()  # What cannot be stored should be refused before the work is done.
+            self._snapshot(
+                sharding.mode
+            )  # What cannot be stored should be refused before the work is done.
             return
-        session.admit(lambda: self._snapshot(endings=list(map(bytearray, self._command.endings))))
         if saves or session.leaving:
-            self._save_checkpoint()
+            self._save_checkpoint(at_once=parts or session.leaving)
+        if parts and sharding.see_leavers_off():
+            session.leave()
+        if session.will_admit:  # A newcomer knows nothing of a checkpoint in progress.
+            sharding.complete_checkpoint()
+        endings = self._command.endings
+        session.admit(
+            lambda: self._snapshot(
+                sharding.mode, endings=list(map(bytearray, endings)), handed_over=sharding.mode
+            )
+        )
         if session.leaving:
             if not session.output:
                 session.print_warning(
@@ -353,13 +383,21 @@ class TrainLoop:
                 )
             session.leave()
 
-    def _save_checkpoint(self) -> None:
+    def _save_checkpoint(self, at_once: bool) -> None:
         self.checkpoint_is_due = False
-        self._session.save_checkpoint(self._snapshot, self._best_step)
+        if not self._sharding.mode:
+            self._session.save_checkpoint(self._snapshot, self._best_step, False)
+        elif self._session.output:
+            self._sharding.complete_checkpoint()
+            self._sharding.begin_checkpoint(
+                self._state("weights"), self._keeps_gradients, self._best_step
+            )
+            if at_once:
+                self._sharding.complete_checkpoint()
 
     def compare_replicas(self, activity: str, with_stream: bool = False) -> None:
         def digests() -> list[tuple[str, str]]:
-            tensors = self._replica.tensors().items()
+            tensors = self._replica.replicated_tensors().items()
             found = [(name, digest_of([("", each)])[:16]) for name, each in tensors]
             if with_stream and self._order.stream and self._exact:
                 found.append(("the data set's next batch", self._order.stream.digest()))
@@ -382,6 +420,8 @@ class TrainLoop:
             self._load(self._saved, complete=True)
         self._saved = None
         self._session.set_alone(False)
+        self._sharding.complete_checkpoint()
+        self._sharding.check_memory()
         self.settle()
         news = self._warnings.news()
         self._warnings.hear(

@@ -68,6 +68,18 @@ class Transport(ABC):
         """After an error in the script's thread. It returns once no task uses the session."""
         self.finish(lambda: None)
 
+    def gather(self, activity: str, own: bytes) -> list[bytes]:
+        """Within a task, each rank's bytes."""
+        return self._session.gather(activity, [], own)[1]
+
+    def lend(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Declares that tasks use a tensor that the script's thread made."""
+        return tensor
+
+    def claim(self, future: Future[dict[int, torch.Tensor]]) -> dict[int, torch.Tensor]:
+        """The tensors that a task made, for the script's thread."""
+        return self.result(future)
+
     def result(self, future: Future[T]) -> T:
         return future.result()
 
@@ -101,6 +113,13 @@ class HostTransport(Transport):
         super().__init__(session, device)
         # Within a host, the cores that would copy are those that compute.
         self.overlaps = not session.is_on_one_host and device.type == "cpu"
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        if self.overlaps:
+            return super().submit(task)
+        future = Future[T]()
+        future.set_result(task())
+        return future
 
     def announce(self, activity: str) -> None:
         self.submit(lambda: self._session.gather(activity, [], b""))

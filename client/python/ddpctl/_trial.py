@@ -58,6 +58,7 @@ class TrialJob(Job):
                 self._stop()
             self._loop.checkpoint_is_due |= self.step == self.trial.checkpoint_after
             if self.step == self.trial.kill_at:
+                self._sharding.complete_checkpoint()
                 self._die_once()
             yield batch
 
@@ -66,7 +67,7 @@ class TrialJob(Job):
         if (folder / "killed").exists():
             return
         (folder / "killed").touch()
-        name = f"out/checkpoints/step-*{self.trial.checkpoint_after}.*"
+        name = f"out/checkpoints/step-*{self.trial.checkpoint_after}.ckpt"
         deadline = time.monotonic() + CHECKPOINT_PATIENCE
         while not any(folder.glob(name)):
             if time.monotonic() > deadline:
@@ -85,7 +86,9 @@ class TrialJob(Job):
         combine: Combine | None = None,
     ) -> torch.Tensor:
         whole = None
-        if self.trial.on_whole_batches and batch is self._loop.batch:
+        if self.trial.on_whole_batches and self._sharding.weights is not None:
+            self._record(step=self.step, whole=asdict(Comparison(excuse="the weights are sharded")))
+        elif self.trial.on_whole_batches and batch is self._loop.batch:
             try:
                 whole = self._whole_batch(loss_of, batch, scaler, combine or (lambda loss: loss))
             except Exception as error:  # Such as too little memory.

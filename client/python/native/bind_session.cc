@@ -98,6 +98,10 @@ ScriptSession::Snapshot ToSnapshot(const py::function& snapshot) {
   };
 }
 
+std::pair<std::string, py::bytes> ToPython(const runtime::SavedState& state) {
+  return {state.header.script_state(), py::bytes(state.values[0].data(), state.values[0].size())};
+}
+
 v1::RankReport ReportOf(const Results& results) {
   v1::RankReport report;
   for (const auto& [count, values] : results) {
@@ -177,6 +181,20 @@ void BindMembership(SessionClass& bound) {
       .def_property_readonly("is_on_one_host",
                              [](Session& self) { return self.session().group().is_on_one_host(); })
       .def("generation", [](Session& self) { return self.session().over(); })
+      .def_property_readonly("is_alone", [](Session& self) { return self.lockstep().is_alone(); })
+      .def_property_readonly("is_finished", &Session::is_finished)
+      .def_property_readonly("will_admit",
+                             [](Session& self) { return self.lockstep().will_admit(); })
+      .def_property_readonly("notice",
+                             [](Session& self) {
+                               const std::optional<v1::Stop> notice = self.Notice();
+                               return !notice ? "" : notice->save() ? "save" : "hand over";
+                             })
+      .def_property_readonly("someone_has_notice", &Session::someone_has_notice)
+      .def("start_again",
+           [](Session& self, const std::string& why) {
+             RunUnlocked(self, [&] { return absl::AbortedError(why); });
+           })
       .def("set_alone", [](Session& self, bool alone) { self.lockstep().set_alone(alone); })
       .def("enter",
            [](Session& self, const py::function& snapshot) {
@@ -185,8 +203,7 @@ void BindMembership(SessionClass& bound) {
                DDP_ASSIGN_OR_RETURN(state, self.Enter(ToSnapshot(snapshot)));
                return absl::OkStatus();
              });
-             return std::pair(state.header.script_state(),
-                              py::bytes(state.values[0].data(), state.values[0].size()));
+             return ToPython(state);
            })
       .def("admit",
            [](Session& self, const py::function& snapshot) {
@@ -310,6 +327,35 @@ runtime::RunHistory HistoryFrom(const py::dict& state) {
   return history;
 }
 
+py::object ReadCheckpointBefore(Session& session, int64_t step) {
+  py::object found = py::none();
+  const auto take = [&](const runtime::SavedState& state) {
+    found = py::cast(ToPython(state));
+    return absl::OkStatus();
+  };
+  Raise(session.session().checkpoints().ReadNewest(take, step));
+  return found;
+}
+
+std::string ProblemOf(Session& session, const std::function<absl::StatusOr<std::string>()>& call) {
+  std::string problem;
+  RunUnlocked(session, [&]() -> absl::Status {
+    DDP_ASSIGN_OR_RETURN(problem, call());
+    return absl::OkStatus();
+  });
+  return Printable(problem);
+}
+
+absl::Status WriteFiles(const runtime::OutputFolder& output, const py::function& files) {
+  const py::gil_scoped_acquire locked;
+  for (const auto& [name, pieces] : files().cast<std::map<std::string, std::vector<py::bytes>>>()) {
+    std::vector<absl::string_view> views(pieces.size());
+    std::ranges::transform(pieces, views.begin(), View);
+    DDP_RETURN_IF_ERROR(output.Write(name, views));
+  }
+  return absl::OkStatus();
+}
+
 void BindRecording(SessionClass& bound) {
   bound
       .def_property(
@@ -345,16 +391,28 @@ void BindRecording(SessionClass& bound) {
       .def("checkpoint_is_due_at",
            [](Session& self, int64_t step) { return self.session().checkpoints().IsDueAt(step); })
       .def("save_checkpoint",
-           [](Session& self, const py::function& snapshot, std::optional<int64_t> best_step) {
-             RunUnlocked(self,
-                         [&] { return self.SaveCheckpoint(ToSnapshot(snapshot), best_step); });
+           [](Session& self, const py::function& snapshot, std::optional<int64_t> best_step,
+              bool is_manifest) {
+             RunUnlocked(self, [&] {
+               return self.SaveCheckpoint(ToSnapshot(snapshot), best_step, is_manifest);
+             });
            })
+      .def(
+          "await_checkpoints", [](Session& self) { self.session().checkpoints().AwaitIdle(); },
+          Unlocked())
+      .def("survey_output",
+           [](Session& self) { return ProblemOf(self, [&] { return self.sites().Survey(); }); })
+      .def("copy_shards",
+           [](Session& self, int64_t step, const std::string& file) {
+             return ProblemOf(self, [&] { return self.sites().CopyShards(step, file); });
+           })
+      .def("read_checkpoint_before", &ReadCheckpointBefore)
+      .def("set_shard", [](Session& self, const std::string& mode) { self.plan().set_shard(mode); })
       .def("finish",
-           [](Session& self, const std::string& digest, const py::function& weights) {
+           [](Session& self, const std::string& digest, const py::function& files) {
              RunUnlocked(self, [&] {
                return self.Finish(digest, [&](const runtime::OutputFolder& output) {
-                 const py::gil_scoped_acquire locked;
-                 return output.Write(runtime::kWeightsFile, View(weights()));
+                 return WriteFiles(output, files);
                });
              });
            })

@@ -45,6 +45,8 @@ void BindMath(py::module_& module) {
     return counts;
   });
   module.def("plan_all_reduce", &PlanAllReduce);
+  module.def("parse_bytes", [](const std::string& size) { return ParseBytes(size); });
+  module.def("format_bytes", [](int64_t count) { return FormatBytes(count); });
   module.def("even_share", [](int64_t count, int64_t parts, int64_t index) {
     const Range share = EvenShare({0, count}, parts, index);
     return Run(share.first, share.end);

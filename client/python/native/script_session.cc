@@ -5,6 +5,7 @@
 #include <absl/strings/str_join.h>
 
 #include "common/base/text.h"
+#include "common/os/pages.h"
 #include "worker/runtime/elastic/consistency.h"
 
 namespace ddp::python {
@@ -97,8 +98,11 @@ std::vector<Range> ScriptSession::Shares(int64_t micro_batches) {
 }
 
 absl::StatusOr<std::vector<v1::RankReport>> ScriptSession::GatherBackward(v1::RankReport own) {
+  own.set_has_notice(Notice().has_value());
+  own.mutable_times()->set_peak_resident_bytes(PeakResidentBytes());
   own.set_wants_check(session_.checkpoints().IsOverdue());
   DDP_ASSIGN_OR_RETURN(auto reports, lockstep_.AllGather("job.backward", std::move(own)));
+  someone_has_notice_ = std::ranges::any_of(reports, &v1::RankReport::has_notice);
   if (reports.size() == session_.members().size()) {
     Balancer().Observe(reports);
     if (session_.leads()) session_.recorder().PostTimes(Balancer().times());
@@ -192,10 +196,11 @@ void ScriptSession::LoadHistory(runtime::RunHistory history) {
 }
 
 absl::Status ScriptSession::SaveCheckpoint(const Snapshot& snapshot,
-                                           std::optional<int64_t> best_step) {
-  if (session_.output() == nullptr || finished_) return absl::OkStatus();
+                                           std::optional<int64_t> best_step, bool is_manifest) {
+  if (!session_.writes_checkpoints() || finished_) return absl::OkStatus();
   session_.checkpoints().AwaitIdle();  // So that there is one copy of the state at most.
   DDP_ASSIGN_OR_RETURN(runtime::SavedState state, snapshot());
+  state.header.set_is_manifest(is_manifest);
   session_.SaveCheckpoint(std::move(state), {best_step});
   return absl::OkStatus();
 }

@@ -2,6 +2,7 @@
 
 #include "worker/runtime/elastic/load_balancer.h"
 #include "worker/runtime/elastic/lockstep.h"
+#include "worker/runtime/elastic/output_sites.h"
 
 namespace ddp::python {
 
@@ -28,6 +29,12 @@ class ScriptSession {
   absl::Status Admit(const Snapshot& snapshot);
   absl::Status Commit(const std::function<absl::Status()>& attempt);
 
+  runtime::OutputSites& sites() { return sites_; }
+  bool is_finished() const { return finished_; }
+  std::optional<v1::Stop> Notice() { return link_.Notice(); }
+  // As of the latest backward pass, so all ranks agree.
+  bool someone_has_notice() const { return someone_has_notice_; }
+
   // By rank among Lockstep::Ranks, its run of this many micro-batches.
   std::vector<Range> Shares(int64_t micro_batches);
   // Within an attempt. The ranks' times change the later shares.
@@ -45,8 +52,9 @@ class ScriptSession {
   void BeginStep(int64_t step, int64_t epoch, int64_t samples);
   void AddLoss(double mean);
   void LoadHistory(runtime::RunHistory history);
-  // Only the rank that has the output takes the snapshot.
-  absl::Status SaveCheckpoint(const Snapshot& snapshot, std::optional<int64_t> best_step);
+  // Only a rank that writes it takes the snapshot.
+  absl::Status SaveCheckpoint(const Snapshot& snapshot, std::optional<int64_t> best_step,
+                              bool is_manifest);
 
   absl::Status Finish(const std::string& digest,
                       const runtime::RunRecorder::WriteModel& write_model);
@@ -76,9 +84,11 @@ class ScriptSession {
   std::pair<int64_t, size_t> balanced_for_;
   std::tuple<int64_t, size_t, int64_t> announced_for_;  // With the plan's steps.
 
+  runtime::OutputSites sites_{session_};
   int64_t step_ = 0;
   int64_t first_step_ = 0;
   Stopwatch clock_;  // Training time that is not yet in the history.
+  bool someone_has_notice_ = false;
   bool has_loop_ = false;
   bool finished_ = false;
 };

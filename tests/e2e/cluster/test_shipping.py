@@ -4,6 +4,7 @@ import hashlib
 import shutil
 
 import onnx
+import pytest
 
 from harness import summary
 
@@ -57,3 +58,20 @@ def test_an_upload_must_fit_the_coordinator(empty_cluster, job):
     empty_cluster.start_coordinator("--keep-bytes", "50KB")
     assert "--keep-bytes" in empty_cluster.run(*job.arguments()).stderr
     assert empty_cluster.ask("jobs")["jobs"] == []
+
+
+@pytest.mark.matrix
+def test_results_may_be_larger_than_an_upload(empty_cluster, tmp_path):
+    empty_cluster.start_coordinator("--state", tmp_path / "state.db")
+    empty_cluster.start_worker("a", "--allow-commands", env={"XDG_STATE_HOME": str(tmp_path)})
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/train.py").write_text(
+        "import torch, ddpctl; model = torch.nn.Linear(2, 2)\n"
+        "ddpctl.Job(model, torch.optim.SGD(model.parameters()), [0], global_batch=1)\n"
+        f"open('{tmp_path}/out/large', 'w').truncate(4_600_000_000)"
+    )
+    done = empty_cluster.run("run", "--output", tmp_path / "out", tmp_path / "code/train.py")
+    assert done.returncode == 0, done.stderr
+    empty_cluster.ask("download", 1, tmp_path / "fetched")
+    assert (tmp_path / "fetched/large").stat().st_size == 4_600_000_000
+    shutil.rmtree(tmp_path)

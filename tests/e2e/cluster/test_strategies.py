@@ -10,7 +10,7 @@ from torch import nn
 
 import ddpctl
 from elastic import assert_undisturbed, await_training
-from harness import FOREVER, Job, summary
+from harness import FOREVER, Job, summary, wait_for
 from reference import write_job
 from small_gpt import CONTEXT, SmallGpt, read_text
 
@@ -122,14 +122,44 @@ def test_a_lost_piece_of_state_comes_from_the_last_checkpoint(cluster, job, name
     cluster.start_workers("a", "b", "c")
     settings = FOREVER | STRATEGIES[name] | {"workers": "{min: 1, max: 3}"}
     job_id = cluster.submit(job, settings | {"checkpoint.every_steps": 997})
-    cluster.await_job(
-        job_id, lambda state: state.get("progress", {}).get("step", 0) > 1100, "a start"
-    )
+    wait_for(lambda: any(job.output.glob("checkpoints/*.ckpt")), "a checkpoint")
     before = await_training(cluster, job_id, ["a", "b", "c"])
     cluster.workers["a"].kill()
     after = await_training(cluster, job_id, ["b", "c"], before)
     assert after["plan"]["first_step"] % 997 == 0 < after["plan"]["first_step"]
     assert_undisturbed(cluster, job, job_id)
+
+
+def test_a_damaged_shard_is_named_and_the_checkpoint_before_is_used(heavy):
+    expected = heavy.train(1, {"steps": 6})["weights_digest"]
+    sharded = STRATEGIES["sharded ddp"] | {"checkpoint": "{every_steps: 2, keep: 2}"}
+    heavy.train(4, sharded)
+    shards = list(heavy.output.glob("checkpoints/step-*4.shards/*"))
+    assert [each.stat().st_size for each in shards] == pytest.approx([3e6] * 4, rel=0.1)
+    shards[0].write_bytes(shards[0].read_bytes()[::-1])
+    done = heavy.run(
+        2, PIPELINE | {"steps": 6, "output": shards[0].parents[2]}, ["--resume", "--json"]
+    )
+    state = json.loads(done.stdout)
+    assert f"no worker has a sound copy of {shards[0]}" in done.stderr
+    assert (state["plan"]["first_step"], state["result"]["weights_digest"]) == (2, expected)
+
+
+@pytest.mark.parametrize("lost", [0, 2])
+def test_shards_outlive_any_host_without_shared_storage(cluster, job, tmp_path_factory, lost):
+    disks = {name: tmp_path_factory.mktemp(name) for name in "abc"}
+    for name, disk in disks.items():  # The output is outside their roots, so each keeps its own.
+        flags = "--threads=1", f"--host={name}", f"--read-root={job.scratch}"
+        cluster.start_worker(name, *flags, env={"XDG_STATE_HOME": str(disk)})
+    settings = ADAM | STRATEGIES["sharded ddp"] | {"steps": 3000}
+    job_id = cluster.submit(job, settings | {"workers": "{min: 1, max: 3}", "checkpoint.every_steps": 200})
+    name = await_training(cluster, job_id, list("abc"))["members"][lost]["worker"]
+    wait_for(lambda: all(any(each.rglob("*.ckpt")) for each in disks.values()), "a checkpoint")
+    cluster.workers[name].kill()
+    shutil.rmtree(disks[name], ignore_errors=True)
+    ended = cluster.await_end(job_id)
+    assert (ended["plan"]["workers"], ended["plan"]["first_step"] >= 200) == (2, True)
+    assert ended["result"]["weights_digest"] == job.train(1, settings)["weights_digest"]
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,21 @@ void ForEachTensor(const Model& model, std::span<Floats> values, const Visit& vi
   }
 }
 
+bool HasLayoutOf(const Model& model, const v1::CheckpointHeader& manifest) {
+  return manifest.weights_size() == std::ssize(model.weights()) &&
+         manifest.slot_size() == model.trained_size() &&
+         std::ranges::equal(manifest.tensors(), model.parameters(), {},
+                            &v1::CheckpointHeader::Tensor::offset, &Parameter::offset);
+}
+
 }  // namespace
+
+void DescribeLayout(const Model& model, v1::CheckpointHeader& manifest) {
+  manifest.set_weights_size(std::ssize(model.weights()));
+  manifest.set_slot_size(model.trained_size());
+  for (int at = 0; at < manifest.tensors_size(); ++at)
+    manifest.mutable_tensors(at)->set_offset(model.parameters()[at].offset);
+}
 
 absl::StatusOr<TrainingState> DecodeState(const Workload& workload,
                                           const runtime::SavedState& saved,
@@ -40,6 +54,7 @@ absl::StatusOr<TrainingState> DecodeState(const Workload& workload,
                     workload.schedule.total_steps(), ". Raise epochs or steps.");
   }
   const absl::Status malformed = absl::DataLossError("it is malformed");
+  if (header.is_manifest() && !HasLayoutOf(workload.model, header)) return malformed;
   for (const int64_t count : {header.steps(), header.evaluations()}) {
     if (count < 0 || count > std::ssize(bytes)) return malformed;
   }

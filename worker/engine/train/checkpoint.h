@@ -19,6 +19,9 @@ absl::StatusOr<TrainingState> DecodeState(const Workload& workload,
                                           const runtime::SavedState& saved,
                                           const std::string& fingerprint, bool has_values);
 
+// Adds to what EncodeState gave where each tensor lies among the bytes that shard files have.
+void DescribeLayout(const Model& model, v1::CheckpointHeader& manifest);
+
 runtime::CheckpointRanking RankCheckpoints(const Workload& workload,
                                            std::shared_ptr<const TrainingState> state);
 

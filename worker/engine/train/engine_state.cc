@@ -1,5 +1,8 @@
 #include "worker/engine/train/engine_state.h"
 
+#include <cmath>
+
+#include "common/base/text.h"
 #include "worker/engine/train/checkpoint.h"
 
 namespace ddp::engine {
@@ -43,6 +46,33 @@ void EngineState::SaveCheckpoint(const std::shared_ptr<const TrainingState>& who
                           RankCheckpoints(workload_, whole));
 }
 
+absl::Status EngineState::BeginCheckpointInShards(runtime::ShardCheckpointWriter& writer) {
+  const runtime::ShardMap owners = Owners();
+  std::vector<Range> ranges = Common(owners[session_.rank()], ShardedRanges());
+  for (int rank = 0; rank < session_.rank(); ++rank) ranges = Without(ranges, owners[rank]);
+  const runtime::StateShard own(ranges);
+  for (const Range range : ranges) DDP_RETURN_IF_ERROR(ReadShard(range, own.At(range)));
+  for (const Parameter& parameter : workload_.model.parameters()) {
+    const Range place = {parameter.offset, parameter.offset + Volume(parameter.shape)};
+    for (const Range range : Common(InBytes({place}), ranges)) {
+      const auto* values = reinterpret_cast<const float*>(own.At(range).data());
+      DDP_RETURN_IF_ERROR(CheckFinite(parameter, {values, range.size() / sizeof(float)}));
+    }
+  }
+  const std::shared_ptr<const TrainingState> rest = WithValues({});
+  runtime::SavedState manifest = EncodeState(workload_, rest, fingerprint());
+  DescribeLayout(workload_.model, manifest.header);
+  return writer.Begin(own, std::move(manifest), RankCheckpoints(workload_, rest));
+}
+
+absl::Status EngineState::CheckFinite(const Parameter& parameter,
+                                      std::span<const float> values) const {
+  if (std::ranges::all_of(values, [](float x) { return std::isfinite(x); }))
+    return absl::OkStatus();
+  return Diverged(
+      absl::StrCat(Quoted(parameter.name), " holds NaN or infinity after step ", steps()));
+}
+
 // A rank that never saw a state verified falls behind all that did.
 void EngineState::RollBack() {
   verified_ == nullptr ? Become(InitialState(), 0) : Become(*verified_, rollbacks_ + 1);
@@ -65,8 +95,8 @@ v1::StateOffer EngineState::Offer() const {
 
 absl::Status EngineState::Restart(const runtime::SavedState* checkpoint) {
   if (checkpoint != nullptr) {
-    DDP_ASSIGN_OR_RETURN(TrainingState saved,
-                         DecodeState(workload_, *checkpoint, fingerprint(), true));
+    DDP_ASSIGN_OR_RETURN(TrainingState saved, DecodeState(workload_, *checkpoint, fingerprint(),
+                                                          !checkpoint->header.is_manifest()));
     Become(std::move(saved), 0);
   } else if (Offer().has_version()) {
     Become(InitialState(), 0);

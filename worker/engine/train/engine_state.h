@@ -2,7 +2,7 @@
 
 #include "worker/engine/train/step_executor.h"
 #include "worker/engine/train/training_state.h"
-#include "worker/runtime/elastic/session.h"
+#include "worker/runtime/elastic/shard_checkpoint.h"
 
 namespace ddp::engine {
 
@@ -26,6 +26,9 @@ class EngineState : public runtime::TrainState {
   absl::StatusOr<std::vector<float>> GatherValues(int64_t count, bool everywhere);
   std::shared_ptr<const TrainingState> WithValues(std::vector<float> values) const;
   void SaveCheckpoint(const std::shared_ptr<const TrainingState>& whole);
+  // Every rank must call it.
+  absl::Status BeginCheckpointInShards(runtime::ShardCheckpointWriter& writer);
+  absl::Status CheckFinite(const Parameter& parameter, std::span<const float> values) const;
 
   // The latest state on which all ranks agreed, if it is kept.
   const std::shared_ptr<const TrainingState>& verified() const { return verified_; }

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "common/base/digest.h"
-#include "common/base/text.h"
 #include "common/os/pages.h"
 #include "worker/engine/train/recovery.h"
 #include "worker/runtime/elastic/consistency.h"
@@ -14,18 +13,6 @@ namespace {
 constexpr double kSyncSeconds = 0.25;
 constexpr int64_t kStepsToFirstSync = 8;
 constexpr double kCheckSeconds = 10;
-
-absl::Status CheckFinite(const Workload& workload, const TrainingState& state) {
-  for (const Parameter& parameter : workload.model.parameters()) {
-    const std::span<const float> values =
-        std::span(state.values).subspan(parameter.offset, Volume(parameter.shape));
-    if (!std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); })) {
-      return Diverged(absl::StrCat(Quoted(parameter.name), " holds NaN or infinity after step ",
-                                   state.steps()));
-    }
-  }
-  return absl::OkStatus();
-}
 
 }  // namespace
 
@@ -48,9 +35,11 @@ absl::StatusOr<int64_t> SyncPoint::Meet() {
 
   const bool at_milestone =
       state_.IsFinished() || at_best || (recent_steps() > 0 && checkpoints.IsDueAt(state_.steps()));
+  const bool looks = at_milestone || (IsSolitary() ? checkpoints.IsOverdue()
+                                                   : check_is_due_ || workload_.spec.verify() > 0);
+  DDP_ASSIGN_OR_RETURN(const bool in_shards, looks ? SaveInShards() : false);
   std::shared_ptr<const TrainingState> whole;
-  if (at_milestone ||
-      (IsSolitary() ? checkpoints.IsOverdue() : check_is_due_ || workload_.spec.verify() > 0)) {
+  if (looks && !in_shards) {
     DDP_ASSIGN_OR_RETURN(auto values, state_.GatherValues(workload_.state_size(), false));
     whole = state_.WithValues(std::move(values));
   }
@@ -58,15 +47,34 @@ absl::StatusOr<int64_t> SyncPoint::Meet() {
     DDP_ASSIGN_OR_RETURN(std::string digest, DigestWithAudits(*whole));
     runtime::AddText(*own.mutable_digests(), "the state", std::move(digest));
   }
-  own.set_wants_check(whole == nullptr && ((replicated && since_check_.Seconds() > kCheckSeconds) ||
-                                           checkpoints.IsOverdue()));
+  own.set_wants_check(
+      !looks && !shards_.is_pending() &&
+      ((replicated && since_check_.Seconds() > kCheckSeconds) || checkpoints.IsOverdue()));
+  own.set_is_writing(shards_.is_writing());
+  if (shards_.is_pending()) own.set_steps_to_next(std::min(own.steps_to_next(), kStepsToFirstSync));
   own.mutable_times()->set_peak_resident_bytes(PeakResidentBytes());
 
   DDP_ASSIGN_OR_RETURN(const Reports reports, session_.AllGather(std::move(own)));
   DDP_RETURN_IF_ERROR(RollBackIfDiverged(reports));
   if (whole != nullptr) DDP_RETURN_IF_ERROR(Accept(whole, at_milestone));
+  if (state_.IsFinished() || std::ranges::none_of(reports, &v1::RankReport::is_writing))
+    DDP_RETURN_IF_ERROR(shards_.Commit());
   DDP_RETURN_IF_ERROR(Balance(reports));
   return ScheduleNext(reports[0]);
+}
+
+absl::StatusOr<bool> SyncPoint::SaveInShards() {
+  const ShardingPlan& sharding = executor_.sharding();
+  if (sharding.is_whole() || sharding.ranks() == 1 || state_.steps() == 0) return false;
+  DDP_ASSIGN_OR_RETURN(const bool possible, shards_.IsPossible());
+  if (!possible) return false;
+  DDP_RETURN_IF_ERROR(state_.BeginCheckpointInShards(shards_));
+  if (state_.IsFinished()) {  // The result needs the weights, but not the optimizer's state.
+    DDP_ASSIGN_OR_RETURN(auto weights,
+                         state_.GatherValues(std::ssize(workload_.model.weights()), false));
+    state_.set_verified(state_.WithValues(std::move(weights)));
+  }
+  return true;
 }
 
 bool SyncPoint::IsSolitary() const {
@@ -129,7 +137,11 @@ absl::Status SyncPoint::RollBackIfDiverged(const Reports& reports) {
 absl::Status SyncPoint::Accept(const std::shared_ptr<const TrainingState>& whole,
                                bool at_milestone) {
   const bool replicated = executor_.sharding().is_whole();
-  if (replicated || session_.leads()) DDP_RETURN_IF_ERROR(CheckFinite(workload_, *whole));
+  for (const Parameter& parameter : workload_.model.parameters()) {
+    if (!replicated && !session_.leads()) break;
+    DDP_RETURN_IF_ERROR(state_.CheckFinite(
+        parameter, std::span(whole->values).subspan(parameter.offset, Volume(parameter.shape))));
+  }
   const bool can_roll_back = replicated && !IsSolitary();
   state_.set_verified(can_roll_back || state_.IsFinished() ? whole : nullptr);
   since_check_ = {};

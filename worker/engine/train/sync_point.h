@@ -35,6 +35,8 @@ class SyncPoint {
   bool IsSolitary() const;
 
   v1::RankReport ReportWork();
+  // Begins a checkpoint, if the state is sharded and every rank can write its part.
+  absl::StatusOr<bool> SaveInShards();
   absl::StatusOr<std::string> DigestWithAudits(const TrainingState& whole);
   absl::Status RollBackIfDiverged(const Reports& reports);
   absl::Status Accept(const std::shared_ptr<const TrainingState>& whole, bool at_milestone);
@@ -48,6 +50,7 @@ class SyncPoint {
   Evaluator& evaluator_;
   runtime::ElasticSession& session_;
 
+  runtime::ShardCheckpointWriter shards_{session_};
   std::optional<runtime::LoadBalancer> balancer_;
   Stopwatch since_check_;
   Stopwatch since_previous_;

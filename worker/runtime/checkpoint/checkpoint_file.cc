@@ -12,11 +12,12 @@ namespace ddp::runtime {
 namespace {
 
 constexpr char kMagic[] = "DDPCKPT\n";
-constexpr uint32_t kFormatVersion = 1;
+constexpr uint32_t kWholeFormat = 1;
+constexpr uint32_t kManifestFormat = 2;
 constexpr size_t kChecksumBytes = 32;
 
 struct Preamble {
-  uint32_t version = kFormatVersion;
+  uint32_t version = 0;
   uint32_t header_size = 0;
 };
 
@@ -44,7 +45,7 @@ absl::Status Unwrap(absl::string_view& bytes, v1::CheckpointHeader& header) {
   if (!absl::ConsumePrefix(&bytes, kMagic) || bytes.size() < sizeof preamble)
     return absl::DataLossError("it is malformed");
   bytes.remove_prefix(bytes.copy(reinterpret_cast<char*>(&preamble), sizeof preamble));
-  if (preamble.version > kFormatVersion) {
+  if (preamble.version > kManifestFormat) {
     return BadInput("it has format ", preamble.version, ", from a later ddpctl. Upgrade this one.");
   }
   if (preamble.header_size > bytes.size() ||
@@ -60,12 +61,17 @@ std::string CheckpointName(int64_t steps) {
   return absl::StrFormat("checkpoints/step-%09d.ckpt", steps);
 }
 
-std::map<int64_t, std::string> ListCheckpoints(const std::string& output) {
+std::string ShardsName(int64_t steps) {
+  return absl::StrFormat("checkpoints/step-%09d.shards", steps);
+}
+
+std::map<int64_t, std::string> ListCheckpoints(const std::string& output,
+                                               absl::string_view suffix) {
   std::map<int64_t, std::string> found;
   for (const std::string& name : ListFolder(output + "/checkpoints")) {
     absl::string_view number = name;
     int64_t steps = 0;
-    if (absl::ConsumePrefix(&number, "step-") && absl::ConsumeSuffix(&number, ".ckpt") &&
+    if (absl::ConsumePrefix(&number, "step-") && absl::ConsumeSuffix(&number, suffix) &&
         absl::SimpleAtoi(number, &steps) && steps >= 0) {
       found[steps] = absl::StrCat(output, "/checkpoints/", name);
     }
@@ -83,7 +89,8 @@ absl::Status WriteCheckpointFile(const OutputFolder& folder, const SavedState& s
     setting.set_value(value);
   }
   const std::string header_bytes = header.SerializeAsString();
-  const Preamble preamble = {.header_size = static_cast<uint32_t>(header_bytes.size())};
+  const Preamble preamble = {header.is_manifest() ? kManifestFormat : kWholeFormat,
+                             static_cast<uint32_t>(header_bytes.size())};
   values.insert(
       values.begin(),
       {kMagic, {reinterpret_cast<const char*>(&preamble), sizeof preamble}, header_bytes});
@@ -97,7 +104,7 @@ absl::Status WriteCheckpointFile(const OutputFolder& folder, const SavedState& s
 absl::StatusOr<bool> ReadNewestCheckpoint(
     const std::string& output, const Math& math,
     const std::function<absl::Status(const SavedState&)>& take,
-    const std::function<void(const std::string&)>& warn) {
+    const std::function<void(const std::string&)>& warn, std::optional<int64_t> before) {
   const auto read = [&](const std::string& path) {
     absl::StatusOr<Pages> file = Pages::MapFile(path);
     if (!file.ok()) return absl::DataLossError(file.status().message());
@@ -107,7 +114,8 @@ absl::StatusOr<bool> ReadNewestCheckpoint(
     DDP_RETURN_IF_ERROR(CheckSameMath(math, state.header));
     return take(state);
   };
-  const std::map<int64_t, std::string> paths = ListCheckpoints(output);
+  std::map<int64_t, std::string> paths = ListCheckpoints(output);
+  if (before) paths.erase(paths.lower_bound(*before), paths.end());
   for (auto entry = paths.rbegin(); entry != paths.rend(); ++entry) {
     const std::string& path = entry->second;
     const absl::Status status = read(path);

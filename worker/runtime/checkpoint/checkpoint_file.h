@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "ddp/v1/stored.pb.h"
@@ -24,9 +25,12 @@ struct SavedState {
 
 // Relative to the output folder.
 std::string CheckpointName(int64_t steps);
+// The folder with the files that a manifest lists.
+std::string ShardsName(int64_t steps);
 
 // The paths of an output folder's checkpoints, by step.
-std::map<int64_t, std::string> ListCheckpoints(const std::string& output);
+std::map<int64_t, std::string> ListCheckpoints(const std::string& output,
+                                               absl::string_view suffix = ".ckpt");
 
 absl::Status WriteCheckpointFile(const OutputFolder& folder, const SavedState& state,
                                  const Math& math);
@@ -36,6 +40,6 @@ absl::Status WriteCheckpointFile(const OutputFolder& folder, const SavedState& s
 absl::StatusOr<bool> ReadNewestCheckpoint(
     const std::string& output, const Math& math,
     const std::function<absl::Status(const SavedState&)>& take,
-    const std::function<void(const std::string&)>& warn);
+    const std::function<void(const std::string&)>& warn, std::optional<int64_t> before = {});
 
 }  // namespace ddp::runtime

@@ -43,9 +43,9 @@ void CheckpointManager::AwaitIdle() {
 }
 
 absl::StatusOr<bool> CheckpointManager::ReadNewest(
-    const std::function<absl::Status(const SavedState&)>& take) {
+    const std::function<absl::Status(const SavedState&)>& take, std::optional<int64_t> before) {
   AwaitIdle();
-  return ReadNewestCheckpoint(output_, math_, take, warn_);
+  return ReadNewestCheckpoint(output_, math_, take, warn_, before);
 }
 
 void CheckpointManager::Serve(const std::stop_token& closing) {
@@ -83,6 +83,11 @@ void CheckpointManager::RemoveOld(const Request& request) const {
     best = std::ranges::min(steps, {}, request.ranking.training_loss);
   for (auto step = steps.begin(); steps.end() - step > spec_.keep(); ++step) {
     if (*step != best) request.folder->Remove(CheckpointName(*step));
+  }
+  const std::map<int64_t, std::string> kept = ListCheckpoints(output_);
+  for (const auto& [step, path] : ListCheckpoints(output_, ".shards")) {
+    if (step < request.state.header.steps() && !kept.contains(step))
+      request.folder->Remove(ShardsName(step));
   }
 }
 

@@ -31,6 +31,8 @@ class CheckpointManager {
   bool IsDueAt(int64_t step) const;
   // By the clock, and only once the previous one is written.
   bool IsOverdue();
+  // As if one had been saved just now.
+  void Postpone() { since_save_ = {}; }
   bool HasAny() const { return !output_.empty() && !ListCheckpoints(output_).empty(); }
 
   // If the disk is slower than the requests, only the latest and the best that wait are written.
@@ -39,7 +41,8 @@ class CheckpointManager {
   void AwaitIdle();
 
   // As ReadNewestCheckpoint.
-  absl::StatusOr<bool> ReadNewest(const std::function<absl::Status(const SavedState&)>& take);
+  absl::StatusOr<bool> ReadNewest(const std::function<absl::Status(const SavedState&)>& take,
+                                  std::optional<int64_t> before = {});
 
  private:
   struct Request {

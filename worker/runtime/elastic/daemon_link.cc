@@ -20,11 +20,14 @@ absl::StatusOr<v1::Prepare> DaemonLink::AwaitJob() {
 
 v1::Stop DaemonLink::Listen() {
   for (v1::TrainerCommand command; socket_.Receive(command);) {
-    if (command.has_stop() && !command.stop().save()) return command.stop();
+    if (command.has_stop() && !command.stop().save() && !command.stop().hand_over())
+      return command.stop();
     std::unique_lock lock(mutex_);
     delivered_.notify_all();
     if (command.has_letter()) {
       messages_[command.letter().peer()].push_back(command.letter().content());
+    } else if (command.stop().hand_over()) {
+      notice_ = command.stop();
     } else if (!waiting_order_ || !waiting_order_->has_stop()) {
       messages_.clear();
       waiting_order_ = command;
@@ -53,6 +56,11 @@ absl::StatusOr<std::unique_ptr<ProcessGroup>> DaemonLink::Connect(const Order& o
                                assignment.address(),
                                this,
                                order.over});
+}
+
+std::optional<v1::Stop> DaemonLink::Notice() {
+  const std::lock_guard lock(mutex_);
+  return notice_;
 }
 
 void DaemonLink::Send(int peer, const std::string& content) {

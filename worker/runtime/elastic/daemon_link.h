@@ -27,6 +27,7 @@ class DaemonLink : public SupervisorLink, private Mailbox {
 
   Order NextOrder() override;
   absl::StatusOr<std::unique_ptr<ProcessGroup>> Connect(const Order& order) override;
+  std::optional<v1::Stop> Notice() override;
   void Report(const v1::TrainerEvent& event) override { socket_.Send(event); }
 
  private:
@@ -37,6 +38,7 @@ class DaemonLink : public SupervisorLink, private Mailbox {
   std::mutex mutex_;
   std::condition_variable delivered_;
   std::optional<v1::TrainerCommand> waiting_order_;
+  std::optional<v1::Stop> notice_;
   std::stop_source current_order_;
   int64_t generation_ = 0;
   // Of the latest assignment, which need not be the one that is being served.

@@ -42,11 +42,15 @@ absl::StatusOr<SavedState> Lockstep::EnterNextJob(const Snapshot& snapshot,
   return std::exchange(first_state_, std::nullopt).value_or(SavedState());
 }
 
-absl::Status Lockstep::Admit(const Snapshot& snapshot) {
+bool Lockstep::will_admit() const {
   // Some ranks may have passed an earlier gap between steps before they learned of the joiners.
   const bool all_know =
       plan_.version && last_commit_ && OrderOf(*last_commit_) >= OrderOf(*plan_.version);
-  if (!has_joiners() || !session_.is_connected() || !all_know) return absl::OkStatus();
+  return has_joiners() && session_.is_connected() && all_know;
+}
+
+absl::Status Lockstep::Admit(const Snapshot& snapshot) {
+  if (!will_admit()) return absl::OkStatus();
   snapshot_ = &snapshot;
   return StallIfLost(TakeInJoiners());
 }

@@ -30,6 +30,7 @@ class Lockstep : private TrainState {
   }
   // Between two steps, hands the state to the ranks that wait in Enter.
   absl::Status Admit(const Snapshot& snapshot);
+  bool will_admit() const;
   void BeginStep(int64_t step);
 
   // Calls `attempt` on every rank, as often as it takes for all to get through it.
@@ -41,6 +42,7 @@ class Lockstep : private TrainState {
 
   // A rank that is alone does all of the work itself, and nobody waits for it.
   void set_alone(bool alone) { alone_ = alone; }
+  bool is_alone() const { return alone_; }
   // Those that share the work.
   std::vector<int> Ranks() const {
     return alone_ ? std::vector{session_.rank()} : session_.members();

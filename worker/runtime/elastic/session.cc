@@ -4,8 +4,24 @@
 
 #include "common/base/text.h"
 #include "worker/runtime/elastic/consistency.h"
+#include "worker/runtime/elastic/shard_checkpoint.h"
 
 namespace ddp::runtime {
+namespace {
+
+// Rank 0's, if it has one.
+absl::StatusOr<std::optional<SavedState>> BroadcastManifest(ProcessGroup& group,
+                                                            const std::optional<SavedState>& own) {
+  DDP_ASSIGN_OR_RETURN(
+      v1::CheckpointHeader header,
+      BroadcastMessage(group, group.AllRanks(), own ? own->header : v1::CheckpointHeader()));
+  if (header.shards().empty()) return std::nullopt;
+  const auto bytes = std::make_shared<std::string>(own ? own->values[0] : "");
+  DDP_ASSIGN_OR_RETURN(*bytes, Broadcast(group, group.AllRanks(), *bytes));
+  return SavedState{std::move(header), {*bytes}, bytes};
+}
+
+}  // namespace
 
 ElasticSession::ElasticSession(SupervisorLink& link, RunSettings settings) : link_(link) {
   Reopen(std::move(settings));
@@ -14,6 +30,7 @@ ElasticSession::ElasticSession(SupervisorLink& link, RunSettings settings) : lin
 // The engine can make its history's lines again from its state. A script's are part of its state.
 void ElasticSession::Reopen(RunSettings settings) {
   Resign();
+  mirrored_generation_.reset();
   checkpoints_ = nullptr;  // Its thread uses the recorder.
   settings_ = std::move(settings);
   recorder_ = std::make_unique<RunRecorder>(
@@ -25,7 +42,7 @@ void ElasticSession::Reopen(RunSettings settings) {
 }
 
 absl::Status ElasticSession::ShareFirstState(TrainState& state) {
-  if (leads()) DDP_RETURN_IF_ERROR(Restore(state, /*needs_checkpoint_to_resume=*/false));
+  if (leads()) DDP_RETURN_IF_ERROR(Restore(state, /*needs_checkpoint_to_resume=*/false).status());
   return HandOver({.version = state.Offer().version(),
                    .holders = {members_[0]},
                    .receivers = {members_.begin() + 1, members_.end()}},
@@ -53,7 +70,7 @@ absl::StatusOr<RecoveryPlan> ElasticSession::Join(TrainState& state) {
   RecoveryPlan plan = PlanRecovery(offers, state.ShardedRanges(), settings_.commit_rule);
   DDP_RETURN_IF_ERROR(CheckAccepted(plan, offers));
   if (!plan.version) {
-    DDP_RETURN_IF_ERROR(RestoreOnRankZero(state, offers));
+    DDP_RETURN_IF_ERROR(RestoreTogether(state, offers));
     plan = PlanRecovery(offers, state.ShardedRanges(), settings_.commit_rule);
   }
   members_ = plan.holders;
@@ -72,35 +89,69 @@ absl::Status ElasticSession::CheckAccepted(const RecoveryPlan& plan,
   return absl::OkStatus();
 }
 
-absl::Status ElasticSession::RestoreOnRankZero(TrainState& state,
-                                               std::vector<v1::StateOffer>& offers) {
+absl::Status ElasticSession::RestoreTogether(TrainState& state,
+                                             std::vector<v1::StateOffer>& offers) {
   int64_t furthest = 0;
-  for (v1::StateOffer& offer : offers) {
-    furthest = std::max(furthest, offer.version().step());
-    offer.clear_version();
+  for (const v1::StateOffer& offer : offers) furthest = std::max(furthest, offer.version().step());
+  if (rank_ > 0) DDP_RETURN_IF_ERROR(state.Restart(nullptr));
+  for (std::optional<int64_t> before;;) {
+    std::optional<SavedState> manifest;
+    if (rank_ == 0) {
+      DDP_ASSIGN_OR_RETURN(manifest, Restore(state, /*needs_checkpoint_to_resume=*/true, before));
+    }
+    DDP_ASSIGN_OR_RETURN(manifest, BroadcastManifest(*group_, manifest));
+    if (!manifest) break;
+    const absl::Status read = RestoreShards(state, *manifest);
+    if (read.ok()) break;
+    if (!absl::IsDataLoss(read)) return read;
+    before = manifest->header.steps();
+    if (rank_ == 0)
+      recorder_->Warn(absl::StrCat(read.message(), ", so that checkpoint is skipped"));
   }
-  DDP_RETURN_IF_ERROR(rank_ == 0 ? Restore(state, /*needs_checkpoint_to_resume=*/true)
-                                 : state.Restart(nullptr));
-  DDP_ASSIGN_OR_RETURN(offers[0], BroadcastMessage(*group_, group_->AllRanks(), state.Offer()));
-  if (const int64_t restored = offers[0].version().step(); rank_ == 0 && furthest > restored) {
+  DDP_ASSIGN_OR_RETURN(offers, AllGatherMessages(*group_, group_->AllRanks(), state.Offer()));
+  int64_t restored = 0;
+  for (const v1::StateOffer& offer : offers) restored = std::max(restored, offer.version().step());
+  if (rank_ == 0 && furthest > restored) {
     recorder_->Warn(absl::StrCat("no worker has a part of the state of step ", furthest,
                                  "; going back to step ", restored));
   }
   return absl::OkStatus();
 }
 
-absl::Status ElasticSession::Restore(TrainState& state, bool needs_checkpoint_to_resume) {
+absl::StatusOr<std::optional<SavedState>> ElasticSession::Restore(TrainState& state,
+                                                                  bool needs_checkpoint_to_resume,
+                                                                  std::optional<int64_t> before) {
   const std::string& output = settings_.output;
   const bool ours = !output.empty() && OutputFolder::BelongsTo(output, settings_.run_id);
-  if (output.empty() || (!ours && !settings_.resume)) return state.Restart(nullptr);
-  DDP_ASSIGN_OR_RETURN(const bool found, checkpoints_->ReadNewest([&](const SavedState& saved) {
-    return state.Restart(&saved);
-  }));
-  if (found) return absl::OkStatus();
-  if (ours || !needs_checkpoint_to_resume) return state.Restart(nullptr);
-  return BadInput("output: ", output,
-                  " has no sound checkpoint to resume from. Check the path, or start without "
-                  "resuming.");
+  std::optional<SavedState> manifest;
+  const auto take = [&](const SavedState& saved) {
+    if (saved.header.shards().empty()) return state.Restart(&saved);
+    manifest = saved;
+    return absl::OkStatus();
+  };
+  bool found = false;
+  if (!output.empty() && (ours || settings_.resume)) {
+    DDP_ASSIGN_OR_RETURN(found, checkpoints_->ReadNewest(take, before));
+    if (!found && !ours && needs_checkpoint_to_resume) {
+      return BadInput("output: ", output,
+                      " has no sound checkpoint to resume from. Check the path, or start without "
+                      "resuming.");
+    }
+  }
+  if (!found || manifest) DDP_RETURN_IF_ERROR(state.Restart(nullptr));
+  return manifest;
+}
+
+// A rank that has read no file is left without a state, and is then given its part.
+absl::Status ElasticSession::RestoreShards(TrainState& state, const SavedState& manifest) {
+  DDP_ASSIGN_OR_RETURN(StateShard shard,
+                       ReadShardFiles(*group_, settings_.output, manifest.header));
+  if (shard.empty()) return absl::OkStatus();
+  if (const absl::Status taken = state.Restart(&manifest); !taken.ok()) {
+    return BadInput("cannot resume from ", settings_.output, "/",
+                    CheckpointName(manifest.header.steps()), ": ", taken.message());
+  }
+  return state.Adopt({.shard = std::move(shard)});
 }
 
 // A rank keeps its old state until it has all of the new one, in case this is cut short.
@@ -191,7 +242,17 @@ void ElasticSession::Resign() {
 }
 
 void ElasticSession::SaveCheckpoint(SavedState state, CheckpointRanking ranking) {
-  if (output_ != nullptr) checkpoints_->Save(output_, std::move(state), std::move(ranking));
+  if (writes_checkpoints())
+    checkpoints_->Save(output_ != nullptr ? output_ : mirror_, std::move(state),
+                       std::move(ranking));
+}
+
+absl::Status ElasticSession::MirrorCheckpoints() {
+  checkpoints_->AwaitIdle();  // The new claim would fence it off.
+  DDP_ASSIGN_OR_RETURN(mirror_, OutputFolder::Claim(settings_.output, settings_.run_id, generation_,
+                                                    settings_.resume));
+  mirrored_generation_ = generation_;
+  return absl::OkStatus();
 }
 
 void ElasticSession::Report(v1::TrainerEvent event) {

@@ -60,7 +60,13 @@ class ElasticSession {
   absl::Status FollowLead();
   // Null unless this rank has claimed an output.
   const std::shared_ptr<OutputFolder>& output() const { return output_; }
-  // It returns at once. Only the rank that has the output writes it.
+  // For a rank whose output is on another disk than the leading rank's. For this generation, it
+  // then writes checkpoints too.
+  absl::Status MirrorCheckpoints();
+  bool writes_checkpoints() const {
+    return output_ != nullptr || mirrored_generation_ == generation_;
+  }
+  // It returns at once. Only a rank that writes checkpoints does anything.
   void SaveCheckpoint(SavedState state, CheckpointRanking ranking);
 
   // Sends an event in the generation's name.
@@ -87,8 +93,12 @@ class ElasticSession {
 
  private:
   absl::Status CheckAccepted(const RecoveryPlan& plan, std::span<const v1::StateOffer> offers);
-  absl::Status RestoreOnRankZero(TrainState& state, std::vector<v1::StateOffer>& offers);
-  absl::Status Restore(TrainState& state, bool needs_checkpoint_to_resume);
+  absl::Status RestoreTogether(TrainState& state, std::vector<v1::StateOffer>& offers);
+  // Returns the checkpoint if it lists shard files, which are then still to be read.
+  absl::StatusOr<std::optional<SavedState>> Restore(TrainState& state,
+                                                    bool needs_checkpoint_to_resume,
+                                                    std::optional<int64_t> before = {});
+  absl::Status RestoreShards(TrainState& state, const SavedState& manifest);
   absl::Status SendReplicated(const RecoveryPlan& plan, TrainState& state,
                               TrainState::Delivery& delivery);
   void Resign();
@@ -106,6 +116,8 @@ class ElasticSession {
   bool refused_ = false;
   std::optional<int64_t> led_generation_;
   std::shared_ptr<OutputFolder> output_;
+  std::optional<int64_t> mirrored_generation_;
+  std::shared_ptr<OutputFolder> mirror_;
 };
 
 }  // namespace ddp::runtime

@@ -23,6 +23,8 @@ class SupervisorLink {
   virtual Order NextOrder() = 0;
   // With the other ranks of the latest order's generation.
   virtual absl::StatusOr<std::unique_ptr<ProcessGroup>> Connect(const Order& order) = 0;
+  // A Stop with `hand_over`, which is no order: it ends no generation.
+  virtual std::optional<v1::Stop> Notice() { return std::nullopt; }
   // Any thread may call it.
   virtual void Report(const v1::TrainerEvent& event) = 0;
 

@@ -17,7 +17,7 @@ class TrainState {
   virtual v1::StateOffer Offer() const = 0;
 
   // Drops what it has, and goes back to a checkpoint or, with null, to the job's beginning.
-  // DataLoss means that the checkpoint is damaged.
+  // DataLoss means that the checkpoint is damaged. If it lists shard files, Adopt follows.
   virtual absl::Status Restart(const SavedState* checkpoint) = 0;
 
   virtual absl::StatusOr<SavedState> SaveReplicated() = 0;
