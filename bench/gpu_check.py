@@ -22,6 +22,7 @@ from compare import ROOT
 
 BIN = ROOT / "build/bin"
 LENET = ROOT / "examples/lenet/job.yaml"
+SCRIPT = ROOT / "bench/gpu_script.py"
 # A stand-in for the GPU is slow, so a rehearsal trains little and tests nothing.
 REHEARSAL = ["global_batch=8", "micro_batch=4", "data.test=", "steps=20"]
 
@@ -125,20 +126,43 @@ def kill(options: Options) -> None:
     print(f"It went on from step {resumed} of {steps}, to the undisturbed digest {expected}.")
 
 
+def script_results(*commands: list[object]) -> list[Any]:
+    with ThreadPoolExecutor() as pool:
+        outputs = pool.map(lambda words: output_of(*words), commands)
+    return [json.loads(text[text.index("{") : text.index("}") + 1]) for text in outputs]
+
+
 def script(options: Options) -> None:
     """A `ddpctl.Job` script"""
     device = "cpu" if options.rehearse else "cuda"
-    path = ROOT / "bench/gpu_script.py"
-    under_ddpctl = BIN / "ddpctl", "run", "--local=1", f"--set=device={device}", path
-    with ThreadPoolExecutor() as pool:
-        outputs = pool.map(lambda words: output_of(*words), [under_ddpctl, (sys.executable, path)])
-    run, alone = (json.loads(text[text.index("{") : text.index("}") + 1]) for text in outputs)
+    run, alone = script_results(
+        [BIN / "ddpctl", "run", "--local=1", f"--set=device={device}", SCRIPT, device],
+        [sys.executable, SCRIPT, device],
+    )
     print(
         f"On {run['device']}: digest {run['digest']}, {run['difference']:.1e} from plain PyTorch."
     )
     require(run["device"] == device, f"it did not run on {device}")
     require(run["digest"] == alone["digest"], "plain python gave another digest")
     require(run["difference"] < 1e-4, "that is too far")
+
+
+def script_ranks(options: Options) -> None:
+    """A script's sum and shards over NCCL"""
+    device, library = ("cpu", "gloo") if options.rehearse else ("cuda", "nccl")
+    gpus = 0 if options.rehearse else len(output_of("nvidia-smi", "-L").splitlines())
+    # With one GPU, the ranks of three CPU workers share it.
+    workers = ["--local=gpu"] if gpus > 1 else ["--local=3", "--set=device=cpu"]
+    if gpus == 1:
+        workers.append("--env=CUDA_VISIBLE_DEVICES=0")
+    run = [BIN / "ddpctl", "run", *workers, f"--env=DDP_TRANSPORT={library}", SCRIPT, device]
+    modes = {"unsharded": [], "optimizer": ["--shard=optimizer"], "weights": ["--shard=weights"]}
+    alone, *runs = script_results(
+        [sys.executable, SCRIPT, device], *([*run, *flags] for flags in modes.values())
+    )
+    for mode, each in zip(modes, runs, strict=True):
+        print(f"- {mode}: digest {each['digest']}, {each['difference']:.1e} from plain PyTorch")
+        require(each["digest"] == alone["digest"], "one rank gave another digest")
 
 
 def benchmarks(options: Options) -> None:
@@ -149,7 +173,8 @@ def benchmarks(options: Options) -> None:
 
 
 PARTS: dict[str, Callable[[Options], None]] = {
-    part.__name__: part for part in (kernels, lenet, digests, nccl, kill, script, benchmarks)
+    part.__name__: part
+    for part in (kernels, lenet, digests, nccl, kill, script, script_ranks, benchmarks)
 }
 
 

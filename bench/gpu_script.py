@@ -3,7 +3,9 @@
 It prints the job's device and digest, and the largest difference between the two models.
 """
 
+import argparse
 import json
+import os
 from typing import Any
 
 import torch
@@ -24,6 +26,12 @@ def start(device: torch.device | str = "cpu") -> tuple[LeNet, torch.optim.Optimi
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device")
+    parser.add_argument("--shard")
+    options = parser.parse_args()
+    if torch.cuda.device_count() == 1:  # NCCL lets ranks share a GPU if it takes them for hosts.
+        os.environ |= {"NCCL_HOSTID": str(os.getpid()), "NCCL_SOCKET_IFNAME": "lo"}
     torch.backends.cudnn.allow_tf32 = False
     pixels, labels = read_split("train", BATCH * STEPS)
     data = TensorDataset(pixels / 255, labels)
@@ -32,7 +40,15 @@ def main() -> None:
     def loss_of(batch: Any) -> torch.Tensor:
         return functional.cross_entropy(model(batch[0]), batch[1])
 
-    job = ddpctl.Job(model, optimizer, data, global_batch=BATCH, shuffle=False)
+    job = ddpctl.Job(
+        model,
+        optimizer,
+        data,
+        global_batch=BATCH,
+        shuffle=False,
+        device=options.device,
+        shard=options.shard,
+    )
     for batch in job.steps(STEPS):
         optimizer.zero_grad()
         job.backward(loss_of, batch)

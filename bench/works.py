@@ -78,11 +78,14 @@ class Work:
         model: Any = self.model().to(device)
         if channels_last:
             model = model.to(memory_format=torch.channels_last)
+        return model, self.optimizer_for(model, device)
+
+    def optimizer_for(self, model: nn.Module, device: str = "cpu") -> torch.optim.Optimizer:
         settings = self.optimizer
         kind = torch.optim.AdamW if settings.pop("type", None) else torch.optim.SGD
         if self.is_text:
             settings["capturable"] = device == "cuda"
-        return model, kind(model.parameters(), **settings, fused=True)
+        return kind(model.parameters(), **settings, fused=True)
 
     def write_job(self, folder: Path) -> Path:
         inputs, labels = self.stored_data()

@@ -41,6 +41,17 @@ std::vector<pid_t> Descendants() {
 
 void AdoptOrphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
+bool IsDying(pid_t pid) {
+  constexpr uint64_t kSignaled = 0x400;  // The kernel's PF_SIGNALED.
+  constexpr int kFieldsBeforeFlags = 6;  // After the name.
+  const std::string stat = ReadSystemFile(absl::StrCat("/proc/", pid, "/stat"));
+  std::istringstream rest(stat.substr(stat.rfind(')') + 1));
+  std::string skipped;
+  for (int field = 0; field < kFieldsBeforeFlags; ++field) rest >> skipped;
+  uint64_t flags = 0;
+  return rest >> flags && (flags & kSignaled) != 0;
+}
+
 void KillDescendants() {
   constexpr double kPatienceSeconds = 5;  // One that is stuck in the kernel may never end.
   for (const Stopwatch watch; watch.Seconds() < kPatienceSeconds;) {

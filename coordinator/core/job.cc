@@ -171,6 +171,8 @@ void Job::OnCommandEvent(Member& member, const v1::TrainerEvent& event, EventCon
     for (const auto& [connection, other] : members()) {
       if (size() > min_workers() && !Suits(other.info->hello)) Dismiss(connection, context);
     }
+  } else if (event.dying() && job().attached() && member.rank && !member.leaving) {
+    rendezvous_.MarkDying(member);
   } else if (event.done() && job().attached()) {
     Fail(member.Describe() + " exited without creating a ddpctl.Job. Every rank must create one.",
          context);
@@ -222,7 +224,8 @@ void Job::OnLost(ConnectionId connection, const std::string& how, EventContext& 
   const Member& member = members().at(connection);
   const std::string cause = absl::StrCat(member.Describe(), " is lost: ", how);
   const bool breaks = RestartsAll(job()) && member.rank && !rendezvous_.is_broken();
-  if (!member.leaving) record_.Announce(v1::Event::lost, member.name(), cause, context);
+  if (!member.leaving || member.died_as)
+    record_.Announce(v1::Event::lost, member.name(), cause, context);
   rendezvous_.Remove(connection);
   if (breaks) RestartAll(cause, context);
 }
@@ -230,8 +233,9 @@ void Job::OnLost(ConnectionId connection, const std::string& how, EventContext& 
 void Job::OnExit(ConnectionId connection, const v1::TrainerExit& exit, EventContext& context) {
   const Member member = members().at(connection);
   // The ranks of a command that restarts all fall together, and only the first tells why.
-  const bool comes_first = !member.leaving && (!RestartsAll(job()) || !member.ready ||
-                                               (member.rank && !rendezvous_.is_broken()));
+  const bool comes_first =
+      (!member.leaving || member.died_as) &&
+      (!RestartsAll(job()) || !member.ready || (member.rank && !rendezvous_.is_broken()));
   rendezvous_.Remove(connection);
   for (int i = 0; comes_first && i < exit.traceback_size(); ++i)
     record_.Log(member.rank, exit.traceback(i), context, true);

@@ -8,6 +8,7 @@
 namespace ddp::coordinator {
 
 std::string Member::Describe() const {
+  if (died_as) return *died_as;
   return absl::StrCat("worker ", name(), " (", rank ? absl::StrCat("rank ", *rank, " ") : "", "on ",
                       info->hello.host(), ")");
 }
@@ -36,6 +37,13 @@ void Rendezvous::MarkLeaving(Member& member) {
   ++leaving_;
   loading_ -= member.ready ? 0 : 1;
   broken_ |= member.rank.has_value() && !member.hands_over;
+}
+
+void Rendezvous::MarkDying(Member& member) {
+  member.died_as = member.Describe();
+  member.has_state = false;
+  MarkLeaving(member);
+  member.rank.reset();  // Or its exit would end the next generation too.
 }
 
 void Rendezvous::Remove(ConnectionId connection) {

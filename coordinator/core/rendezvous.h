@@ -19,6 +19,8 @@ struct Member {
   bool leaving = false;
   bool saving = false;
   bool hands_over = false;  // It is leaving, and keeps its rank until its shards are safe.
+  // Its script is dying, and the others go on without waiting for that. This is what it was then.
+  std::optional<std::string> died_as;
   bool done = false;        // Its command, in the present generation.
   std::optional<int> rank;  // In the present generation.
 };
@@ -40,6 +42,7 @@ class Rendezvous {
   Member& Enrol(const WorkerInfo& info);
   void MarkReady(Member& member);
   void MarkLeaving(Member& member);
+  void MarkDying(Member& member);
   void Remove(ConnectionId connection);
 
   bool has_generation() const { return !ranks_.empty(); }

@@ -224,6 +224,21 @@ TEST_F(ScriptPlacementTest, OnlyAnExactScriptKeepsOutAnotherPyTorch) {
   EXPECT_EQ(WorkersOf(id), "ab");
 }
 
+TEST_F(ScriptPlacementTest, SurvivorsDoNotWaitForADyingScript) {
+  AttachWith("a", "one build", "2.16");
+  const ConnectionId b = AttachWith("b", "one build", "2.16");
+  const std::string id = Run("python3", 1, 2);
+  v1::TrainerEvent event;
+  event.set_attached(true);
+  Say(b, event);
+  event.set_dying(true);
+  Say(b, event);
+  EXPECT_EQ(WorkersOf(id), "a");
+  Say(b, ExitOf(v1::TrainerExit::crashed));
+  EXPECT_EQ(WorkersOf(id), "ab");
+  EXPECT_EQ(Job(id).generation(), 3);
+}
+
 TEST_F(ScriptPlacementTest, AJobsOwnPythonMakesTheWorkersIrrelevant) {
   AttachWith("a", "one build", "2.11");
   AttachWith("b", "another build", "2.16");

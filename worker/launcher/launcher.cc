@@ -20,6 +20,7 @@ namespace {
 using Ending = v1::TrainerExit;
 
 constexpr int kTickMilliseconds = 100;
+constexpr int kWatchMilliseconds = 10;  // For a script whose peers wait for it.
 
 constexpr char kReady[] = "command";
 
@@ -109,7 +110,9 @@ void Launcher::AwaitNews() {
                       {child_signals_.get(), POLLIN},
                       {outputs[0], POLLIN},
                       {outputs[1], POLLIN}};
-  poll(watched, std::size(watched), stopping_ && !command_ ? 0 : kTickMilliseconds);
+  const int patience =
+      script_ && assignment_.world_size() > 1 ? kWatchMilliseconds : kTickMilliseconds;
+  poll(watched, std::size(watched), stopping_ && !command_ ? 0 : patience);
   for (signalfd_siginfo unused; read(child_signals_.get(), &unused, sizeof unused) > 0;) {
   }
   if (command_) command_->RelayOutput();
@@ -131,6 +134,7 @@ absl::Status Launcher::Advance() {
       command_->Terminate();
     } else {
       command_->errors().ReleaseIfOld();
+      ReportIfDying();
     }
   }
   if (exit_) return absl::OkStatus();
@@ -205,6 +209,14 @@ void Launcher::OnScriptEvent() {
   } else {
     daemon_.Send(event);
   }
+}
+
+void Launcher::ReportIfDying() {
+  if (!script_ || farewell_ || reported_dying_ || !command_->is_dying()) return;
+  if (IsReadable(script_->fd())) return;  // That may be its farewell.
+  v1::TrainerEvent event;
+  event.set_dying(reported_dying_ = true);
+  daemon_.Send(event);
 }
 
 void Launcher::OnEnding(const absl::Status& ending) {

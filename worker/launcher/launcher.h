@@ -27,6 +27,7 @@ class Launcher {
   void OnCommand(const v1::TrainerCommand& command);
   void Attach();
   void OnScriptEvent();
+  void ReportIfDying();
   void OnEnding(const absl::Status& ending);
   void OnFailure(const absl::Status& ending);
   void Log(const std::string& line, bool standard_error);
@@ -50,6 +51,7 @@ class Launcher {
   std::optional<RunningCommand> command_;
   std::optional<MessageSocket> script_;
   bool attached_ = false;
+  bool reported_dying_ = false;
   std::optional<v1::TrainerExit> farewell_;  // The script's.
 
   v1::TrainerEvent heartbeat_;  // It repeats how the command ended.

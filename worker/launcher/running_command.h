@@ -3,6 +3,7 @@
 #include <array>
 #include <optional>
 
+#include "common/os/process_tree.h"
 #include "common/os/subprocess.h"
 #include "worker/launcher/command_output.h"
 
@@ -27,6 +28,7 @@ class RunningCommand {
   void Terminate();
   bool terminating() const { return since_asked_.has_value(); }
 
+  bool is_dying() const { return IsDying(process_->pid()); }
   // How it ended, once it has. Its descendants are gone by then, and its output is complete.
   std::optional<absl::Status> Ending();
 

@@ -90,7 +90,10 @@ def strip(shards: Shards, state: State) -> None:
 
 def _take(shards: Shards, state: State, at: int, part: Part) -> None:
     if shards.mode != "weights":
-        state["model"] |= dict.fromkeys(shards.replica.aliases[at], part["value"].clone())
+        # A resumed script may change its model on the way to its place, so that needs a copy.
+        value = shards.replica.parameters[at].detach()
+        value = value.copy_(part["value"]) if state["at"]["step"] == 0 else part["value"].clone()
+        state["model"] |= dict.fromkeys(shards.replica.aliases[at], value)
         state["gradients"][at] = part["gradient"]
     if shards.mode is None:
         for (states, key), own in zip(_entries(state, at), part["states"], strict=True):

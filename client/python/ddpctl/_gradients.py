@@ -192,12 +192,12 @@ class Gradients:
         foreign = self._foreign_micro_batch(attempt)
         if work.combine is not None:
             attempt.combined = self._combine(attempt, work.combine, foreign, stopwatch)
-        self._open_buckets(attempt, habits)
-        roots, unread = self._compute_share(attempt, Surprise.LATE_GRADIENT not in habits.surprises)
         redone = None
-        if foreign is not None and work.combine is None:
+        if foreign is not None and work.combine is None:  # First, so that its memory is free again.
             borrowing = replace(attempt, work=replace(work, load=work.borrow))
             (redone,), _ = read_all([self._leaf(borrowing, foreign)[0]], [])
+        self._open_buckets(attempt, habits)
+        roots, unread = self._compute_share(attempt, Surprise.LATE_GRADIENT not in habits.surprises)
         if (written := watch()) is not None:
             self._on_parameter_written(written)
         stopwatch.stop()
@@ -312,25 +312,24 @@ class Gradients:
         unread: list[Unread] = []
         for number, folds in enumerate(_core.folds(attempt.share, len(work.sizes)), first):
             buckets = attempt.buckets if overlaps and number == end - 1 else None
+            audits = work.audit and work.exact and number == first and attempt.live_buffers is None
+            rehearsal = outline_of(*self._leaf(attempt, number)) if audits else None
             with (
                 buckets.during_last_leaf(self._parameters, roots, folds)
                 if buckets
                 else nullcontext()
             ):
                 own, sums = self._leaf(attempt, number)
-            if work.audit and work.exact and number == first and attempt.live_buffers is None:
-                self._check_equal(work, (own, sums), self._leaf(attempt, number))
+            if rehearsal is not None:
+                self._check_equal(work, rehearsal, outline_of(own, sums))
             for _ in range(folds):
                 sums = add_sums(roots.pop(), sums)
             roots.append(sums)
             unread.append(own)
         return roots, unread
 
-    def _check_equal(self, work: Work, *runs: tuple[Unread, Sums]) -> None:
-        outlines = {
-            digest_of((f"{at} {own[0]}", each) for at, each in sums.items()) for own, sums in runs
-        }
-        if len(outlines) == 1:
+    def _check_equal(self, work: Work, *outlines: str) -> None:
+        if len(set(outlines)) == 1:
             return
         if work.is_first_step:
             raise _core.Error(TWO_GRADIENTS)
@@ -381,6 +380,10 @@ class Gradients:
             "outside the loss function: before creating the job, or after optimizer.step()."
         )
         self._warnings.give(self._replica.written, inexact=True)
+
+
+def outline_of(own: Unread, sums: Sums) -> str:
+    return digest_of((f"{at} {own[0]}", each) for at, each in sums.items())
 
 
 def _kept(value: Any) -> Any:

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from ddpctl import _core
@@ -27,6 +28,7 @@ OnArrival = Callable[
 ]  # Takes that place, the sender, and a gradient.
 Tensors = dict[int, torch.Tensor]
 
+ALIGNMENT = 64  # In bytes, as PyTorch's. Some kernels add in another order without it.
 BLOCKS_IN_USE = 2  # Besides the one that is on its way.
 
 
@@ -180,7 +182,7 @@ class Lending:
         own = json.dumps([wanted, list(gradients), is_done]).encode()
         messages = list(map(json.loads, transport.gather(self._activity, own)))
 
-        values = {at: torch.empty_like(replica.layouts[at], device=replica.device) for at in wanted}
+        values = {at: _buffer_like(replica.layouts[at], replica.device) for at in wanted}
         arrivals = {(at, rank): gradients.pop(at) for at in list(gradients) if owners[at] == rank}
         sends, receives = [], [(owners[at], each) for at, each in values.items()]
         for peer, (their_wishes, their_gradients, _) in enumerate(messages):
@@ -191,9 +193,7 @@ class Lending:
                     if owners[at] == rank
                 ]
             for at in (at for at in their_gradients if owners[at] == rank != peer):
-                arrivals[at, peer] = torch.empty_like(
-                    replica.sum_layouts[at], device=replica.device
-                )
+                arrivals[at, peer] = _buffer_like(replica.sum_layouts[at], replica.device)
                 receives.append((peer, arrivals[at, peer]))
         transport.exchange(
             [*sends, *((owners[at], each) for at, each in gradients.items())], receives
@@ -203,3 +203,13 @@ class Lending:
         for key in sorted(arrivals):
             self.on_arrival(*key, transport.lend(arrivals.pop(key)))
         return values, all(done for _, _, done in messages)
+
+
+def _buffer_like(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """glibc cannot reuse a freed block for an aligned request of the same size, which is how
+    PyTorch asks. Buffers that come and go would then grow the heap by a third."""
+    if device.type != "cpu" or like.numel() == 0:
+        return torch.empty_like(like, device=device)
+    block = np.empty(like.nbytes + ALIGNMENT, np.uint8)
+    aligned = block[-block.ctypes.data % ALIGNMENT :][: like.nbytes]
+    return torch.from_numpy(aligned).view(like.dtype).as_strided(like.shape, like.stride())

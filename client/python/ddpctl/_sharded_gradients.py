@@ -15,7 +15,7 @@ import torch
 
 from ddpctl import _core
 from ddpctl._combined import gather_outputs
-from ddpctl._gradients import Attempt, Gradients, Result, Surprise, Work
+from ddpctl._gradients import Attempt, Gradients, Result, Surprise, Work, outline_of
 from ddpctl._leaf import Leaves, Sums, add_sums, narrowed
 from ddpctl._order import from_turns
 from ddpctl._outcome import Unread, means_of, number, parts_of, read_all
@@ -199,7 +199,7 @@ class ShardedGradients(Gradients):
             own, sums = self._leaf(attempt, leaf)
             runs.append((own, digests[-1] | sums))
         if audits:
-            self._check_equal(work, *runs)
+            self._check_equal(work, *(outline_of(*each) for each in runs))
         used |= sent
         return own, sums
 

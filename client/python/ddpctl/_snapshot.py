@@ -27,6 +27,11 @@ def pack(state: Mapping[str, Any]) -> tuple[str, bytes]:
     return json.dumps(packer.encode(state, "state")), safetensors.torch.save(packer.tensors)
 
 
+def check_storable(state: Mapping[str, Any]) -> None:
+    """Raises what `pack` would, without copying a tensor."""
+    _Outliner().encode(state, "state")
+
+
 def to_bytes(value: Any, name: str) -> bytes:
     """For another rank."""
     packer = _Packer()
@@ -97,6 +102,11 @@ class _Packer:
         return name
 
 
+class _Outliner(_Packer):
+    def unshared(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+
 def unpack(outline: str, values: bytes) -> Any:
     tensors = safetensors.torch.load(values)
 
@@ -114,7 +124,7 @@ def unpack(outline: str, values: bytes) -> Any:
             return deque(decode(parts[1]), parts[0])
         if kind == "defaultdict":
             return defaultdict(_FACTORIES[parts[0]], decode(parts[1]))
-        tensor = tensors[parts[0]].clone()
+        tensor = tensors.pop(parts[0]).clone()  # Only the collector frees a recursive closure.
         if kind == "tensor":
             _, axes, is_complex = parts
             tensor = torch.view_as_complex(tensor) if is_complex else tensor

@@ -16,7 +16,7 @@ from ddpctl._random import Use, seed_all
 from ddpctl._replica import Replica
 from ddpctl._samples import Batch, Reader
 from ddpctl._sharding import Sharding
-from ddpctl._snapshot import from_bytes, pack, to_bytes
+from ddpctl._snapshot import check_storable, from_bytes, pack, to_bytes
 from ddpctl._stream import Bookmark
 from ddpctl._tensors import digest_of
 from ddpctl._variables import Variables
@@ -359,10 +359,8 @@ class TrainLoop:
         # A checkpoint is where the ranks go back to if they come to differ, so it must be sound.
         if saves or step.bit_count() == 1 or step % STEPS_BETWEEN_CHECKS == 0:
             self.compare_replicas("a new batch", with_stream=True)
-        if step == 0:
-            self._snapshot(
-                sharding.mode
-            )  # What cannot be stored should be refused before the work is done.
+        if step == 0:  # What cannot be stored should be refused before the work is done.
+            check_storable(self._state(sharding.mode))
             return
         if saves or session.leaving:
             self._save_checkpoint(at_once=parts or session.leaving)

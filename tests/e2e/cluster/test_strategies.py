@@ -152,7 +152,9 @@ def test_shards_outlive_any_host_without_shared_storage(cluster, job, tmp_path_f
         flags = "--threads=1", f"--host={name}", f"--read-root={job.scratch}"
         cluster.start_worker(name, *flags, env={"XDG_STATE_HOME": str(disk)})
     settings = ADAM | STRATEGIES["sharded ddp"] | {"steps": 3000}
-    job_id = cluster.submit(job, settings | {"workers": "{min: 1, max: 3}", "checkpoint.every_steps": 200})
+    job_id = cluster.submit(
+        job, settings | {"workers": "{min: 1, max: 3}", "checkpoint.every_steps": 200}
+    )
     name = await_training(cluster, job_id, list("abc"))["members"][lost]["worker"]
     wait_for(lambda: all(any(each.rglob("*.ckpt")) for each in disks.values()), "a checkpoint")
     cluster.workers[name].kill()
