@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
@@ -63,7 +64,8 @@ class Reader(Dataset[Any]):
 
     def read(self, epoch: int, samples: list[int], collate_key: tuple[int, ...]) -> Any:
         if type(self._dataset) is TensorDataset and self._collate is None:
-            return [tensor[torch.tensor(samples)] for tensor in self._dataset.tensors]
+            rows = torch.from_numpy(np.array(samples))
+            return [each.index_select(0, rows.to(each.device)) for each in self._dataset.tensors]
         with self._private.borrowed():
             items = self._items(epoch, samples)
             self._seed_all(*collate_key)
