@@ -6,6 +6,7 @@ Each part is a process of its own with a time limit, so that it survives the oth
 import argparse
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -150,7 +152,7 @@ def script(options: Options) -> None:
 def script_ranks(options: Options) -> None:
     """A script's sum and shards over NCCL"""
     device, library = ("cpu", "gloo") if options.rehearse else ("cuda", "nccl")
-    gpus = 0 if options.rehearse else len(output_of("nvidia-smi", "-L").splitlines())
+    gpus = count_gpus(options)
     # With one GPU, the ranks of three CPU workers share it.
     workers = ["--local=gpu"] if gpus > 1 else ["--local=3", "--set=device=cpu"]
     if gpus == 1:
@@ -165,6 +167,51 @@ def script_ranks(options: Options) -> None:
         require(each["digest"] == alone["digest"], "one rank gave another digest")
 
 
+def checksums(*commands: list[object]) -> set[float]:
+    """Of all ranks of all commands."""
+
+    def of(command: list[object]) -> list[str]:
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+        require(done.returncode == 0, done.stderr)
+        return re.findall(r'"checksum": ([^,}]+)', done.stderr)
+
+    with ThreadPoolExecutor() as pool:
+        return {float(each) for found in pool.map(of, commands) for each in found}
+
+
+def count_gpus(options: Options) -> int:
+    return 0 if options.rehearse else len(output_of("nvidia-smi", "-L").splitlines())
+
+
+def trainers(options: Options) -> None:
+    """Lightning and Trainer under `--exact`"""
+    gpus = count_gpus(options)
+    # With one GPU, the ranks of two CPU workers share it, which NCCL refuses.
+    sharing = ["--set=device=cpu", "--env=CUDA_VISIBLE_DEVICES=0", "--env=DDP_TRANSPORT=host"]
+    run = [BIN / "ddpctl", "run", "--exact", "--world-size=2", *(sharing * (gpus < 2))]
+    for name in ("lightning", "transformers"):
+        if find_spec(name) is None:
+            print(f"- {name}: not installed")
+            continue
+        words = [ROOT / "bench/trainer_script.py", name, "lenet", "--steps=8"]
+        words.append("--device=cuda" if gpus else "--device=cpu")
+        found = checksums(*([*run, f"--local={workers}", *words] for workers in (1, 2)))
+        print(f"- {name}: checksum", *found)
+        require(len(found) == 1, "one rank and two gave other weights")
+
+
+def world_size(options: Options) -> None:
+    """DDP under `--world-size`"""
+    gpus = count_gpus(options)
+    device = "cuda" if gpus else "cpu"
+    run = [BIN / "ddpctl", "run", "--world-size=2", f"--set=device={device}"]
+    script = ROOT / "bench/gpu_ddp_script.py", device
+    counts = 1, 1 if gpus == 1 else 2
+    found = checksums(*([*run, f"--local={workers}", *script] for workers in counts))
+    print(f"On {counts[0]} and {counts[1]} workers: checksum", *found)
+    require(len(found) == 1, "the ranks or the runs ended with other weights")
+
+
 def benchmarks(options: Options) -> None:
     """Speed beside PyTorch"""
     rehearsal = ["--works=mlp", "--steps=1", "--peer-on-cpu"] * options.rehearse
@@ -174,7 +221,18 @@ def benchmarks(options: Options) -> None:
 
 PARTS: dict[str, Callable[[Options], None]] = {
     part.__name__: part
-    for part in (kernels, lenet, digests, nccl, kill, script, script_ranks, benchmarks)
+    for part in (
+        kernels,
+        lenet,
+        digests,
+        nccl,
+        kill,
+        script,
+        script_ranks,
+        trainers,
+        world_size,
+        benchmarks,
+    )
 }
 
 

@@ -1,6 +1,7 @@
 """PyTorch scripts under ddpctl run, beside DDP, FSDP2, torchrun and torchft."""
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -35,7 +36,7 @@ def figures_of(command: list[str]) -> Figures:
     ranks = list(map(json.loads, re.findall(r"figures (\{.*?\})", done.stderr)))
     return {
         "samples_per_second": min(each["samples_per_second"] for each in ranks),
-        "megabytes": max(each["megabytes"] for each in ranks),
+        "megabytes": max(each.get("megabytes", 0) for each in ranks),
     }
 
 
@@ -64,6 +65,20 @@ def print_memory(runs: Runs, ours: str, other: str) -> None:
 def speed(rounds: int) -> None:
     for name in ("lenet", "resnet18-32", "gpt"):
         race(name, {"ddpctl.Job": [*OURS, SCRIPT, name], "DDP": [*THEIRS, SCRIPT, name]}, rounds)
+
+
+def exact(rounds: int) -> None:
+    script = str(ROOT / "bench" / "trainer_script.py")
+    for framework, name in itertools.product(("lightning", "transformers"), ("lenet", "gpt")):
+        words = [script, framework, name]
+        commands = {"--exact": [*OURS, "--exact", *words], "torchrun": [*THEIRS, *words]}
+        race(f"{framework}, {name}", commands, rounds)
+
+
+def world_size(rounds: int) -> None:
+    for name in ("lenet", "resnet18-32", "gpt"):
+        ours = [*OURS, "--world-size=2", SCRIPT, name]
+        race(name, {"--world-size": ours, "torchrun": [*THEIRS, SCRIPT, name]}, rounds)
 
 
 def link(rounds: int) -> None:
@@ -178,7 +193,9 @@ def isolate() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, link, fsdp, memory, recovery)}
+    parts = {
+        part.__name__: part for part in (speed, exact, world_size, link, fsdp, memory, recovery)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))

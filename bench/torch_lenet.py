@@ -17,7 +17,8 @@ EPOCHS = 1000
 
 
 def join_on_own_core(rank: int, ranks: int) -> None:
-    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[rank % len(cores)]})
     # torchrun's store outlives a restart, and Gloo must not find the old addresses in it.
     shared = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     store = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], shared)

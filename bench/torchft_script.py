@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import torch
 import torchft
-from torch.distributed import TCPStore
+from torch._C._distributed_c10d import TCPStore
 from torch.utils.data import TensorDataset
 
 from torch_script import RANK, SCRIPT_WORKS, announce, own_gradients

@@ -4,10 +4,14 @@
 #include <map>
 
 #include <CLI/CLI.hpp>
+#include <absl/strings/match.h>
+#include <absl/strings/str_replace.h>
 
 #include "client/commands/commands.h"
 #include "client/commands/completion.h"
+#include "client/commands/torchrun.h"
 #include "common/base/text.h"
+#include "common/job/job_check.h"
 #include "common/job/json.h"
 #include "common/os/files.h"
 #include "common/rpc/rpc.h"
@@ -120,6 +124,21 @@ class Parser {
     return argc;
   }
 
+  static void AddTorchrunFlags(CLI::App& run, RunOptions& options) {
+    const std::string group = "As torchrun's";
+    run.add_option("--nnodes", options.nodes)->group(group);
+    for (const TorchrunFlag& flag : kTorchrunFlags) {
+      const std::string name = flag.name;
+      std::string names = "--" + name;
+      if (absl::StrContains(name, '-')) names += ",--" + absl::StrReplaceAll(name, {{"-", "_"}});
+      if (name == "redirects" || name == "tee") names += ",-" + name.substr(0, 1);
+      std::string& value = options.torchrun[name];
+      (flag.has_value ? run.add_option(names, value) : run.add_flag_callback(names, [&value] {
+        value = "1";
+      }))->group(group);
+    }
+  }
+
   void AddRun() {
     const auto [run, options] =
         Add("run", "Run a script on each worker, as torchrun does", ddp::Run);
@@ -127,11 +146,17 @@ class Parser {
         "After the options come the script and its own arguments:\n  ddpctl run --local 2 train.py "
         "--lr 0.1");
     script_words_["run"] = &options.words;
-    run.add_option("--local,--nproc-per-node,--nproc_per_node", options.launch.local.workers,
+    run.add_option("--local,--nproc-per-node,--nproc_per_node,--nproc",
+                   options.launch.local.workers,
                    "Run on this host: N workers, auto or gpu for one a GPU, cpu for one a core")
         ->type_name("N");
     run.add_flag("--standalone", options.standalone, "Run on this host, by default on one worker");
-    run.add_option("--nnodes", options.nodes, "Only 1");
+    run.add_flag("--exact", options.exact,
+                 "Make Hugging Face's and Lightning's Trainer exact and elastic");
+    run.add_option("--world-size,--world_size", options.world_size,
+                   "How many devices the script's batch size was written for")
+        ->check(CLI::Range(1, kMaxWorkers));
+    AddTorchrunFlags(run, options);
     run.add_option("--workers", options.workers, "On a cluster: a number, or a range such as 2-8");
     run.add_option("--max-restarts,--max_restarts", options.max_restarts,
                    "How often to start again after a failure")

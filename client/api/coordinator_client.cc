@@ -107,8 +107,10 @@ absl::StatusOr<v1::Job> CoordinatorClient::Get(const std::string& id) const {
   return Call<Jobs>(&Jobs::Stub::GetJob, About<v1::GetJobRequest>(id), v1::Job());
 }
 
-absl::StatusOr<v1::Job> CoordinatorClient::Cancel(const std::string& id) const {
-  return Call<Jobs>(&Jobs::Stub::CancelJob, About<v1::CancelJobRequest>(id), v1::Job());
+absl::StatusOr<v1::Job> CoordinatorClient::Cancel(const std::string& id, bool interrupt) const {
+  auto request = About<v1::CancelJobRequest>(id);
+  request.set_interrupt(interrupt);
+  return Call<Jobs>(&Jobs::Stub::CancelJob, request, v1::Job());
 }
 
 absl::StatusOr<v1::ListJobsResponse> CoordinatorClient::List() const {

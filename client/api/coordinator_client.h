@@ -25,7 +25,7 @@ class CoordinatorClient {
 
   absl::StatusOr<v1::Job> Submit(v1::SubmitJobRequest request) const;
   absl::StatusOr<v1::Job> Get(const std::string& id) const;
-  absl::StatusOr<v1::Job> Cancel(const std::string& id) const;
+  absl::StatusOr<v1::Job> Cancel(const std::string& id, bool interrupt = false) const;
   absl::StatusOr<v1::Job> Scale(const std::string& id, int least, int most) const;
   absl::StatusOr<v1::Job> Pause(const std::string& id) const;
   absl::StatusOr<v1::Job> Resume(const std::string& id) const;

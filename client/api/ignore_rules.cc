@@ -48,13 +48,13 @@ void IgnoreRules::Add(const std::string& folder, const std::string& text) {
   }
 }
 
-bool IgnoreRules::Ignores(const std::string& path, bool is_folder) const {
+bool IgnoreRules::Ignores(const std::string& path, bool is_folder, bool otherwise) const {
   for (auto rule = rules_.rbegin(); rule != rules_.rend(); ++rule) {
     if (rule->only_folders && !is_folder) continue;
     if (Fits(rule->parts, absl::StrSplit(path.substr(rule->folder.size()), '/', absl::SkipEmpty())))
       return !rule->negated;
   }
-  return false;
+  return otherwise;
 }
 
 }  // namespace ddp

@@ -11,8 +11,8 @@ class IgnoreRules {
   // `folder` is the absolute path from which the patterns count.
   void Add(const std::string& folder, const std::string& text);
 
-  // `path` is absolute, and lies below every folder added.
-  bool Ignores(const std::string& path, bool is_folder) const;
+  // `path` is absolute, and lies below every folder added. `otherwise` holds if no pattern fits.
+  bool Ignores(const std::string& path, bool is_folder, bool otherwise) const;
 
  private:
   struct Rule {

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <csignal>
 #include <mutex>
 
 #include "client/api/coordinator_client.h"
@@ -24,7 +25,9 @@ class Interruption {
                                  const v1::SubmitJobRequest& request) {
     const std::lock_guard lock(mutex_);
     DDP_ASSIGN_OR_RETURN(v1::Job job, client.Submit(request));
-    cancel_ = [client, id = job.id()] { client.Cancel(id).IgnoreError(); };
+    cancel_ = [client, id = job.id()](int signal) {
+      client.Cancel(id, signal == SIGINT).IgnoreError();
+    };
     return job;
   }
 
@@ -33,12 +36,12 @@ class Interruption {
     const std::lock_guard lock(mutex_);
     if (!cancel_ || signal_ != 0) _exit(kSignalExitBase + signal);
     signal_ = signal;
-    cancel_();
+    cancel_(signal);
   }
 
   std::mutex mutex_;
   int signal_ = 0;
-  std::function<void()> cancel_;
+  std::function<void(int)> cancel_;
   StopSignals signals_{[this](int signal) { OnSignal(signal); }};
 };
 

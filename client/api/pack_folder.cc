@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "client/api/git_ignores.h"
 #include "client/api/ignore_rules.h"
 #include "common/base/text.h"
 #include "common/job/shipped_folder.h"
@@ -17,9 +18,9 @@ namespace fs = std::filesystem;
 
 bool Exists(const fs::path& path) { return access(path.c_str(), F_OK) == 0; }
 
-absl::Status AddRulesOf(const fs::path& folder, IgnoreRules& rules) {
-  for (const char* name : {".gitignore", ".ddpignore"}) {
-    if (!Exists(folder / name)) continue;
+absl::Status AddRulesOf(const fs::path& folder, const GitIgnores& git, IgnoreRules& rules) {
+  for (const std::string name : {".gitignore", ".ddpignore"}) {
+    if (!Exists(folder / name) || (git.is_from_repository && name == ".gitignore")) continue;
     DDP_ASSIGN_OR_RETURN(const std::string text, ReadFile(folder / name, 1'000'000));
     if (text.find('\0') != std::string::npos)
       return BadInput((folder / name).string(), " is not UTF-8 text. Save it as UTF-8.");
@@ -29,14 +30,14 @@ absl::Status AddRulesOf(const fs::path& folder, IgnoreRules& rules) {
 }
 
 // Those of the folders above, as far as the repository's root.
-absl::StatusOr<IgnoreRules> InheritedRules(fs::path folder) {
+absl::StatusOr<IgnoreRules> InheritedRules(fs::path folder, const GitIgnores& git) {
   std::vector<fs::path> above;
   while (!Exists(folder / ".git") && folder.has_relative_path())
     above.insert(above.begin(), folder = folder.parent_path());
   if (!Exists(folder / ".git")) above.clear();
   IgnoreRules rules;
   rules.Add("/", ".git\n__pycache__/\n");
-  for (const fs::path& parent : above) DDP_RETURN_IF_ERROR(AddRulesOf(parent, rules));
+  for (const fs::path& parent : above) DDP_RETURN_IF_ERROR(AddRulesOf(parent, git, rules));
   return rules;
 }
 
@@ -45,25 +46,37 @@ class Packer {
   Packer(const v1::JobSpec& spec, std::vector<std::string>& warnings)
       : root_(spec.workdir()), output_(spec.output()), warnings_(warnings) {}
 
-  absl::Status Walk(const fs::path& folder, IgnoreRules rules) {
+  absl::Status Walk(const fs::path& folder, const GitIgnores& git, IgnoreRules rules) {
     if (access(folder.c_str(), R_OK | X_OK) != 0)
       return SystemError("cannot read " + folder.string());
-    DDP_RETURN_IF_ERROR(AddRulesOf(folder, rules));
+    DDP_RETURN_IF_ERROR(AddRulesOf(folder, git, rules));
     for (const std::string& name : ListFolder(folder)) {
       const fs::path path = folder / name;
       std::error_code ignored;
       const bool is_folder = fs::is_directory(path, ignored);
-      if (rules.Ignores(path, is_folder) || path == output_) continue;
+      if (rules.Ignores(path, is_folder, git.paths.contains(path)) || path == output_) continue;
       if (is_folder && (Exists(path / "pyvenv.cfg") || Exists(path / "conda-meta"))) continue;
       if (fs::is_regular_file(path, ignored)) {
         DDP_RETURN_IF_ERROR(Add(path));
       } else if (is_folder && !fs::is_symlink(path, ignored)) {
-        DDP_RETURN_IF_ERROR(Walk(path, rules));
+        DDP_RETURN_IF_ERROR(Exists(path / ".git") ? Walk(path, GitIgnores::Of(path), rules)
+                                                  : Walk(path, git, rules));
       } else {
         warnings_.push_back(path.string() + " is not shipped: it is no file, and no plain folder");
       }
     }
     return absl::OkStatus();
+  }
+
+  // Whatever the rules say, if it is a file within the folder.
+  absl::Status Insist(const std::string& word) {
+    const std::string name = fs::path(word).lexically_normal();
+    const auto is_it = [&](const auto& file) { return file.path() == name; };
+    std::error_code ignored;
+    const bool is_missing = IsPlainRelativePath(name) &&
+                            fs::is_regular_file(root_ / name, ignored) &&
+                            std::ranges::none_of(packed_folder.files(), is_it);
+    return is_missing ? Add(root_ / name) : absl::OkStatus();
   }
 
   v1::ShippedFolder packed_folder;
@@ -100,9 +113,13 @@ class Packer {
 
 absl::StatusOr<v1::ShippedFolder> PackFolder(const v1::JobSpec& spec,
                                              std::vector<std::string>& warnings) {
-  DDP_ASSIGN_OR_RETURN(const IgnoreRules rules, InheritedRules(spec.workdir()));
+  const GitIgnores git = GitIgnores::Of(spec.workdir());
+  DDP_ASSIGN_OR_RETURN(const IgnoreRules rules, InheritedRules(spec.workdir(), git));
   Packer packer(spec, warnings);
-  DDP_RETURN_IF_ERROR(Within("workdir", packer.Walk(spec.workdir(), rules)));
+  DDP_RETURN_IF_ERROR(Within("workdir", packer.Walk(spec.workdir(), git, rules)));
+  // The program, and the script that it runs. A later word may name a secret.
+  for (int at = 0; at < std::min(spec.command_size(), 2); ++at)
+    DDP_RETURN_IF_ERROR(packer.Insist(spec.command(at)));
   return std::move(packer.packed_folder);
 }
 

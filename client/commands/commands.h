@@ -4,6 +4,7 @@
 
 #include "client/commands/context.h"
 #include "client/local/local_cluster.h"
+#include "client/ui/rank_logs.h"
 
 // Each of ddpctl's commands, with its options. client/main.cc has their flags.
 
@@ -16,6 +17,7 @@ struct LaunchOptions {
   LocalOptions local;
   bool resume = false;
   bool detach = false;
+  LogOptions logs;
 };
 using JobLoader =
     std::function<absl::StatusOr<v1::JobSpec>(const std::vector<std::string>& overrides)>;
@@ -38,7 +40,10 @@ struct RunOptions {
   bool no_python = false;
   bool standalone = false;
   bool no_ship = false;
-  std::string nodes = "1";
+  bool exact = false;
+  int world_size = 0;
+  std::string nodes;
+  std::map<std::string, std::string> torchrun;  // By the names of kTorchrunFlags. "" is unset.
   int max_restarts = -1;
   std::string workdir;
   std::string output;

@@ -3,10 +3,13 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <iostream>
 
 #include <absl/strings/match.h>
 
 #include "client/commands/commands.h"
+#include "client/commands/torchrun.h"
+#include "common/job/gpu_probe.h"
 #include "common/job/job_file.h"
 #include "common/os/cores.h"
 #include "common/os/files.h"
@@ -40,6 +43,8 @@ absl::StatusOr<v1::JobSpec> SpecFor(const RunOptions& options, bool local) {
   spec.set_ship(!local && !options.no_ship);
   if (!options.workdir.empty()) spec.set_workdir(fs::absolute(options.workdir));
   if (!options.output.empty()) spec.set_output(fs::absolute(options.output));
+  spec.set_exact(options.exact);
+  if (options.world_size > 0) spec.set_world_size(options.world_size);
   if (options.max_restarts >= 0) spec.set_max_restarts(options.max_restarts);
   std::vector<std::string> words = options.words;
   if (options.no_python ? absl::StrContains(words[0], '/') && words[0][0] != '/' : !options.module)
@@ -52,17 +57,19 @@ absl::StatusOr<v1::JobSpec> SpecFor(const RunOptions& options, bool local) {
 
 }  // namespace
 
-ExitStatus Run(const Context& context, const RunOptions& options) {
-  if (options.words.empty()) return BadInput("name a script, as in: ddpctl run --local 2 train.py");
-
-  if (options.nodes != "1" && options.nodes != "1:1") {
-    return BadInput(
-        "--nnodes takes only 1. For several hosts, start a cluster and give --workers.");
-  }
+ExitStatus Run(const Context& context, const RunOptions& typed) {
+  if (typed.words.empty()) return BadInput("name a script, as in: ddpctl run --local 2 train.py");
+  DDP_ASSIGN_OR_RETURN(RunOptions options, WithPetVariables(typed));
+  if (!FlagForAgent(options).empty()) return BecomeAgent(Python(), options);
+  DDP_RETURN_IF_ERROR(ApplyTorchrunFlags(options));
   std::vector<std::string> settings;
   LaunchOptions launch = options.launch;
   std::string& local = launch.local.workers;
   if (local.empty() && options.standalone) local = "1";
+  if (local == "auto" && UsableCores() > 1 && !UsableGpus().ok()) {
+    std::cerr << "note: without a GPU, auto starts one worker, where torchrun starts one for each "
+                 "core. For that, give --nproc-per-node cpu.\n";
+  }
   if (local == "gpu" || local == "cpu") {
     settings.emplace_back(local == "gpu" ? "device=cuda" : "device=cpu");
     local = local == "gpu" ? "auto" : absl::StrCat(UsableCores());
@@ -92,10 +99,7 @@ ExitStatus Check(const Context& context, const CheckOptions& options) {
                                     absl::StrCat(options.steps),
                                     context.json ? "json" : "table"};
   words.insert(words.end(), options.words.begin(), options.words.end());
-  std::vector<char*> arguments(words.size() + 1);
-  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
-  execvp(arguments[0], arguments.data());
-  return SystemError("cannot run " + words[0]);
+  return Execute(std::move(words));
 }
 
 }  // namespace ddp

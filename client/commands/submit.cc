@@ -17,6 +17,11 @@ namespace {
 // --local decides the number of workers, unless --set says otherwise.
 absl::StatusOr<v1::JobSpec> SpecForLocal(std::vector<std::string> overrides, const JobLoader& load,
                                          int64_t local) {
+  // That number is also what `exact` takes for a missing world_size.
+  std::vector<std::string> fixed = overrides;
+  fixed.insert(fixed.begin(), absl::StrCat("workers=", local));
+  if (const absl::StatusOr<v1::JobSpec> spec = load(fixed); spec.ok() && spec->exact())
+    overrides.push_back(absl::StrCat("world_size=", spec->world_size()));
   overrides.insert(overrides.begin(), absl::StrCat("workers={min: 1, max: ", local, "}"));
   DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, load(overrides));
   if (spec.workers().min() > local) {
@@ -33,12 +38,16 @@ bool EnoughWorkers(const CoordinatorClient& client, const v1::Job& job) {
 }
 
 absl::StatusOr<v1::Job> Follow(const CoordinatorClient& client, const std::string& id, int fd,
-                               const std::string& why_cpu, bool local) {
+                               const std::string& why_cpu, bool local, RankLogs& logs) {
   ProgressView view(fd);
   return client.Watch(id, [&](const v1::JobUpdate& update) {
     v1::Job job = update.job();
     if (!why_cpu.empty() && job.members_size() > 0) job.mutable_members(0)->set_why_cpu(why_cpu);
-    view.Show(job, update.log());
+    google::protobuf::RepeatedPtrField<v1::LogLine> shown;
+    for (const v1::LogLine& line : update.log()) {
+      if (logs.Take(line)) *shown.Add() = line;
+    }
+    view.Show(job, shown);
     // Nobody will start another worker for a private cluster.
     return !local || job.state() != v1::Job::waiting || EnoughWorkers(client, job);
   });
@@ -59,6 +68,7 @@ ExitStatus Submit(const Context& context, const SubmitOptions& options) {
 ExitStatus SubmitAndFollow(const Context& context, const LaunchOptions& options,
                            const std::vector<std::string>& overrides, const JobLoader& load) {
   DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, load(overrides));
+  DDP_ASSIGN_OR_RETURN(RankLogs logs, RankLogs::Open(options.logs));
   BlockStopSignals();
   Interruption interruption;
   std::unique_ptr<LocalCluster> local;
@@ -66,6 +76,7 @@ ExitStatus SubmitAndFollow(const Context& context, const LaunchOptions& options,
   if (!options.local.workers.empty()) {
     DDP_ASSIGN_OR_RETURN(plan, LocalPlan::Make(options.local, spec.device()));
     DDP_ASSIGN_OR_RETURN(spec, SpecForLocal(overrides, load, std::ssize(plan.worker_flags)));
+    setenv("DDP_STDIN", absl::StrCat("/proc/", getpid(), "/fd/0").c_str(), /*replace=*/1);
     DDP_ASSIGN_OR_RETURN(local, LocalCluster::Start(plan, !spec.command().empty()));
   }
   if (options.resume) spec.set_resume(true);
@@ -85,7 +96,7 @@ ExitStatus SubmitAndFollow(const Context& context, const LaunchOptions& options,
   std::ostream& narration = context.json || !spec.command().empty() ? std::cerr : std::cout;
   if (!local) narration << "submitted job " << job.id() << "; Ctrl-C cancels it" << std::endl;
   DDP_ASSIGN_OR_RETURN(job, Follow(client, job.id(), context.json ? STDERR_FILENO : STDOUT_FILENO,
-                                   plan.why_cpu, local != nullptr));
+                                   plan.why_cpu, local != nullptr, logs));
   if (job.state() == v1::Job::waiting)
     return BadInput("too few local workers are left. Continue with --resume.");
 

@@ -64,6 +64,7 @@ class Checker {
 
 // The parts of CheckJob.
 void CheckCommand(Checker& check, v1::JobSpec& spec);
+void CheckWorldSize(Checker& check, v1::JobSpec& spec);
 void CheckData(Checker& check, v1::DataSpec& data);
 void CheckTraining(Checker& check, v1::JobSpec& spec);
 

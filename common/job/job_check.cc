@@ -93,6 +93,10 @@ void CheckModelJob(Checker& check, v1::JobSpec& spec) {
   if (spec.name().empty()) spec.set_name(std::filesystem::path(spec.model()).stem());
   check.Require(spec.env().empty(), "env", "is for a job with a command. Remove it.");
   check.Require(spec.workdir().empty(), "workdir", "is for a job with a command. Remove it.");
+  check.Require(!spec.exact(), "exact", "is for a job with a command. A model's is always exact.");
+  check.Require(!spec.has_world_size(), "world_size",
+                "is for a job with a command. Set global_batch.");
+  check.Require(spec.shard().empty(), "shard", "is for a job with a command. Set strategy.");
 
   CheckData(check, *spec.mutable_data());
   CheckTraining(check, spec);
@@ -123,6 +127,7 @@ std::optional<JobProblem> CheckJob(v1::JobSpec& spec) {
                 "must be one line of at most ", kLongestName, " bytes of printable UTF-8, not ",
                 Quoted(spec.name()), ".");
   CheckWorkers(check, *spec.mutable_workers());
+  if (!spec.command().empty()) CheckWorldSize(check, spec);
   check.Choose("device", *spec.mutable_device(), {"auto", "cpu", "cuda"});
   CheckFaultTolerance(check, spec);
   if (spec.command().empty() || !spec.output().empty())

@@ -25,6 +25,11 @@ inline bool IsFinal(v1::Job::State state) {
   return state == v1::Job::succeeded || state == v1::Job::failed || state == v1::Job::cancelled;
 }
 
+// Whether a command has a fixed number of processes, which its workers share out.
+inline bool HasFixedRanks(const v1::JobSpec& spec) {
+  return spec.world_size() > 0 && !spec.exact();
+}
+
 // Whether every worker is sure to hold all of the weights and the optimizer's state.
 inline bool HasWholeReplicas(const v1::JobSpec& spec) {
   return spec.strategy() == "ddp" && !spec.shard_optimizer();

@@ -41,7 +41,10 @@ void CheckCommand(Checker& check, v1::JobSpec& spec) {
                                               "mix_fingerprints",
                                               "max_restarts",
                                               "checkpoint",
-                                              "memory_limit"};
+                                              "memory_limit",
+                                              "exact",
+                                              "world_size",
+                                              "shard"};
   std::vector<const google::protobuf::FieldDescriptor*> given;
   spec.GetReflection()->ListFields(spec, &given);
   for (const auto* field : given) {
@@ -67,6 +70,25 @@ void CheckCommand(Checker& check, v1::JobSpec& spec) {
                 FormatBytes(kLargestCommand), ". Put the settings in a file.");
   check.Path("workdir", spec.workdir(), "the folder to run in");
   if (spec.name().empty()) spec.set_name(NameFor(spec));
+}
+
+void CheckWorldSize(Checker& check, v1::JobSpec& spec) {
+  v1::WorkerRange& workers = *spec.mutable_workers();
+  if (!spec.shard().empty())
+    check.Choose("shard", *spec.mutable_shard(), {"optimizer", "weights", "auto"});
+  if (spec.exact() && !spec.has_world_size()) {
+    check.Require(workers.min() == workers.max(), "world_size",
+                  "is missing. With a range of workers, say with --world-size how many devices the "
+                  "script's batch size was written for.");
+    spec.set_world_size(workers.max());
+  }
+  if (spec.has_world_size()) check.Between("world_size", spec.world_size(), 1, kMaxWorkers);
+  if (!HasFixedRanks(spec)) return;
+  check.Require(spec.shard().empty(), "shard", "needs exact. Remove it, or give --exact.");
+  check.Require(workers.min() <= spec.world_size(), "workers", "asks for ", workers.min(),
+                ", but world_size has only ", Count(spec.world_size(), "rank"),
+                " to give them. Ask for fewer.");
+  workers.set_max(std::min(workers.max(), spec.world_size()));
 }
 
 }  // namespace ddp

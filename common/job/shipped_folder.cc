@@ -19,4 +19,9 @@ absl::Status CheckShippedFolder(const v1::ShippedFolder& folder) {
                   Count(kMaxShippedFiles, "file"), ".");
 }
 
+std::filesystem::path WorkFolderOf(const std::string& run_id) {
+  return std::filesystem::absolute(StateFolder()) / "work" /
+         ("job-" + std::filesystem::path(run_id).filename().string());
+}
+
 }  // namespace ddp

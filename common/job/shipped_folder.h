@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 
 #include "common/base/status.h"
 
@@ -20,5 +21,8 @@ inline constexpr char kShippedFolderFile[] = "folder.binpb";
 
 // Refuses paths that would lead out of the folder.
 absl::Status CheckShippedFolder(const v1::ShippedFolder& folder);
+
+// Where a worker unpacks a run's folder.
+std::filesystem::path WorkFolderOf(const std::string& run_id);
 
 }  // namespace ddp

@@ -10,11 +10,13 @@ inline constexpr int kDefaultRpcPort = 7470;
 inline constexpr int kDefaultHttpPort = 7471;
 
 // Between a coordinator and its workers. It rises when either must understand something new.
-inline constexpr int kWorkerProtocol = 2;
+inline constexpr int kWorkerProtocol = 3;
 // A coordinator still takes these, so that running jobs go on while it is upgraded first.
 inline constexpr int kOldestWorkerProtocol = 1;
 // Older workers cannot fetch a script's folder.
 inline constexpr int kProtocolWithFolderArtifacts = 2;
+// Older workers would ignore `exact`, `world_size` and `shard`.
+inline constexpr int kProtocolWithWorldSize = 3;
 
 struct Endpoint {
   std::string host;

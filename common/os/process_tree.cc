@@ -52,6 +52,14 @@ bool IsDying(pid_t pid) {
   return rest >> flags && (flags & kSignaled) != 0;
 }
 
+bool Handles(pid_t pid, int signal) {
+  const std::string status = ReadSystemFile(absl::StrCat("/proc/", pid, "/status"));
+  const size_t line = status.find("SigCgt:");
+  if (line == std::string::npos) return false;
+  const uint64_t caught = std::strtoull(&status[status.find(':', line) + 1], nullptr, 16);
+  return (caught >> (signal - 1) & 1) != 0;
+}
+
 void KillDescendants() {
   constexpr double kPatienceSeconds = 5;  // One that is stuck in the kernel may never end.
   for (const Stopwatch watch; watch.Seconds() < kPatienceSeconds;) {

@@ -10,6 +10,9 @@ void AdoptOrphans();
 // Whether a signal is ending that process. With much memory, it can be waited for only much later.
 bool IsDying(pid_t pid);
 
+// Whether that process has a handler for the signal.
+bool Handles(pid_t pid, int signal);
+
 // Kills and reaps every process below this one. No Subprocess may still be waiting for one.
 void KillDescendants();
 

@@ -35,6 +35,7 @@ namespace {
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
   signal(SIGPIPE, SIG_DFL);
+  signal(SIGINT, SIG_DFL);   // A shell ignores it for what it runs in the background.
   signal(SIGTTOU, SIG_IGN);  // Its group is in the terminal's background.
   execve(arguments[0], arguments, variables);
   constexpr char kComplaint[] =

@@ -269,11 +269,12 @@ absl::StatusOr<Job*> Cluster::FindUnfinished(const std::string& id) {
                    v1::Job::State_Name(run->job().state()), "."));
 }
 
-absl::StatusOr<v1::Job> Cluster::Cancel(const std::string& id, EventContext& context) {
+absl::StatusOr<v1::Job> Cluster::Cancel(const std::string& id, EventContext& context,
+                                        bool interrupt) {
   DDP_ASSIGN_OR_RETURN(const Job* found, Find(id));
   if (found->job().state() == v1::Job::cancelled) return found->job();
   DDP_ASSIGN_OR_RETURN(Job * run, FindUnfinished(id));
-  run->Cancel(context);
+  run->Cancel(context, interrupt);
   Reschedule(context);
   return run->job();
 }

@@ -39,7 +39,8 @@ class Cluster {
   // `folder_id` is the artifact in which the caller has stored the request's folder.
   absl::StatusOr<v1::Job> Submit(const v1::SubmitJobRequest& request, EventContext& context,
                                  const std::string& owner = "", const std::string& folder_id = "");
-  absl::StatusOr<v1::Job> Cancel(const std::string& id, EventContext& context);
+  absl::StatusOr<v1::Job> Cancel(const std::string& id, EventContext& context,
+                                 bool interrupt = false);
   absl::StatusOr<v1::Job> Scale(const std::string& id, const v1::WorkerRange& workers,
                                 EventContext& context);
   absl::StatusOr<v1::Job> SetPaused(const std::string& id, bool paused, EventContext& context);

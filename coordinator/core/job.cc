@@ -30,7 +30,7 @@ bool Job::Suits(const v1::Hello& hello) const {
     return job().spec().device() == "auto" || job().spec().device() == device.kind();
   if (device.kind() != stored().placement().kind()) return false;
   if (job().spec().mix_fingerprints() || ComputesAlike(device)) return true;
-  const bool is_exact_script = job().attached() && job().exact();
+  const bool is_exact_script = (job().attached() && job().exact()) || job().spec().has_world_size();
   return !is_exact_script && device.fingerprint() == stored().placement().fingerprint();
 }
 
@@ -43,6 +43,8 @@ bool Job::ComputesAlike(const v1::Device& device) const {
 
 bool Job::Accepts(const WorkerInfo& info) const {
   const bool ships_a_folder = IsCommand() && job().spec().ship();
+  if (job().spec().has_world_size() || !job().spec().shard().empty())
+    return Suits(info.hello) && info.hello.protocol() >= kProtocolWithWorldSize;
   return Suits(info.hello) &&
          (!ships_a_folder || info.hello.protocol() >= kProtocolWithFolderArtifacts);
 }
@@ -117,6 +119,7 @@ void Job::Dismiss(ConnectionId connection, EventContext& context) {
     record_.Announce(v1::Event::left, member.name(), member.Describe() + " is leaving", context);
   v1::Stop& stop = *context.effects.CommandFor(connection).mutable_stop();
   stop.set_outcome(stored().outcome());
+  stop.set_interrupt(interrupted_);
   stop.set_reason(stored().outcome() == v1::Job::cancelled ? "the job was cancelled"
                                                            : job().error());
   if (member.hands_over) {
@@ -150,8 +153,9 @@ std::vector<ConnectionId> Job::OnEvent(ConnectionId connection, const v1::Traine
                                        EventContext& context) {
   Member& member = rendezvous_.members().at(connection);
   if (event.has_log()) {
-    const bool unlabelled = !member.rank && IsCommand();
-    record_.Log(member.rank, (unlabelled ? member.Describe() + ": " : "") + event.log(), context,
+    const bool unlabelled = !member.rank && !event.has_rank() && IsCommand();
+    record_.Log(event.has_rank() ? event.rank() : member.rank,
+                (unlabelled ? member.Describe() + ": " : "") + event.log(), context,
                 event.standard_error());
   }
   OnCommandEvent(member, event, context);
@@ -238,7 +242,7 @@ void Job::OnExit(ConnectionId connection, const v1::TrainerExit& exit, EventCont
       (!RestartsAll(job()) || !member.ready || (member.rank && !rendezvous_.is_broken()));
   rendezvous_.Remove(connection);
   for (int i = 0; comes_first && i < exit.traceback_size(); ++i)
-    record_.Log(member.rank, exit.traceback(i), context, true);
+    record_.Log(exit.has_rank() ? exit.rank() : member.rank, exit.traceback(i), context, true);
   if (exit.has_result()) *record_.mutable_job().mutable_result() = exit.result();
   if (exit.result().state() == v1::Job::succeeded) {
     // The model is on disk, whatever else happened meanwhile.

@@ -53,7 +53,10 @@ class Job {
 
   void Scale(const v1::WorkerRange& workers, EventContext& context);
   void SetPaused(bool paused, EventContext& context);
-  void Cancel(EventContext& context) { Decide(v1::Job::cancelled, "", context); }
+  void Cancel(EventContext& context, bool interrupt = false) {
+    interrupted_ = interrupt;
+    Decide(v1::Job::cancelled, "", context);
+  }
 
   // Issues the next generation if one is due, and has the job stored if it changed.
   void Reconcile(EventContext& context);
@@ -82,6 +85,7 @@ class Job {
   JobRecord record_;
   Rendezvous rendezvous_;
   RestartPolicy restarts_;
+  bool interrupted_ = false;
   std::set<std::string>
       expected_;  // Workers that had its trainers before the coordinator's restart.
   Seconds expected_until_ = 0;

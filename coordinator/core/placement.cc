@@ -49,7 +49,8 @@ std::string ScriptFingerprint(const v1::JobSpec& spec, const v1::Device& device)
 // A command that never creates a ddpctl.Job needs no single PyTorch, and nobody knows beforehand.
 WorkerList BestPool(const v1::JobSpec& spec, const WorkerList& candidates) {
   WorkerList best = BestPoolBy(spec, candidates, /*scripts=*/true);
-  if (spec.command().empty() || std::get<0>(Merit(spec, best))) return best;
+  if (spec.command().empty() || spec.has_world_size() || std::get<0>(Merit(spec, best)))
+    return best;
   WorkerList alike = BestPoolBy(spec, candidates, /*scripts=*/false);
   return std::get<0>(Merit(spec, alike)) ? alike : best;
 }

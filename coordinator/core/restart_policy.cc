@@ -6,10 +6,10 @@
 
 namespace ddp::coordinator {
 
-// Like torchrun, we do not assume that a script can be started again.
+// Like torchrun, we do not assume that a script can be started again, unless it has a world_size.
 int MaxRestarts(const v1::Job& job) {
   if (job.spec().has_max_restarts()) return job.spec().max_restarts();
-  return RestartsAll(job) ? 0 : kUsualRestarts;
+  return RestartsAll(job) && !HasFixedRanks(job.spec()) ? 0 : kUsualRestarts;
 }
 
 void RestartPolicy::OnProgress(int64_t step) {

@@ -42,7 +42,7 @@ class JobService : public v1::JobService::Service {
                          v1::Job* job) override {
     return Answer(Steer(*context, request->id(),
                         [&](Cluster& cluster, EventContext& event_context) {
-                          return cluster.Cancel(request->id(), event_context);
+                          return cluster.Cancel(request->id(), event_context, request->interrupt());
                         }),
                   job);
   }

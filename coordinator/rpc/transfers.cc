@@ -25,12 +25,14 @@ absl::Status Send(Backend& backend, const std::string& id, ChunkWriter& writer,
 }
 
 absl::Status CheckDownloadable(const v1::Job& job) {
+  const std::string place =
+      job.spec().output().empty() ? job.spec().workdir() : job.spec().output();
   const std::string problem =
       !IsFinal(job.state()) ? "has not ended. Wait for it with `ddpctl logs --follow`."
-      : !job.has_result() || job.spec().output().empty() ? "ended without results."
-      : !job.spec().ship() ? "has ship: false, so its results are only in " + job.spec().output() +
-                                 " on the workers."
-                           : "";
+      : !job.has_result() && job.spec().command().empty() ? "ended without results."
+      : !job.spec().ship()
+          ? "has ship: false, so its results are only in " + place + " on the workers."
+          : "";
   return problem.empty()
              ? absl::OkStatus()
              : absl::FailedPreconditionError(absl::StrCat("job ", job.id(), " ", problem));
@@ -110,7 +112,8 @@ absl::Status SendResults(Backend& backend, grpc::ServerContext& context, const s
     if (backend.artifacts.Has(id)) return Send(backend, id, writer, alive);
     return absl::NotFoundError(
         absl::StrCat("the coordinator does not have job ", job.id(),
-                     "'s results: they never arrived, they exceed its --keep-bytes, or newer ones "
+                     "'s results: it wrote none, they never arrived, they exceed its --keep-bytes, "
+                     "or newer ones "
                      "took their room. ",
                      "The job's log says where they were written",
                      job.members().empty() ? "" : " on " + job.members(0).host(), "."));

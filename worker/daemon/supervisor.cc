@@ -111,7 +111,8 @@ void Supervisor::OnEvent(v1::TrainerEvent event) {
     event.mutable_exit()->set_error(refusal_);
   }
   if (sandbox_ != nullptr) sandbox_->Translate(event);
-  if (event.exit().has_result()) sandbox_->HandIn(artifacts_);
+  if (event.has_exit() && sandbox_ != nullptr) sandbox_->HandIn(event.exit(), artifacts_);
+  if (event.has_exit()) event.mutable_exit()->clear_written();
   if (event.has_exit() && sandbox_ != nullptr) sandbox_->RemoveScratch();
   if (event.has_ready()) incumbent_.set_ready(event.ready());
   if (event.attached()) incumbent_.set_attached(true);

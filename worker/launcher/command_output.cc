@@ -14,6 +14,7 @@ namespace {
 constexpr size_t kLongestPiece = 1800;  // The coordinator keeps lines of 2,000 bytes.
 constexpr size_t kLongestOutputLine = 1 << 16;
 constexpr double kRedrawSeconds = 2;
+constexpr double kPromptSeconds = 0.15;
 constexpr double kHoldSeconds = 5;
 constexpr size_t kMaxHeldLines = 500;
 
@@ -48,6 +49,7 @@ bool HasAny(const std::string& text, std::initializer_list<const char*> words) {
 }  // namespace
 
 void LineCutter::Take(absl::string_view bytes) {
+  since_bytes_ = {};
   for (const char next : bytes) {
     if (next == '\r' || next == '\n') {
       overwriting_ = next == '\r';
@@ -61,6 +63,12 @@ void LineCutter::Take(absl::string_view bytes) {
     if (line_.size() >= 2 * kLongestOutputLine) EmitLine();
     line_ += next;
   }
+}
+
+void LineCutter::ShowPrompt() {
+  const bool asks = line_.ends_with("(Pdb) ") || line_.ends_with("> ") || line_.ends_with("? ") ||
+                    line_.ends_with("] ") || line_.ends_with(": ");
+  if (asks && !overwriting_ && since_bytes_.Seconds() > kPromptSeconds) EmitLine();
 }
 
 void LineCutter::Finish() {

@@ -18,6 +18,8 @@ class LineCutter {
   explicit LineCutter(Emit emit) : emit_(std::move(emit)) {}
 
   void Take(absl::string_view bytes);
+  // Emits an unfinished line that looks as if it waits for an answer, such as "(Pdb) ".
+  void ShowPrompt();
   // Emits a last line that has no end.
   void Finish();
 
@@ -28,6 +30,7 @@ class LineCutter {
   std::string line_;
   bool overwriting_ = false;  // After a carriage return.
   Stopwatch since_line_;
+  Stopwatch since_bytes_;
 };
 
 // Holds back a Python traceback in a command's standard error, until it is known whether the

@@ -51,11 +51,14 @@ void AddTorchruns(const v1::Prepare& job, const v1::Assignment& assignment, int 
       {"TORCHELASTIC_RESTART_COUNT", assignment.generation() - 1},
       {"TORCHELASTIC_MAX_RESTARTS", job.spec().max_restarts()}};
   for (const auto& [name, number] : numbers) variables[name] = absl::StrCat(number);
-  variables["ROLE_NAME"] = "default";
   variables["MASTER_ADDR"] = assignment.place().first_address();
-  variables["TORCHELASTIC_RUN_ID"] = job.run_id();
-  variables["TORCHELASTIC_USE_AGENT_STORE"] = "False";  // Rank 0 serves the store.
-  variables["TORCHELASTIC_ERROR_FILE"] = "/dev/null";   // We read the traceback itself.
+  const std::pair<std::string, std::string> usual[] = {{"ROLE_NAME", "default"},
+                                                       {"TORCHELASTIC_RUN_ID", job.run_id()},
+                                                       {"TORCHELASTIC_USE_AGENT_STORE", "True"}};
+  for (const auto& [name, value] : usual) {
+    if (!job.spec().env().contains(name)) variables[name] = value;
+  }
+  variables["TORCHELASTIC_ERROR_FILE"] = "/dev/null";  // We read the traceback itself.
   variables["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
   variables.emplace("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
   // Left alone, Gloo looks up the host's name, which often gives an address that peers cannot use.
@@ -72,6 +75,12 @@ Subprocess::Environment EnvironmentFor(const v1::Prepare& job, const WorkerDevic
   variables["PWD"] = std::filesystem::current_path();
   variables.emplace("PYTHONUNBUFFERED", "1");
   const int share = std::max(UsableCores() / std::max(assignment.host_size(), 1), 1);
+  if (job.spec().has_world_size()) {  // Threads split sums, so the worker must not choose them.
+    variables["OMP_NUM_THREADS"] = variables["MKL_NUM_THREADS"] =
+        job.spec().env().contains("OMP_NUM_THREADS") ? job.spec().env().at("OMP_NUM_THREADS") : "1";
+    variables["DDP_WORLD_SIZE"] = absl::StrCat(job.spec().world_size());
+    variables["DDP_ADAPT"] = job.spec().exact() ? "trainers" : "collectives";
+  }
   variables.emplace("OMP_NUM_THREADS", absl::StrCat(device.gpu.empty() ? device.threads : share));
   if (assignment.world_size() > 0) AddTorchruns(job, assignment, port, variables);
 
@@ -87,6 +96,27 @@ Subprocess::Environment EnvironmentFor(const v1::Prepare& job, const WorkerDevic
     variables["CUDA_VISIBLE_DEVICES"] = "";
   }
   return variables;
+}
+
+Range RanksOf(const v1::JobSpec& spec, const v1::Assignment& assignment, Range workers) {
+  const auto share = [&](int64_t worker) {
+    return EvenShare({0, spec.world_size()}, assignment.world_size(), worker);
+  };
+  return {share(workers.first).first, share(workers.end - 1).end};
+}
+
+void SetFixedRank(const v1::JobSpec& spec, const v1::Assignment& assignment, int64_t rank,
+                  Subprocess::Environment& variables) {
+  const int first = assignment.host_first_rank();
+  const Range host = RanksOf(spec, assignment, {first, first + assignment.host_size()});
+  variables["RANK"] = variables["ROLE_RANK"] = absl::StrCat(rank);
+  variables["WORLD_SIZE"] = variables["ROLE_WORLD_SIZE"] = absl::StrCat(spec.world_size());
+  variables["LOCAL_WORLD_SIZE"] = absl::StrCat(host.size());
+  // Scripts take it for their GPU's number, so ranks that share a GPU share it too.
+  if (variables["DDP_DEVICE"] == "cpu") variables["LOCAL_RANK"] = absl::StrCat(rank - host.first);
+  variables["DDP_HOST_FIRST_RANK"] = absl::StrCat(host.first);
+  variables["DDP_WORKERS"] = absl::StrCat(assignment.world_size());
+  variables["DDP_ADDRESS"] = assignment.address();
 }
 
 absl::StatusOr<std::string> FindProgram(const std::string& word,

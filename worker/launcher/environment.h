@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/base/range.h"
 #include "common/os/subprocess.h"
 #include "ddp/v1/trainer.pb.h"
 
@@ -15,6 +16,13 @@ struct WorkerDevice {
 // assignment gets no rank.
 Subprocess::Environment EnvironmentFor(const v1::Prepare& job, const WorkerDevice& device,
                                        const v1::Assignment& assignment, int port);
+
+// With fixed ranks, those that the workers [first, end) run.
+Range RanksOf(const v1::JobSpec& spec, const v1::Assignment& assignment, Range workers);
+
+// Changes the worker's variables into those of one of its fixed ranks.
+void SetFixedRank(const v1::JobSpec& spec, const v1::Assignment& assignment, int64_t rank,
+                  Subprocess::Environment& variables);
 
 // The file that `word` names, by the environment's PATH if it has no slash.
 absl::StatusOr<std::string> FindProgram(const std::string& word,

@@ -11,8 +11,10 @@
 
 #include "common/base/digest.h"
 #include "common/base/text.h"
+#include "common/job/job_check.h"
 #include "common/job/shipped_folder.h"
 #include "common/os/unix_socket.h"
+#include "worker/launcher/python_hook.h"
 
 namespace ddp {
 namespace {
@@ -21,6 +23,8 @@ using Ending = v1::TrainerExit;
 
 constexpr int kTickMilliseconds = 100;
 constexpr int kWatchMilliseconds = 10;  // For a script whose peers wait for it.
+
+constexpr size_t kMaxWrittenFiles = 900;  // The daemon opens all at once.
 
 constexpr char kReady[] = "command";
 
@@ -47,7 +51,10 @@ void Launcher::Run() {
     status = Advance();
   }
   command_.reset();
+  store_ = nullptr;
+  python_hook_.reset();
   if (!exit_) Exit(Ending::job_error, std::string(status.message()));
+  ListWrittenFiles();
   if (folder_ && folder_->Leave())
     Log("the files that the command wrote are in " + Printable(folder_->path().string()), true);
   v1::TrainerEvent last;
@@ -78,6 +85,9 @@ absl::Status Launcher::Prepare() {
   }
   const std::string workdir = folder_ ? folder_->path().string() : job_.spec().workdir();
   if (chdir(workdir.c_str()) != 0) return SystemError("workdir: cannot enter " + workdir);
+  if (job_.spec().has_world_size()) {
+    DDP_ASSIGN_OR_RETURN(python_hook_, WritePythonHook());
+  }
   if (job_.attached()) return Start();
   v1::TrainerEvent ready;
   ready.set_ready(kReady);
@@ -93,26 +103,62 @@ absl::Status Launcher::Start() {
   job_.set_attached(assignment_.world_size() == 0);
   Subprocess::Environment environment = EnvironmentFor(job_, device_, assignment_, port_);
   environment["DDP_LINK"] = link_name_;
-  command_.emplace([this](const std::string& line, bool standard_error) {
-    // Every rank of an attached script prints the same.
-    const bool is_first = assignment_.world_size() > 0 && assignment_.rank() == 0;
-    if (standard_error || is_first || !(attached_ || job_.attached())) Log(line, standard_error);
-  });
-  const auto& words = job_.spec().command();
-  return command_->Start({words.begin(), words.end()}, environment);
+  if (python_hook_) {
+    std::string& path = environment["PYTHONPATH"];
+    path = python_hook_->path() + (path.empty() ? "" : ":") + path;
+  }
+  const v1::JobSpec& spec = job_.spec();
+  const std::vector<std::string> words(spec.command().begin(), spec.command().end());
+  RunningCommand& command = command_.emplace();
+  if (!HasFixedRanks(spec)) {
+    return command.Add(words, environment, [this](const std::string& line, bool standard_error) {
+      // Every rank of an attached script prints the same.
+      const bool is_first = assignment_.world_size() > 0 && assignment_.rank() == 0;
+      const bool is_exact = attached_ || job_.attached() || job_.spec().exact();
+      if (standard_error || is_first || !is_exact) Log(line, standard_error);
+    });
+  }
+  const Range ranks = RanksOf(spec, assignment_, {assignment_.rank(), assignment_.rank() + 1});
+  first_rank_ = ranks.first;
+  environment.erase("DDP_LINK");
+  for (int64_t rank = ranks.first; rank < ranks.end; ++rank) {
+    SetFixedRank(spec, assignment_, rank, environment);
+    DDP_RETURN_IF_ERROR(
+        command.Add(words, environment, [this, rank](const std::string& line, bool standard_error) {
+          Log(line, standard_error, rank);
+        }));
+  }
+  return absl::OkStatus();
+}
+
+// A generation has a store of its own, so that nobody finds an earlier one's addresses.
+absl::Status Launcher::OpenStore() {
+  const auto given = [&](const char* name) {
+    return job_.spec().env().contains(name) ? job_.spec().env().at(name) : "";
+  };
+  if (!absl::SimpleAtoi(given("DDP_MASTER_PORT"), &port_)) port_ = 0;
+  if (attached_ || job_.spec().exact() || given("TORCHELASTIC_USE_AGENT_STORE") == "False") {
+    DDP_ASSIGN_OR_RETURN(port_, port_ != 0 ? port_ : FreePort());
+    return absl::OkStatus();
+  }
+  store_ = nullptr;
+  DDP_ASSIGN_OR_RETURN(store_,
+                       StoreServer::Start(assignment_.address(), port_,
+                                          [this](const std::string& text) { Log(text, true); }));
+  port_ = store_->port();
+  return absl::OkStatus();
 }
 
 void Launcher::AwaitNews() {
-  const std::array<int, 2> outputs = command_ ? command_->output_fds() : std::array{-1, -1};
-  pollfd watched[] = {{daemon_.fd(), POLLIN},
-                      {listener_.get(), POLLIN},
-                      {script_ ? script_->fd() : -1, POLLIN},
-                      {child_signals_.get(), POLLIN},
-                      {outputs[0], POLLIN},
-                      {outputs[1], POLLIN}};
+  std::vector<pollfd> watched = {{daemon_.fd(), POLLIN},
+                                 {listener_.get(), POLLIN},
+                                 {script_ ? script_->fd() : -1, POLLIN},
+                                 {child_signals_.get(), POLLIN}};
+  for (const int fd : command_ ? command_->output_fds() : std::vector<int>())
+    watched.push_back({fd, POLLIN});
   const int patience =
       script_ && assignment_.world_size() > 1 ? kWatchMilliseconds : kTickMilliseconds;
-  poll(watched, std::size(watched), stopping_ && !command_ ? 0 : patience);
+  poll(watched.data(), watched.size(), stopping_ && !command_ ? 0 : patience);
   for (signalfd_siginfo unused; read(child_signals_.get(), &unused, sizeof unused) > 0;) {
   }
   if (command_) command_->RelayOutput();
@@ -131,9 +177,9 @@ absl::Status Launcher::Advance() {
       script_.reset();
       command_.reset();
     } else if (stopping_ ? !saving_ : !started_in_generation_) {
-      command_->Terminate();
+      command_->Terminate(stop_.interrupt() && !attached_);
     } else {
-      command_->errors().ReleaseIfOld();
+      command_->ReleaseOldErrors();
       ReportIfDying();
     }
   }
@@ -150,7 +196,7 @@ absl::Status Launcher::Advance() {
     return absl::OkStatus();
 
   if (assignment_.rank() == 0 && port_ == 0) {
-    DDP_ASSIGN_OR_RETURN(port_, FreePort());
+    DDP_RETURN_IF_ERROR(OpenStore());
     v1::TrainerEvent event;
     event.set_generation(assignment_.generation());
     event.mutable_letter()->set_port(port_);
@@ -169,6 +215,7 @@ void Launcher::OnCommand(const v1::TrainerCommand& command) {
   }
   if (command.has_stop()) {
     stopping_ = true;
+    stop_ = command.stop();
     saving_ = (command.stop().save() || command.stop().hand_over()) && script_;
     if (!saving_) return;
   } else if (command.has_assignment()) {
@@ -224,7 +271,11 @@ void Launcher::OnEnding(const absl::Status& ending) {
   if (command_->terminating() && !succeeded) return;
   if (!ending.ok()) return OnFailure(ending);
   command_->errors().Release();
-  if (!attached_) {
+  if (!attached_ && job_.spec().exact()) {
+    Exit(Ending::job_error,
+         "its command ended without training in Hugging Face's Trainer, Lightning's Trainer or a "
+         "ddpctl.Job, which exact needs. For any other script, give --world-size without --exact.");
+  } else if (!attached_) {
     heartbeat_.set_generation(assignment_.generation());
     heartbeat_.set_done(true);
     daemon_.Send(heartbeat_);
@@ -251,16 +302,33 @@ void Launcher::OnFailure(const absl::Status& ending) {
     return;
   }
   // An exception would only come again.
-  const bool raised = farewell_ && (!killed || farewell_->cause() == Ending::job_error);
+  const bool raised = farewell_ ? !killed || farewell_->cause() == Ending::job_error
+                                : !killed && HasFixedRanks(job_.spec());
   const bool joining = farewell_ && farewell_->joining();
   const bool is_final = joining || (raised && !job_.spec().has_max_restarts());
   Exit(is_final ? Ending::job_error : Ending::crashed, error);
   exit_->set_joining(joining);
+  if (first_rank_) exit_->set_rank(*first_rank_ + command_->culprit());
   exit_->mutable_traceback()->Add(errors.held().begin(), errors.held().end());
 }
 
-void Launcher::Log(const std::string& line, bool standard_error) {
+// Only the first files that a run hands in are kept, so this waits for the job's end.
+void Launcher::ListWrittenFiles() {
+  const bool is_over = stop_.outcome() != v1::Job::unknown || exit_->cause() == Ending::finished ||
+                       exit_->cause() == Ending::job_error;
+  const bool is_first = assignment_.world_size() > 0 && assignment_.rank() == 0;
+  if (!folder_ || !is_over || !is_first) return;
+  const std::vector<std::string> names = folder_->Written(kMaxWrittenFiles + 1);
+  if (names.size() <= kMaxWrittenFiles)
+    return exit_->mutable_written()->Add(names.begin(), names.end());
+  Log(absl::StrCat("the command wrote more than ", Count(kMaxWrittenFiles, "file"),
+                   ", so they cannot be downloaded"),
+      true);
+}
+
+void Launcher::Log(const std::string& line, bool standard_error, std::optional<int> rank) {
   v1::TrainerEvent event;
+  if (rank) event.set_rank(*rank);
   event.set_log(line);
   event.set_standard_error(standard_error);
   daemon_.Send(event);

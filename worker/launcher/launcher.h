@@ -3,6 +3,7 @@
 #include "common/net/message_socket.h"
 #include "worker/launcher/environment.h"
 #include "worker/launcher/running_command.h"
+#include "worker/launcher/store_server.h"
 #include "worker/launcher/work_folder.h"
 
 namespace ddp {
@@ -21,6 +22,7 @@ class Launcher {
  private:
   absl::Status Prepare();
   absl::Status Start();
+  absl::Status OpenStore();
   void AwaitNews();
   absl::Status Advance();
 
@@ -30,7 +32,8 @@ class Launcher {
   void ReportIfDying();
   void OnEnding(const absl::Status& ending);
   void OnFailure(const absl::Status& ending);
-  void Log(const std::string& line, bool standard_error);
+  void Log(const std::string& line, bool standard_error, std::optional<int> rank = {});
+  void ListWrittenFiles();
   void Exit(v1::TrainerExit::Cause cause, const std::string& error = "");
 
   const WorkerDevice device_;
@@ -40,16 +43,20 @@ class Launcher {
   UniqueFd listener_;
   v1::Prepare job_;
   std::optional<WorkFolder> folder_;
+  std::optional<ScratchFolder> python_hook_;
+  std::unique_ptr<StoreServer> store_;
 
   v1::Assignment assignment_;
   int port_ = 0;                             // Of this generation, once it is known.
   bool started_in_generation_ = false;       // Otherwise what runs is from an earlier generation.
   std::vector<v1::TrainerCommand> backlog_;  // For a script that has yet to attach.
   bool stopping_ = false;
+  v1::Stop stop_;
   bool saving_ = false;  // The script stops by itself.
 
   std::optional<RunningCommand> command_;
   std::optional<MessageSocket> script_;
+  std::optional<int> first_rank_;  // Of its processes, if the job has fixed ranks.
   bool attached_ = false;
   bool reported_dying_ = false;
   std::optional<v1::TrainerExit> farewell_;  // The script's.

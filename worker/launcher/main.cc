@@ -1,5 +1,7 @@
 // Runs a job's command for ddp-worker. Its arguments are no public interface.
 
+#include <fcntl.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 
 #include <csignal>
@@ -21,6 +23,9 @@ int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGHUP, [](int) {});
   ddp::AdoptOrphans();
+  // A command can then read the terminal, although it is not in its foreground.
+  if (std::getenv("DDP_STDIN") != nullptr)
+    ioctl(ddp::UniqueFd(open("/dev/tty", O_RDONLY | O_CLOEXEC)).get(), TIOCNOTTY);
   ddp::WorkerDevice device = {.gpu = argv[2]};
   if (!absl::SimpleAtoi(absl::StripPrefix(argv[1], "cpu:"), &device.threads)) device.threads = 1;
   ddp::Launcher(device).Run();

@@ -1,81 +1,96 @@
 #include "worker/launcher/running_command.h"
 
-#include <fcntl.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 
 #include "common/os/process_tree.h"
-#include "worker/launcher/environment.h"
 
 namespace ddp {
 namespace {
 
-constexpr double kGraceSeconds = 10;
+constexpr double kGraceSeconds = 30;  // As torchrun's.
 
 }  // namespace
 
-RunningCommand::RunningCommand(const OnLine& on_line)
-    : errors_([on_line](const std::string& line) { on_line(line, true); }),
-      cutters_{LineCutter([on_line](const std::string& line) { on_line(line, false); }),
-               LineCutter([this](const std::string& line) { errors_.Take(line); })} {}
-
 RunningCommand::~RunningCommand() {
-  process_ = nullptr;
+  ranks_.clear();
   KillDescendants();
 }
 
-absl::Status RunningCommand::Start(std::vector<std::string> words,
-                                   const Subprocess::Environment& environment) {
-  DDP_ASSIGN_OR_RETURN(words[0], FindProgram(words[0], environment));
-  DDP_ASSIGN_OR_RETURN(Pipe output, Pipe::Create());
-  DDP_ASSIGN_OR_RETURN(Pipe errors, Pipe::Create());
-  const UniqueFd nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
-  DDP_ASSIGN_OR_RETURN(process_, Subprocess::Start(words,
-                                                   {{STDIN_FILENO, nothing.get()},
-                                                    {STDOUT_FILENO, output.write.get()},
-                                                    {STDERR_FILENO, errors.write.get()}},
-                                                   &environment));
-  pipes_ = {std::move(output.read), std::move(errors.read)};
-  for (const UniqueFd& pipe : pipes_) fcntl(pipe.get(), F_SETFL, O_NONBLOCK);
-  return absl::OkStatus();
+absl::Status RunningCommand::Add(const std::vector<std::string>& words,
+                                 const Subprocess::Environment& environment,
+                                 const RankProcess::OnLine& on_line) {
+  return ranks_.emplace_back(on_line).Start(words, environment);
+}
+
+std::vector<int> RunningCommand::output_fds() const {
+  std::vector<int> fds;
+  for (const RankProcess& rank : ranks_)
+    std::ranges::copy(rank.output_fds(), std::back_inserter(fds));
+  return fds;
 }
 
 void RunningCommand::RelayOutput() {
-  std::string block;
-  for (size_t i = 0; i < pipes_.size(); ++i) {
-    if (!pipes_[i].valid()) continue;
-    block.resize(std::max(fcntl(pipes_[i].get(), F_GETPIPE_SZ), 1 << 16));  // One read empties it.
-    const ssize_t count = read(pipes_[i].get(), block.data(), block.size());
-    if (count > 0) cutters_[i].Take({block.data(), static_cast<size_t>(count)});
-    if (count == 0) pipes_[i] = UniqueFd();
+  for (RankProcess& rank : ranks_) rank.RelayOutput();
+}
+
+void RunningCommand::ReleaseOldErrors() {
+  for (RankProcess& rank : ranks_) {
+    if (!rank.process().HasExited()) rank.errors().ReleaseIfOld();
   }
 }
 
-void RunningCommand::Terminate() {
+void RunningCommand::Terminate(bool interrupts) {
+  terminating_ = true;
+  End(interrupts);
+}
+
+void RunningCommand::End(bool interrupts) {
   if (!since_asked_) {
     since_asked_.emplace();
-    kill(process_->pid(), SIGCONT);
-    // It may not have made its group yet.
-    if (kill(-process_->pid(), SIGTERM) != 0) process_->Signal(SIGTERM);
+    for (RankProcess& rank : ranks_) rank.AskToEnd(interrupts);
   } else if (since_asked_->Seconds() > kGraceSeconds) {
-    process_->Signal(SIGKILL);
+    for (const RankProcess& rank : ranks_) rank.process().Signal(SIGKILL);
+  }
+}
+
+bool RunningCommand::is_dying() const { return IsDying(ranks_.front().process().pid()); }
+
+// Those that we adopt are ours to reap.
+void RunningCommand::ReapOrphans() const {
+  const auto pid_of = [](const RankProcess& rank) { return rank.process().pid(); };
+  for (siginfo_t ended = {};
+       waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 && ended.si_pid != 0 &&
+       std::ranges::count(ranks_, ended.si_pid, pid_of) == 0;
+       ended = {}) {
+    waitpid(ended.si_pid, nullptr, 0);
   }
 }
 
 std::optional<absl::Status> RunningCommand::Ending() {
-  // The orphans that we adopt are ours to reap.
-  for (siginfo_t ended = {}; waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 &&
-                             ended.si_pid != 0 && ended.si_pid != process_->pid();
-       ended = {}) {
-    waitpid(ended.si_pid, nullptr, 0);
+  ReapOrphans();
+  std::optional<int> bystander;  // One that only lost a peer.
+  int place = 0;
+  size_t exited = 0;
+  for (auto rank = ranks_.begin(); rank != ranks_.end(); ++rank, ++place) {
+    if (!rank->process().HasExited()) continue;
+    ++exited;
+    rank->RelayOutput();
+    if (rank->process().Wait().ok()) continue;
+    std::optional<int>& first = rank->errors().blames_a_peer() ? bystander : culprit_;
+    first = first.value_or(place);
   }
-  if (!process_->HasExited()) return std::nullopt;
+  if (culprit_) End(/*interrupts=*/false);
+  if (exited < ranks_.size()) return std::nullopt;
   KillDescendants();
-  RelayOutput();
-  for (LineCutter& cutter : cutters_) cutter.Finish();
-  return process_->Wait();
+  if (!culprit_) culprit_ = bystander;
+  for (RankProcess& rank : ranks_) {
+    rank.FinishOutput();
+    if (!culprit_ && !terminating_) rank.errors().Release();
+  }
+  return std::next(ranks_.begin(), culprit())->process().Wait();
 }
 
 }  // namespace ddp

@@ -1,45 +1,45 @@
 #pragma once
 
-#include <array>
-#include <optional>
+#include <list>
 
-#include "common/os/process_tree.h"
-#include "common/os/subprocess.h"
-#include "worker/launcher/command_output.h"
+#include "worker/launcher/rank_process.h"
 
 namespace ddp {
 
-// One start of a job's command, with every process that descends from it.
+// One start of a job's command on this worker: a process for each of its ranks, and all that
+// descend from them.
 class RunningCommand {
  public:
-  using OnLine = std::function<void(const std::string& line, bool standard_error)>;
-
-  explicit RunningCommand(const OnLine& on_line);
   ~RunningCommand();
 
-  absl::Status Start(std::vector<std::string> words, const Subprocess::Environment& environment);
+  absl::Status Add(const std::vector<std::string>& words,
+                   const Subprocess::Environment& environment, const RankProcess::OnLine& on_line);
 
-  // To wait on. One that is closed is -1.
-  std::array<int, 2> output_fds() const { return {pipes_[0].get(), pipes_[1].get()}; }
-  // Passes on what it has written so far.
+  std::vector<int> output_fds() const;
   void RelayOutput();
+  void ReleaseOldErrors();
 
-  // Asks it to end and, when called again after a grace period, kills it.
-  void Terminate();
-  bool terminating() const { return since_asked_.has_value(); }
+  // Asks them to end and, when called again after a grace period, kills them.
+  void Terminate(bool interrupts);
+  bool terminating() const { return terminating_; }
+  bool is_dying() const;
 
-  bool is_dying() const { return IsDying(process_->pid()); }
-  // How it ended, once it has. Its descendants are gone by then, and its output is complete.
+  // How it ended, once all have. One that fails ends the others, and is then the one that counts.
+  // The descendants are gone by then, and the output is complete.
   std::optional<absl::Status> Ending();
 
-  TracebackFilter& errors() { return errors_; }
+  // Those of the process that counts, and its place among this worker's.
+  TracebackFilter& errors() { return std::next(ranks_.begin(), culprit())->errors(); }
+  int culprit() const { return culprit_.value_or(0); }
 
  private:
-  TracebackFilter errors_;
-  std::array<LineCutter, 2> cutters_;
-  std::array<UniqueFd, 2> pipes_;
-  std::unique_ptr<Subprocess> process_;
+  void End(bool interrupts);
+  void ReapOrphans() const;
+
+  std::list<RankProcess> ranks_;
+  bool terminating_ = false;
   std::optional<Stopwatch> since_asked_;
+  std::optional<int> culprit_;
 };
 
 }  // namespace ddp

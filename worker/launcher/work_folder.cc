@@ -8,6 +8,7 @@
 #include <set>
 
 #include "common/base/digest.h"
+#include "common/base/text.h"
 #include "common/job/shipped_folder.h"
 
 namespace ddp {
@@ -57,16 +58,33 @@ absl::StatusOr<WorkFolder> WorkFolder::Unpack(const std::string& run_id,
                                               const v1::ShippedFolder& shipped) {
   DDP_RETURN_IF_ERROR(CheckShippedFolder(shipped));
   WorkFolder folder;
-  const fs::path parent = fs::absolute(StateFolder()) / "work";
-  folder.path_ = parent / ("job-" + fs::path(run_id).filename().string());
-  DDP_ASSIGN_OR_RETURN(const UniqueFd alone, Lock(parent, LOCK_EX));
+  folder.path_ = WorkFolderOf(run_id);
+  DDP_ASSIGN_OR_RETURN(const UniqueFd alone, Lock(folder.path_.parent_path(), LOCK_EX));
   DDP_ASSIGN_OR_RETURN(folder.in_use_, Lock(folder.path_, LOCK_SH));
   fchmod(folder.in_use_.get(), 0700);
   for (const auto& file : shipped.files()) {
     DDP_RETURN_IF_ERROR(WriteIfMissing(folder.path_ / file.path(), file));
-    folder.digests_.emplace_back(file.path(), Digest().Add(file.content()).Hex());
+    folder.digests_.emplace(file.path(), Digest().Add(file.content()).Hex());
   }
   return folder;
+}
+
+bool WorkFolder::IsAsShipped(const std::string& name) const {
+  if (!digests_.contains(name)) return false;
+  const absl::StatusOr<std::string> content = ReadFile(path_ / name, kLargestShippedFolder);
+  return content.ok() && Digest().Add(*content).Hex() == digests_.at(name);
+}
+
+std::vector<std::string> WorkFolder::Written(size_t limit) const {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(path_, error), end;
+       entry != end && names.size() < limit; entry.increment(error)) {
+    const std::string name = entry->path().lexically_relative(path_);
+    if (entry->path().filename() == "__pycache__") entry.disable_recursion_pending();
+    if (entry->is_regular_file(error) && IsUtf8(name) && !IsAsShipped(name)) names.push_back(name);
+  }
+  return names;
 }
 
 bool WorkFolder::Leave() {
@@ -77,8 +95,7 @@ bool WorkFolder::Leave() {
   for (const auto& [name, digest] : digests_) {
     for (fs::path folder = name; !(folder = folder.parent_path()).empty();)
       shipped.insert(path_ / folder);
-    const absl::StatusOr<std::string> content = ReadFile(path_ / name, kLargestShippedFolder);
-    if (content.ok() && Digest().Add(*content).Hex() == digest) unlink((path_ / name).c_str());
+    if (IsAsShipped(name)) unlink((path_ / name).c_str());
   }
   return !RemoveIfOnlyCaches(path_, shipped);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 
 #include "common/os/files.h"
 #include "ddp/v1/job_spec.pb.h"
@@ -16,13 +17,18 @@ class WorkFolder {
 
   const std::filesystem::path& path() const { return path_; }
 
+  // The files that are new or changed, up to `limit` of them, without Python's caches.
+  std::vector<std::string> Written(size_t limit) const;
+
   // The last user removes the shipped files that have not changed. Returns whether that was this
   // one, and the command left something behind.
   bool Leave();
 
  private:
+  bool IsAsShipped(const std::string& name) const;
+
   std::filesystem::path path_;
-  std::vector<std::pair<std::string, std::string>> digests_;  // By relative path.
+  std::map<std::string, std::string> digests_;  // By relative path.
   UniqueFd in_use_;
 };
 

@@ -63,11 +63,20 @@ def present_command() -> Command:
     """Under plain `python`, each Job is by itself."""
     if name := os.environ.get("DDP_LINK"):
         return _linked(name, os.getpid())
+    if os.environ.get("DDP_ADAPT") == "collectives":
+        raise _core.Error(
+            "--world-size without --exact starts processes that would each train alone. Add "
+            "--exact, or remove it."
+        )
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise _core.Error(
             "under torchrun, each process would train alone. Start it with ddpctl run."
         )
     return Command(None)
+
+
+def has_link() -> bool:
+    return _linked.cache_info().currsize > 0
 
 
 @cache

@@ -4,7 +4,7 @@ They are found through the script's variables, whose names are the same in a pro
 resumes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ddpctl._core import Error
-from ddpctl._references import script_variables, search
+from ddpctl._references import Named, script_variables, search
 from ddpctl._snapshot import to_bytes
 from ddpctl._tensors import digest_of, is_dense
 
@@ -23,7 +23,11 @@ LARGE = 1 << 28
 
 
 class Companions:
-    def __init__(self, model: nn.Module, given: list[Any], tracked: list[Any]) -> None:
+    def __init__(
+        self, model: nn.Module, given: list[Any], tracked: list[Any], roots: Sequence[Named]
+    ) -> None:
+        """It searches `roots` as well as the script's variables."""
+        self._roots = roots
         self._model, self._given, self._tracked = model, given, tracked
         self.problems: list[str] = []  # For the job to warn of.
         modules = [
@@ -41,8 +45,11 @@ class Companions:
         """Each with its names. Schedulers come last, as they are loaded after their optimizers."""
         known = {id(each) for each in (*self._model.modules(), *self._given, *self._tracked)}
         found: dict[int, tuple[list[str], Any]] = {}
-        for name, each in search(script_variables(), KINDS, depth=2):
-            if id(each) not in known:
+        for name, each in search([*script_variables(), *self._roots], KINDS, depth=2):
+            is_wrapper = (
+                isinstance(each, Optimizer) and id(getattr(each, "optimizer", None)) in known
+            )
+            if id(each) not in known and not is_wrapper:
                 found.setdefault(id(each), ([], each))[0].append(name)
         return sorted(found.values(), key=lambda pair: isinstance(pair[1], LRScheduler))
 

@@ -167,3 +167,18 @@ class Session:
     def finish(self, digest: str, files: Callable[[], Mapping[str, list[bytes]]], /) -> None: ...
     def fail_if_exit_status_is_bad(self) -> None: ...
     def fail(self, error: bytes, /) -> None: ...
+
+class HostGroup:
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        host_ranks: tuple[int, int],
+        address: str,
+        send: Callable[[int, bytes], None],
+        receive: Callable[[int], bytes],
+        /,
+    ) -> None: ...
+    def exchange(
+        self, sends: Sequence[tuple[int, _Capsule]], receives: Sequence[tuple[int, _Capsule]], /
+    ) -> None: ...

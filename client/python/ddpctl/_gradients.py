@@ -48,6 +48,8 @@ class Work:
     exact: bool
     is_first_step: bool
     audit: bool  # Whether to look closely, as is done once for each function.
+    differentiates: bool = False  # Whether the function does its own backward pass.
+    conclude: Callable[[], None] = lambda: None  # Last in an attempt, so it may talk to all ranks.
 
 
 @dataclass
@@ -147,6 +149,7 @@ class Gradients:
             attempt = self._prepare(work, leaves, habits)
             try:
                 if (result := self._attempt(attempt, habits)) is not None:
+                    work.conclude()
                     return result
             except BaseException:
                 if attempt.buckets is not None:  # Its thread may be using the session.
@@ -357,7 +360,7 @@ class Gradients:
         try:
             if combined:
                 backward_into(outcome, combined.upstream[number])
-            else:
+            elif not work.differentiates:
                 backward(values.get("loss"), count, work.scale)
         except RuntimeError as error:
             if "through the graph a second time" not in str(error):

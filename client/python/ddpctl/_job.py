@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -34,7 +34,7 @@ from ddpctl._model_file import model_file
 from ddpctl._order import Order
 from ddpctl._outcome import Outcome, number
 from ddpctl._random import Use, scripts_seed, seed_all
-from ddpctl._references import code_of
+from ddpctl._references import Named, code_of
 from ddpctl._replica import Models, Optimizers, Replica, as_one
 from ddpctl._sampled import sampled_batches
 from ddpctl._samples import Batch, Collate, Feed, Reader
@@ -101,6 +101,11 @@ class Job:
         exact: False lets through what would make the result depend on the workers.
     """
 
+    # For a framework's adapter.
+    _roots: Sequence[Named] = ()
+    _libraries = ""
+    _math: Mapping[str, str] = {}
+
     def __init__(
         self,
         model: Models,
@@ -156,12 +161,18 @@ class Job:
         torch.set_num_threads(whole_number("threads", threads, 1, 1024))
         if exact:
             _setup.make_deterministic()
-        limit = memory_size(self._command.job.get("spec", {}).get("memory_limit") or memory_limit)
+        spec = self._command.job.get("spec", {})
+        limit, shard = (
+            memory_size(spec.get("memory_limit") or memory_limit),
+            spec.get("shard") or shard,
+        )
         shard = one_of("shard", shard or (limit and "auto"), None, "optimizer", "weights", "auto")
         first_weights = InitialWeights(init, model := as_one(model))
         first_weights.prepare(model)
         self._wishes = Wishes(shard, first_weights, bool(shard or init), limit)
-        self._replica = Replica(model, optimizer, self.device, not self._wishes.starts_apart)
+        self._replica = Replica(
+            model, optimizer, self.device, not self._wishes.starts_apart, self._roots
+        )
         check_shardable(self._replica, None if shard == "auto" else shard)
         self._reader = reader = Reader(stream or dataset, collate, order.stated_seed)
         digests = self._probe(reader)
@@ -184,9 +195,16 @@ class Job:
             "parameters": sum(each.numel() for each in self._replica.parameters),
             "mixed_history": digests[1] == "unknown" or not self._in_tree,
         }
-        self._join(reader, math | self._replica.describe(), plan, output, resume)
+        self._before_joining()
+        self._join(reader, math | dict(self._math) | self._replica.describe(), plan, output, resume)
         if exact and digests[1] == "unknown":
             self._warnings.give(TWO_RESULTS)
+
+    def _before_joining(self) -> None:
+        pass
+
+    def _adjust(self, work: Work) -> Work:
+        return work
 
     def _probe(self, reader: Reader) -> tuple[str, str]:
         if not self._exact:
@@ -209,7 +227,7 @@ class Job:
         resume: bool,
     ) -> None:
         command, job = self._command, self._command.job
-        fingerprint = _setup.fingerprint_of(self.device)
+        fingerprint = _setup.fingerprint_of(self.device) + self._libraries
         description = math | self._replica.describe_layout()
         library = choose_library(self.device)
         description |= {
@@ -350,11 +368,13 @@ class Job:
             is_first_step=self.step == 1,
             audit=self._fidelity.is_new(code_of(loss_of)) or self.step == 1,
         )
+        work = self._adjust(work)
+        is_plain_loss = combine is None and not work.differentiates
 
         def inspect(leaves: Leaves, sums: Sums) -> None:
             if self._exact and not self._replica.written:
                 self._fidelity.check(
-                    loss_of, combine is None, batch, leaves, sums, self._loop.last_step
+                    loss_of, is_plain_loss, batch, leaves, sums, self._loop.last_step
                 )
             for name in self._replica.strangers() if work.audit else ():
                 self._warnings.give(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ddpctl import _core
-from ddpctl._sampled import SampledBatches
+from ddpctl._sampled import Cut, Sampled
 from ddpctl._stream import Stream
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ class Order:
     drop_last: bool
     seed: int
     seed_is_given: bool  # Otherwise it is the script's own, and yields to that of a saved state.
-    sampled: SampledBatches | None
+    sampled: Sampled | None
     stream: Stream | None
     _schedule: _core.Schedule = field(init=False)
 
@@ -75,7 +75,7 @@ class Order:
         return [len(self.samples(0, index)) for index in (0, min(steps, self.steps_per_epoch) - 1)]
 
     def split(self, samples: list[int]) -> list[list[int]]:
-        return split(samples, self.micro_batch)
+        return samples.parts if isinstance(samples, Cut) else split(samples, self.micro_batch)
 
 
 def from_turns(by_rank: list[T], ranks: int) -> list[T]:

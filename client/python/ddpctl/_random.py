@@ -73,18 +73,24 @@ class PrivateGenerators:
             else:
                 each.seed(key >> 32)
 
+    def states(self) -> list[Any]:
+        return list(map(state_of, self._generators))
+
+    def load(self, states: list[Any]) -> None:
+        for each, state in zip(self._generators, states, strict=True):
+            if isinstance(each, np.random.Generator):
+                each.bit_generator.state = state
+            else:
+                (each.setstate if isinstance(each, random.Random) else each.set_state)(state)
+
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """The script may draw from them too, and must not see which samples this rank has read."""
-        states = [state_of(each) for each in self._generators]
+        states = self.states()
         try:
             yield
         finally:
-            for each, state in zip(self._generators, states, strict=True):
-                if isinstance(each, np.random.Generator):
-                    each.bit_generator.state = state
-                else:
-                    (each.setstate if isinstance(each, random.Random) else each.set_state)(state)
+            self.load(states)
 
 
 def state_of(generator: Any) -> Any:

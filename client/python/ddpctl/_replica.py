@@ -2,7 +2,7 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ddpctl._companions import Companions
 from ddpctl._core import Error
+from ddpctl._references import Named
 from ddpctl._tensors import (
     describe,
     digest_of,
@@ -29,7 +30,12 @@ Optimizers = Optimizer | Iterable[Optimizer]
 
 class Replica:
     def __init__(
-        self, model: nn.Module, optimizers: Optimizers, device: torch.device, moves_parameters: bool
+        self,
+        model: nn.Module,
+        optimizers: Optimizers,
+        device: torch.device,
+        moves_parameters: bool,
+        roots: Sequence[Named] = (),
     ) -> None:
         """Unless it `moves_parameters`, they stay where they are until `make_whole`."""
         self.model, self.device = model, device
@@ -65,7 +71,7 @@ class Replica:
         saved = self.model.state_dict()
         owners = (name.rpartition(".") for name, _ in self.model.named_buffers() if name in saved)
         self.buffers = [(self.model.get_submodule(path), name) for path, _, name in owners]
-        self.companions = Companions(self.model, self.optimizers, self.tracked)
+        self.companions = Companions(self.model, self.optimizers, self.tracked, roots)
 
     def _move(self) -> None:
         if any(parameter.device != self.device for parameter in self.model.parameters()):

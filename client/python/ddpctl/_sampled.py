@@ -1,7 +1,7 @@
 """An order of samples that comes from one of the script's own samplers."""
 
 import operator
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler
@@ -12,20 +12,30 @@ from ddpctl._random import PrivateGenerators, Use, seed_all
 from ddpctl._tensors import digest_of
 
 
+class Cut(list[int]):
+    """A batch's samples, with micro-batches of their own."""
+
+    def __init__(self, parts: list[list[int]]) -> None:
+        super().__init__(each for part in parts for each in part)
+        self.parts = parts
+
+
+@runtime_checkable
+class Sampled(Protocol):
+    steps_per_epoch: int
+    sizes: list[int]
+    digest: str
+
+    def samples(self, seed: int, epoch: int, index: int, /) -> list[int]: ...
+
+
 class SampledBatches:
     """Every rank draws the whole epoch, with random numbers that the seed and the epoch decide."""
 
     def __init__(self, batch_sampler: Any, length: int) -> None:
         self._batch_sampler, self._length = batch_sampler, length
         self._samplers: list[Any] = [batch_sampler, getattr(batch_sampler, "sampler", None)]
-        if any(
-            isinstance(each, DistributedSampler) and each.num_replicas > 1
-            for each in self._samplers
-        ):
-            raise Error(
-                "a DistributedSampler gives one rank's share, but the job shares each batch out "
-                "itself. Remove it."
-            )
+        refuse_distributed(self._samplers)
         self._key: tuple[int, int] | None = None  # The seed and the epoch of `_batches`.
         self._batches = self._draw(0, 0)
         self.steps_per_epoch = len(self._batches)
@@ -51,35 +61,44 @@ class SampledBatches:
         with private.borrowed():
             seed_all(seed, Use.ORDER, epoch)
             private.seed(seed, Use.ORDER, epoch)
-            batches = [self._checked(batch) for batch in self._batch_sampler]
+            batches = [checked_samples(batch, self._length) for batch in self._batch_sampler]
         if not batches:
             raise Error("the sampler gave no batch. Check its length, global_batch and drop_last.")
         return batches
 
-    def _checked(self, batch: Any) -> list[int]:
-        try:
-            samples = [operator.index(each) for each in batch]
-        except TypeError:
+
+def checked_samples(batch: Any, length: int) -> list[int]:
+    try:
+        samples = [operator.index(each) for each in batch]
+    except TypeError:
+        raise Error("sampler must give whole numbers, and batch_sampler lists of them.") from None
+    if not 0 < len(samples) <= LARGEST_BATCH:
+        raise Error(
+            f"the sampler gave a batch of {len(samples)} samples. Keep it from 1 to "
+            f"{LARGEST_BATCH:,}."
+        )
+    for each in (min(samples), max(samples)):
+        if not 0 <= each < length:
             raise Error(
-                "sampler must give whole numbers, and batch_sampler lists of them."
-            ) from None
-        if not 0 < len(samples) <= LARGEST_BATCH:
-            raise Error(
-                f"the sampler gave a batch of {len(samples)} samples. Keep it from 1 to "
-                f"{LARGEST_BATCH:,}."
+                f"the sampler gave {each}, but dataset has {length} samples. Make it for "
+                "this data set."
             )
-        for each in (min(samples), max(samples)):
-            if not 0 <= each < self._length:
-                raise Error(
-                    f"the sampler gave {each}, but dataset has {self._length} samples. Make it for "
-                    "this data set."
-                )
-        return samples
+    return samples
+
+
+def refuse_distributed(samplers: list[Any]) -> None:
+    if any(isinstance(each, DistributedSampler) and each.num_replicas > 1 for each in samplers):
+        raise Error(
+            "a DistributedSampler gives one rank's share, but the job shares each batch out "
+            "itself. Remove it."
+        )
 
 
 def sampled_batches(
     sampler: Any, batch_sampler: Any, length: int, global_batch: int | None, drop_last: bool
-) -> SampledBatches | None:
+) -> Sampled | None:
+    if isinstance(batch_sampler, Sampled):
+        return batch_sampler
     if batch_sampler is not None and (sampler is not None or global_batch is not None or drop_last):
         raise Error(
             "batch_sampler decides the batches by itself. Remove sampler, global_batch and "

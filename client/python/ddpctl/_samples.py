@@ -44,6 +44,7 @@ class Reader(Dataset[Any]):
     def __init__(self, dataset: Any, collate: Collate | None, seed: int) -> None:
         self._dataset, self._collate, self.seed = dataset, collate, seed
         self._draws = False
+        self.start_worker: Callable[[int], None] | None = None  # As a DataLoader's worker_init_fn.
         self.find_generators()
 
     def sources(self) -> list[Any]:
@@ -112,6 +113,7 @@ def load_all(reader: Reader, requests: Iterable[Request], workers: int) -> Itera
         sampler=requests,
         num_workers=workers,
         collate_fn=_same,
+        worker_init_fn=reader.start_worker,
         generator=torch.Generator(),
     )
     return iter(loader)
@@ -135,8 +137,7 @@ class Feed:
 
     def get(self, batch: Batch, number: int) -> Any:
         if number not in batch._loaded:
-            size = self._order.micro_batch
-            request = batch.epoch, batch.samples[number * size : (number + 1) * size]
+            request = batch.epoch, self._order.split(batch.samples)[number]
             batch._loaded[number] = self._load(request, batch)
         return batch._loaded[number]
 

@@ -106,6 +106,7 @@ class ShardedGradients(Gradients):
                 each.grad = None
         try:
             result = self._attempt_in_turns(work, leaves)
+            work.conclude()
             with self._weights.lent("job.backward", lambda at: self._pass_on(leaves, at)):
                 inspect(leaves, result.sums)
             return result
@@ -209,7 +210,9 @@ class ShardedGradients(Gradients):
         proves = work.audit and work.exact and not self._session.mixed_history
         if not proves or min(self._shards.ranks, len(work.sizes)) == 1:
             return None
+        self._on_gradient = lambda *_: None  # The function may do its own backward pass.
         outcome = self._run(replace(work, load=work.borrow), foreign)
+        leaves.take_gradients(range(len(self._shards.places), len(self._parameters)))
         leaves.take_buffers()
         return foreign, number(parts_of(outcome, work.sizes[foreign])[1]["loss"])
 

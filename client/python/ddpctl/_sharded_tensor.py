@@ -56,7 +56,7 @@ class Sharded(torch.Tensor):
             found = list(_sharded_in([*arguments, *named.values()]))
             return found[0].weights.call(name, (function, arguments, named), found)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{self.weights.name_of(self)}: {describe(self)}, sharded"
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:

@@ -18,7 +18,7 @@ from ddpctl._model_file import model_file
 from ddpctl._replica import Replica
 from ddpctl._shard_choice import check_shardable, choose_mode, peak_bytes
 from ddpctl._shard_files import ShardWriter
-from ddpctl._sharded_tensor import ShardedWeights
+from ddpctl._sharded_tensor import Sharded, ShardedWeights
 from ddpctl._sharded_update import ShardedUpdate
 from ddpctl._shards import MODES, Shards
 from ddpctl._snapshot import pack, unpack
@@ -204,7 +204,16 @@ class Sharding:
         if self.weights is None or self._session.is_alone:
             return content
         self.shards.settle()
-        return map_tensors(self.weights.on_first_rank, content)
+        weights, wholes = self.weights, dict[object, Any]()
+
+        def whole(tensor: Any) -> Any:
+            """Tied weights stay one tensor."""
+            key = (tensor.at, tensor.is_gradient) if isinstance(tensor, Sharded) else id(tensor)
+            if key not in wholes:
+                wholes[key] = weights.on_first_rank(tensor)
+            return wholes[key]
+
+        return map_tensors(whole, content)
 
     def write_model(self) -> None:
         """All ranks call it, and the first one writes."""

@@ -7,7 +7,6 @@ import json
 import os
 import socket
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
@@ -19,6 +18,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ddpctl import _core
+from ddpctl._backend_links import send_and_receive
 from ddpctl._transport import Roots, Shares, T, Transfers, Transport
 
 # Heartbeats find dead peers. This must outlast any honest wait for a slow one.
@@ -158,19 +158,8 @@ class TorchTransport(Transport):
         return future.result()
 
     def exchange(self, sends: Transfers, receives: Transfers) -> None:
-        transfers = [(self._group.send, *each) for each in sends]
-        transfers += [(self._group.recv, *each) for each in receives]
-        if not transfers:
-            return
-        tags, works = Counter[tuple[str, int]](), []
         with self._peers():
-            if self._stream is not None:
-                self._group._start_coalescing()
-            for call, peer, tensor in transfers:
-                tags[call.__name__, peer] += 1
-                works.append(call([self.lend(_memory_of(tensor))], peer, tags[call.__name__, peer]))
-            for work in works if self._stream is None else [self._group._end_coalescing()]:
-                work.wait()
+            send_and_receive(self._group, sends, receives, self._stream)
 
     def lend(self, tensor: torch.Tensor) -> torch.Tensor:
         """The allocator must not reuse it until this stream is done with it."""
@@ -232,8 +221,3 @@ class TorchTransport(Transport):
     def _add_anyhow(self, flat: torch.Tensor) -> None:
         with self._peers():
             self._group.allreduce([flat]).wait()
-
-
-def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Of a tensor without gaps, as bytes, in whatever order its axes lie."""
-    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)

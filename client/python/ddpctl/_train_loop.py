@@ -81,6 +81,9 @@ class TrainLoop:
         self._warnings, self._exact = warnings, exact
         self._variables = Variables(reader.sources(), replica.storages)
         self._continuity = Continuity(self._variables, warnings)
+        self.checks_script = (
+            True  # Unless the loop is a framework's, whose adapter keeps its state.
+        )
         self.at = Position()
         self.last_step = 0  # Of the present loop.
         self.batch: Batch | None = None
@@ -202,7 +205,7 @@ class TrainLoop:
         self._best_step, self._best_loss = state.get("best", [None, math.inf])
 
     def _inspect(self, state: dict[str, Any], ended: bool = False) -> None:
-        if self._exact and "variables" in state:
+        if self._exact and self.checks_script and "variables" in state:
             self._continuity.inspect(state["variables"], begun=state["begun"], ended=ended)
 
     def validated(self, loss: float) -> None:
@@ -262,6 +265,20 @@ class TrainLoop:
         self._leave_finished_epoch()  # A stream's checkpoint needs the next batch.
         self._end_loop()
 
+    def open(self, last_step: int) -> bool:
+        """Begins a loop that a framework drives. Returns whether it is still to be run."""
+        return self._begin_loop(lambda _: last_step)
+
+    def batch_at(self, epoch: int, index: int) -> Batch | None:
+        self._unused = False
+        if self._saved is None or not self._saved["at"]["at_batch"]:
+            self.at.epoch, self.at.index = epoch, index
+        return self._next_batch() if self._has_batch() else None
+
+    def close(self) -> None:
+        self._leave_finished_epoch()
+        self._end_loop()
+
     def _has_batch(self) -> bool:
         # A stream is not read until the script has its state back.
         was_saved_at_one = self._saved is not None and self._saved["at"]["at_batch"]
@@ -278,7 +295,8 @@ class TrainLoop:
                 "this job was finished when the next ddpctl.Job was created. A command's jobs "
                 "train one after another: create each once the one before it has ended its loops."
             )
-        self._replica.check_schedulers()
+        if self.checks_script:
+            self._replica.check_schedulers()
         self.enter()
         if self.is_past:
             ending = from_bytes(self._command.endings[self._number])

@@ -1,5 +1,6 @@
 // ddpctl._core, as _core.pyi describes it.
 
+#include "client/python/native/bind_host_group.h"
 #include "client/python/native/bind_session.h"
 #include "common/base/digest.h"
 #include "common/base/sampler.h"
@@ -88,4 +89,5 @@ PYBIND11_MODULE(_core, module) {
   pybind11::register_exception<python::PeerLostError>(module, "PeerLostError");
   python::BindMath(module);
   python::BindSession(module);
+  python::BindHostGroup(module);
 }

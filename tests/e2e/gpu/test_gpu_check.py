@@ -61,4 +61,4 @@ def test_every_part_passes_with_only_what_the_host_promises(stand_in, tmp_path):
         [python, "-m", "pip", "install", "-q", "--no-cache-dir", *HOST_PACKAGES], check=True
     )
     build(tmp_path, python)
-    assert rehearse(tmp_path, python) == (0, ["passed"] * 8)
+    assert rehearse(tmp_path, python) == (0, ["passed"] * 10)

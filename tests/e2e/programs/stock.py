@@ -1,5 +1,6 @@
-"""Three ordinary distributed scripts. Usage: stock.py ddp|accelerate|lightning WEIGHTS"""
+"""Ordinary distributed scripts. Usage: stock.py ddp|fsdp|accelerate|lightning WEIGHTS"""
 
+import copy
 import os
 import sys
 
@@ -21,6 +22,25 @@ def ddp():
         optimizer.zero_grad()
         nn.functional.mse_loss(wrapped(x), y).backward()
         optimizer.step()
+    return dist.get_world_size()
+
+
+def fsdp():
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group("gloo")
+    sharded = copy.deepcopy(model)
+    for each in (sharded[0], sharded[2], sharded):
+        fully_shard(each)
+    optimizer = torch.optim.SGD(sharded.parameters(), 0.1, momentum=0.9)
+    for x, y in DataLoader(data, 4, sampler=DistributedSampler(data)):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(sharded(x), y).backward()
+        nn.utils.clip_grad_norm_(sharded.parameters(), 0.5)
+        optimizer.step()
+    whole = StateDictOptions(full_state_dict=True)
+    model.load_state_dict(get_model_state_dict(sharded, options=whole))
     return dist.get_world_size()
 
 
@@ -58,7 +78,7 @@ def lightning():
     return trainer.world_size
 
 
-assert globals()[sys.argv[1]]() == 2
+assert globals()[sys.argv[1]]() == int(os.environ["WORLD_SIZE"]) > 1
 if os.environ["RANK"] == "0":
     torch.save(model.state_dict(), sys.argv[2])
 dist.barrier()

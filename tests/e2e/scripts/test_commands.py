@@ -156,9 +156,9 @@ print(os.environ["WORLD_SIZE"])
         (["--local", 1], "name a script"),
         (["--local", 1, "absent.py"], "cannot read absent.py"),
         (["--local", 1, "--no-python", "absent"], 'no program "absent" on the worker\'s PATH'),
-        (["--local", 1, "--nnodes", 2, "script.py"], "--nnodes takes only 1"),
+        (["--nnodes", 2, "--exact", "script.py"], "start a cluster and give --workers"),
         (["--local", 1, "--workdir", "absent", "script.py"], "workdir: cannot enter"),
-        (["--rdzv-id=1", "script.py"], "--rdzv-id"),
+        (["--node-rank=1", "script.py"], "Give --nnodes too"),
         (["--local", 1, "script.py", "\udcff"], "Use UTF-8 text"),
     ],
 )
@@ -191,7 +191,10 @@ def test_a_local_cluster_is_closed_to_other_users(empty_cluster):
     process = empty_cluster.spawn(command, stdout=subprocess.PIPE)
     process.stdout.readline()
     family = psutil.Process(process.pid).children(recursive=True)
-    assert not any(each.net_connections("inet") for each in family)
+    ports = [
+        (each.name(), port.laddr.ip) for each in family for port in each.net_connections("inet")
+    ]
+    assert ports == [("ddp-launcher", "127.0.0.1")]  # The ranks' store, as under torchrun.
     words = next(each for each in family if each.name() == "ddp-coordinator").cmdline()
     address = words[words.index("--listen") + 1]
     socket = Path(address.removeprefix("unix:"))

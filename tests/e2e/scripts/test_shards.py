@@ -8,11 +8,11 @@ import sys
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import LlamaForCausalLM
+from transformers import GPT2LMHeadModel, LlamaForCausalLM
 
 from ddpctl import Error, Job, _shard_choice
 from ddpctl._replica import Replica
-from harness import SCRIPTS, ddpctl
+from harness import ROOT, SCRIPTS, ddpctl
 from in_process import small, train, warnings_of
 
 LLAMA, STEPS = SCRIPTS / "llama.py", 40
@@ -211,3 +211,26 @@ def test_first_weights_that_do_not_fit_are_named(tmp_path):
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(Error, match="init: cannot read"):
         small(init=file)
+
+
+@pytest.mark.pretrained
+@pytest.mark.timeout(900)
+def test_distilgpt2_stays_under_a_limit_that_the_unsharded_job_exceeds(tmp_path):
+    def fine_tune(name, *flags):
+        words = ["--local=4", "--json", "--output", tmp_path / name, *flags]
+        script = [ROOT / "examples/gpt/fine_tune.py", "--steps=3", *(["--unsharded"] * (not flags))]
+        done = ddpctl("run", *words, *script)
+        assert done.returncode == 0, done.stderr
+        job = json.loads(done.stdout)
+        return job["result"], [each["times"]["peak_resident_bytes"] for each in job["members"]]
+
+    (sharded, peaks), (whole, whole_peaks) = (
+        fine_tune("a", "--set=memory_limit=2.6GB"),
+        fine_tune("b"),
+    )
+    print("peaks:", peaks, "unsharded:", whole_peaks)
+    assert max(peaks) < 2.6e9 < min(whole_peaks)
+    assert (sharded["weights_digest"], sharded["plan"]["warnings"]) == (whole["weights_digest"], [])
+    assert not GPT2LMHeadModel.from_pretrained(tmp_path / "a", output_loading_info=True)[1][
+        "missing_keys"
+    ]

@@ -34,6 +34,17 @@ void Expire(const fs::path& parent, double days) {
   }
 }
 
+// A link must not make the worker send what the job could not read.
+void AddFile(const fs::path& folder, const std::string& name, const std::string& prefix,
+             std::vector<ArtifactFile>& files) {
+  if (!IsUtf8(name) || !IsPlainRelativePath(name)) return;
+  absl::StatusOr<OpenFile> file = OpenRegularFile(folder / name);
+  std::error_code ignored;
+  if (file.ok() &&
+      fs::read_symlink(absl::StrCat("/proc/self/fd/", file->fd.get()), ignored) == folder / name)
+    files.push_back({prefix + name, *std::move(file)});
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<JobSandbox>> JobSandbox::Create(const v1::Prepare& job,
@@ -124,24 +135,27 @@ void JobSandbox::RemoveScratch() const {
 }
 
 // This process is not confined, so each file is judged by where it turned out to be.
-void JobSandbox::HandIn(ArtifactClient& artifacts) const {
-  if (!job_.spec().ship() || job_.spec().output().empty()) return;
+void JobSandbox::AddOutput(std::vector<ArtifactFile>& files) const {
   std::error_code ignored;
   const fs::path output =
       fs::canonical(own_output_.empty() ? job_.spec().output() : own_output_, ignored);
   if (own_output_.empty() && !roots_.MayWrite(output)) return;
-  std::vector<ArtifactFile> files;
-  std::vector<std::string> names = ListFolder(output);
+  for (const std::string& name : ListFolder(output)) AddFile(output, name, "", files);
   for (int number = 2; Exists(output / FolderOfJob(number)); ++number) {
     for (const std::string& name : ListFolder(output / FolderOfJob(number)))
-      names.push_back(fs::path(FolderOfJob(number)) / name);
+      AddFile(output, fs::path(FolderOfJob(number)) / name, "", files);
   }
-  for (const std::string& name : names) {
-    absl::StatusOr<OpenFile> file = OpenRegularFile(output / name);
-    if (file.ok() && IsUtf8(name) &&
-        fs::read_symlink(absl::StrCat("/proc/self/fd/", file->fd.get()), ignored) == output / name)
-      files.push_back({name, *std::move(file)});
-  }
+}
+
+void JobSandbox::HandIn(const v1::TrainerExit& exit, ArtifactClient& artifacts) const {
+  if (!job_.spec().ship()) return;
+  std::vector<ArtifactFile> files;
+  if (exit.has_result() && !job_.spec().output().empty()) AddOutput(files);
+  std::error_code ignored;
+  const fs::path own = WorkFolderOf(job_.run_id());
+  const fs::path work = fs::canonical(own.parent_path(), ignored) / own.filename();
+  const std::string prefix = files.empty() ? "" : "workdir/";
+  for (const std::string& name : exit.written()) AddFile(work, name, prefix, files);
   if (!files.empty()) artifacts.HandIn(job_.job_id(), job_.run_id(), std::move(files));
 }
 

@@ -28,13 +28,14 @@ class JobSandbox {
   void Translate(v1::TrainerEvent& event) const;
 
   // Starts the results on their way, if the job ships them.
-  void HandIn(ArtifactClient& artifacts) const;
+  void HandIn(const v1::TrainerExit& exit, ArtifactClient& artifacts) const;
 
   // Once the trainer is gone. Thread-safe.
   void RemoveScratch() const;
 
  private:
   absl::Status MakeFolders();
+  void AddOutput(std::vector<ArtifactFile>& files) const;
 
   const v1::Prepare job_;
   const Roots& roots_;
