@@ -1,8 +1,10 @@
 """Lets a framework believe that its process trains alone. It only learns whether it is the main
 one, which writes the files."""
 
-import fcntl
+import errno
 import os
+import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -39,12 +41,23 @@ def in_turn() -> Iterator[None]:
     if os.environ.get("DDP_HAS_TURN"):  # The lock is not reentrant.
         yield
         return
-    descriptor = os.open(__file__, os.O_RDONLY)  # A file that all of them have.
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    # The lock is an abstract socket's name: workers need not share a folder that can be locked.
+    with socket.socket(socket.AF_UNIX) as lock:
+        os.register_at_fork(after_in_child=lock.close)
+        while not _bind(lock, f"\0ddpctl-turn-{os.getuid()}"):
+            time.sleep(0.05)
         os.environ["DDP_HAS_TURN"] = "1"
-        yield
-    finally:
-        os.environ.pop("DDP_HAS_TURN", None)
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may still have it open.
-        os.close(descriptor)
+        try:
+            yield
+        finally:
+            del os.environ["DDP_HAS_TURN"]
+
+
+def _bind(lock: socket.socket, name: str) -> bool:
+    try:
+        lock.bind(name)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return False
+    return True

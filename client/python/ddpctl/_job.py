@@ -508,7 +508,7 @@ class Job:
         files = {}
         if self._sharding.weights is None:
             files["model.safetensors"] = list(
-                model_file(self._replica.tensors(), lambda each: each)
+                map(bytes, model_file(self._replica.tensors(), lambda each: each))
             )
         # With it, Hugging Face's from_pretrained takes the output folder.
         if describe := getattr(

@@ -1,4 +1,4 @@
-"""Writes model.safetensors one tensor at a time, so that no rank needs room for all of them."""
+"""Writes safetensors one tensor at a time and without copies, which the library cannot."""
 
 import json
 import struct
@@ -10,7 +10,7 @@ import torch
 
 def model_file(
     tensors: Mapping[str, torch.Tensor], values_of: Callable[[torch.Tensor], torch.Tensor]
-) -> Iterator[bytes]:
+) -> Iterator[memoryview]:
     header: dict[str, object] = {"__metadata__": {"format": "pt", "ddp_format_version": "1"}}
     # The widest first, so that each is aligned.
     names, offset = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name)), 0
@@ -25,10 +25,10 @@ def model_file(
         header[name.replace("_orig_mod.", "")], offset = form, end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    yield struct.pack("<Q", len(text)) + text
+    yield memoryview(struct.pack("<Q", len(text)) + text)
     for name in names:
         flat = values_of(tensors[name]).detach().cpu().contiguous().view(-1)
-        yield flat.view(torch.uint8).numpy().tobytes()
+        yield flat.view(torch.uint8).numpy().data
 
 
 def _name_of(dtype: torch.dtype) -> str:

@@ -18,7 +18,7 @@ import torch
 from ddpctl import _core
 from ddpctl._files import write_durably
 from ddpctl._shards import Part, Shards
-from ddpctl._snapshot import from_bytes, to_bytes
+from ddpctl._snapshot import from_bytes, to_chunks
 
 Index = dict[str, list[Any]]  # By parameter: its file, offset, length and digest.
 
@@ -36,15 +36,11 @@ def read_part(folder: Path, entry: list[Any]) -> bytes | None:
             content = file.read(length)
     except OSError:
         return None
-    return content if _digest(content) == digest else None
+    return content if hashlib.sha256(content).hexdigest() == digest else None
 
 
 def unpack_part(content: bytes) -> Part:
     return dict(from_bytes(content))
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
 
 
 class ShardWriter:
@@ -73,13 +69,15 @@ class ShardWriter:
     def _write(self, parts: dict[str, Part]) -> None:
         index: Index = {}
 
-        def records() -> Iterator[bytes]:
+        def records() -> Iterator[memoryview]:
             offset = 0
             for name in list(parts):
-                content = to_bytes(parts.pop(name), name)
-                index[name] = [self._name, offset, len(content), _digest(content)]
-                offset += len(content)
-                yield content
+                first, digest = offset, hashlib.sha256()
+                for chunk in to_chunks(parts.pop(name), name):
+                    digest.update(chunk)
+                    offset += len(chunk)
+                    yield chunk
+                index[name] = [self._name, first, offset - first, digest.hexdigest()]
             self._has_read.set()
 
         try:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from ddpctl._core import Error
+from ddpctl._model_file import model_file
 
 _CONTAINERS: dict[str, Any] = {
     "list": list,
@@ -40,6 +41,13 @@ def to_bytes(value: Any, name: str) -> bytes:
         + b"\n"
         + safetensors.torch.save(packer.tensors)
     )
+
+
+def to_chunks(value: Any, name: str) -> Iterator[memoryview]:
+    """As `to_bytes`, in pieces that share the tensors' memory."""
+    packer = _Outliner()
+    yield memoryview(json.dumps(packer.encode(value, name)).encode() + b"\n")
+    yield from model_file(packer.tensors, lambda each: each)
 
 
 def from_bytes(packed: bytes) -> Any:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import subprocess
 import sys
 
@@ -215,3 +216,33 @@ def test_a_lora_fine_tune_with_trl(tmp_path):
     for workers in "13":
         run(workers, script, tmp_path / workers, 1, 0.1)
     torch.testing.assert_close(result("1"), result("3"), rtol=0, atol=0)
+
+
+TAKES_A_TURN = """
+import os, sys
+from ddpctl._alone import in_turn
+
+print("asks", flush=True)
+with in_turn(), in_turn(), open(sys.argv[2], "x"):
+    if os.fork() == 0:  # As a pool's process does, it outlives the turn.
+        os.read(int(sys.argv[1]), 1)
+        os._exit(0)
+    print("has it", flush=True)
+    input()
+    os.remove(sys.argv[2])
+"""
+
+
+def test_the_processes_of_a_host_prepare_data_in_turn(tmp_path):
+    held, release = os.pipe()
+    command = [sys.executable, "-c", TAKES_A_TURN, str(held), tmp_path / "download"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "pass_fds": [held], "text": True}
+    with subprocess.Popen(command, **pipes) as first:
+        assert [first.stdout.readline() for _ in "12"] == ["asks\n", "has it\n"]
+        with subprocess.Popen(command, **pipes) as second:
+            assert second.stdout.readline() == "asks\n"
+            for each in (first, second):
+                print(file=each.stdin, flush=True)
+            assert (first.wait(), second.wait()) == (0, 0)
+    os.close(release)
+    os.close(held)
