@@ -97,7 +97,7 @@ bool Parse(const std::string& text, Integer& value) {
 }
 
 // Sets or appends to `field`, or returns what the value should have been.
-const char* Store(const YAML::Node& node, const FieldDescriptor* field, Message& message) {
+const char* SetField(const YAML::Node& node, const FieldDescriptor* field, Message& message) {
   const auto* access = message.GetReflection();
 #define DDP_STORE(Type, Name, expected)                               \
   if (Type value{}; node.IsScalar() && Parse(node.Scalar(), value)) { \
@@ -263,7 +263,7 @@ class Reader {
   static absl::Status ReadScalar(const YAML::Node& node, const std::string& key,
                                  const std::string& place, const FieldDescriptor* field,
                                  Message& message) {
-    const char* expected = Store(node, field, message);
+    const char* expected = SetField(node, field, message);
     if (expected == nullptr) return absl::OkStatus();
     return BadInput(place, ": ", key, " must be ", expected, ", not ", Describe(node), ".");
   }
