@@ -40,7 +40,7 @@ class SharedEvaluation(Rounds):
         while window := list(itertools.islice(batches, self._size)):
             self._window = window
             for inputs in window:
-                self._rows = find_batch_size(inputs)
+                self._rows = find_batch_size(inputs)  # type: ignore[no-untyped-call]
                 yield inputs
 
     def _without_padding(self, values: Any) -> Any:

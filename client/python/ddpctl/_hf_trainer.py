@@ -74,7 +74,7 @@ class Adapter:
         self._rounds: list[list[int]] = []
         self._replays = deque[list[tuple[float, Any]]]()  # By round, weighted losses and records.
         self._saving = Saving(trainer, lambda: self._job)
-        self._own = install(
+        self._own: Any = install(
             trainer,
             get_train_dataloader=lambda: Rounds(self._own.get_train_dataloader(), world_size),
             get_total_train_batch_size=lambda arguments: (
@@ -110,8 +110,8 @@ class Adapter:
             for each in trainer.callback_handler.callbacks
             if not _reports(each) or type(each).__name__ == "EarlyStoppingCallback"
         ]
-        kept = [PlainState(each, ZERO_FLAGS) for each in (trainer, trainer.state, *callbacks)]
-        kept += [
+        kept = [
+            *(PlainState(each, ZERO_FLAGS) for each in (trainer, trainer.state, *callbacks)),
             Control(trainer),
             trainer.lr_scheduler,
             *filter(None, [trainer.accelerator.scaler]),

@@ -25,7 +25,7 @@ class Recorder:
     def __init__(self, trainer: Any) -> None:
         self._module = module = trainer.lightning_module
         self._metrics = dict(_outermost_metrics("", module))
-        self._twins = copy.deepcopy(self._metrics)  # They give a call's own result.
+        self._twins: Any = copy.deepcopy(self._metrics)  # They give a call's own result.
         self._names = {id(each): name for name, each in module.named_modules()}
         # Outputs can be large, so they travel only if the script may look at them.
         listeners = (module, *trainer.callbacks)

@@ -163,7 +163,7 @@ def register(package: Any) -> Any:
         if isinstance(trainer.accelerator, package.accelerators.CUDAAccelerator):
             device = os.environ.get("DDP_DEVICE", "cpu")
             own.root_device = torch.device("cuda:0" if device == "cpu" else device)
-        prepare = install(
+        prepare: Any = install(
             trainer._data_connector, prepare_data=lambda: _in_turn(prepare.prepare_data)
         )
         return None
