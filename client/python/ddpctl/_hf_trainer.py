@@ -189,9 +189,17 @@ class Adapter:
             items = self._own.get_batch_samples(iter([data]), 1, torch.device("cpu"))[1]
             return items if items is None else float(items)
 
-        counts = self._job.of_each_micro_batch(count)
+        counts = self._job.of_each_micro_batch(count) if self._may_count_items() else [None]
         total = None if None in counts else torch.tensor(sum(counts), device=device)
         return [{}] * len(self._rounds), total
+
+    def _may_count_items(self) -> bool:
+        """If not, the ranks need not wait for each other before the step."""
+        trainer = self._trainer
+        counters = self._own.get_batch_samples, trainer._get_num_items_in_batch
+        files = [getattr(code_of(each), "co_filename", "") for each in counters]
+        is_stock = all(each.endswith("/transformers/trainer.py") for each in files)
+        return bool(trainer.model_accepts_loss_kwargs or trainer.compute_loss_func or not is_stock)
 
     def _training_step(self, model: Any, _inputs: Any, items: Any = None) -> torch.Tensor:
         trainer = self._trainer

@@ -191,8 +191,8 @@ class Sharding:
         return self._session.commit(attempt)
 
     def check_memory(self) -> None:
-        limit, peak = self.wishes.memory_limit, peak_bytes(self._replica.device)
-        if limit is not None and peak > limit and not self._is_over_limit:
+        limit, device = self.wishes.memory_limit, self._replica.device
+        if limit is not None and not self._is_over_limit and peak_bytes(device) > limit:
             self._is_over_limit = True
             self._warnings.spread(
                 f"a rank has used more than its memory_limit of {_core.format_bytes(limit)}. Lower "
