@@ -545,3 +545,4 @@ class Job:
 
     def _fail(self, error: BaseException) -> None:
         self._session.fail(f"{type(error).__name__}: {error}".encode(errors="replace"))
+        self._transports.close()

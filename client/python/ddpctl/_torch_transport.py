@@ -52,7 +52,7 @@ class TorchTransport(Transport):
         host, port = json.loads(session.gather("connecting", [], own)[1][0])
         self.submit(lambda: self._connect(address, host, port, listener))
         # The script's thread may be stuck behind a kernel that waits for a dead peer.
-        threading.Thread(target=self._abort_when_over, daemon=True).start()
+        self._start_thread(self._abort_when_over)
 
     def _connect(self, address: str, host: str, port: int, listener: socket.socket | None) -> None:
         with self._peers():

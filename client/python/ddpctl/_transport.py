@@ -12,6 +12,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from ddpctl import _core
 
+JOIN_SECONDS = 3  # A thread may wait for a frozen peer for hours.
 T = TypeVar("T")
 Shares = list[tuple[int, int]]  # By rank, its run of micro-batches.
 Transfers = list[tuple[int, torch.Tensor]]  # Each with its peer.
@@ -29,7 +30,8 @@ class Transport(ABC):
         self._session, self._device = session, device
         self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._tasks = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._is_serving = False
+        self._threads: list[threading.Thread] = []
 
     @abstractmethod
     def exchange(self, sends: Transfers, receives: Transfers) -> None:
@@ -84,14 +86,23 @@ class Transport(ABC):
         return future.result()
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="ddpctl", daemon=True)
-            self._thread.start()
+        if not self._is_serving:
+            self._is_serving = True
+            self._start_thread(self._serve)
         self._tasks.put((task, future := Future[T]()))
         return future
 
     def close(self) -> None:
         self._tasks.put(None)
+
+    def join(self) -> None:
+        """After `close`. A thread that leaves native code while Python exits aborts the process."""
+        for each in self._threads:
+            each.join(JOIN_SECONDS)
+
+    def _start_thread(self, target: Callable[[], None]) -> None:
+        self._threads.append(thread := threading.Thread(target=target, name="ddpctl", daemon=True))
+        thread.start()
 
     def _serve(self) -> None:
         failure = None

@@ -31,7 +31,8 @@ class Transports:
     def present(self) -> Transport:
         """Within an attempt of several ranks. All must call it, since it may connect them."""
         if self._present is None or self._membership != self._session.membership:
-            self.close()
+            if self._present is not None:
+                self._present.close()
             self._present = self._kind(self._session, self._device)
             self._membership = self._session.membership
         return self._present
@@ -39,4 +40,5 @@ class Transports:
     def close(self) -> None:
         if self._present is not None:
             self._present.close()
+            self._present.join()
         self._present = None

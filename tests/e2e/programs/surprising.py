@@ -3,9 +3,11 @@
 It prints its digest, how far it is from plain PyTorch, and what it saw of a quiet step.
 """
 
+import atexit
 import copy
 import json
 import sys
+import threading
 from unittest import mock
 
 import torch
@@ -19,6 +21,11 @@ from ddpctl._buckets import Buckets
 
 ddpctl._buckets.SMALLEST_BYTES = 1
 QUIET = 3
+
+
+@atexit.register  # Before the job's hook, so it runs after that.
+def list_threads():
+    print("threads at exit:", [each.name for each in threading.enumerate()], file=sys.stderr)
 
 
 class Net(nn.Module):

@@ -29,6 +29,7 @@ def test_over_gloo_a_step_overlaps_waits_once_and_keeps_the_digest(alone):
     done = ddpctl("run", "--local=3", "--env=DDP_TRANSPORT=gloo", SURPRISING, "exact")
     report = report_in(done.stdout)
     assert report["digest"] == alone["digest"], done.stderr
+    assert done.stderr.count("threads at exit: ['MainThread']") == 3
     *earlier, last = report["quiet"]
     assert (set(earlier), last) == ({"first layer", "_start_next"}, "tolist")
     assert "first layer" in earlier[earlier.index("_start_next") :]
