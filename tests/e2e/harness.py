@@ -31,6 +31,15 @@ FOREVER = {"steps": 10**9}
 SUMMARY = ("weights_digest", "train_loss", "test_loss", "test_accuracy", "steps", "samples")
 
 
+def slow(*values):
+    """A case that runs only in the matrix group."""
+    return pytest.param(*values, marks=pytest.mark.matrix)
+
+
+def quick_only(cases, *quick):
+    return [each if each in quick else slow(each) for each in cases]
+
+
 def wait_for(condition, what, timeout=30):
     deadline = time.monotonic() + timeout * PATIENCE
     while not (value := condition()):

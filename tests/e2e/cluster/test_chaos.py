@@ -13,7 +13,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from harness import SCRIPTS, summary
+from harness import SCRIPTS, slow, summary
 
 FAULTS = int(os.environ.get("DDP_CHAOS_FAULTS", "30"))
 SEED = int(os.environ.get("DDP_CHAOS_SEED", "1"))
@@ -127,7 +127,7 @@ class Chaos:
 
 
 @pytest.mark.timeout(200 + 5 * FAULTS)
-@pytest.mark.parametrize("strategy", ["ddp", "model_parallel"])
+@pytest.mark.parametrize("strategy", ["ddp", slow("model_parallel")])
 def test_every_job_ends_as_if_undisturbed(job, network, empty_cluster, tmp_path, strategy):
     expected, metrics = summary(job.train(2, {"steps": SETTINGS["steps"]})), job.metrics()
     cluster = empty_cluster
@@ -150,7 +150,7 @@ def test_every_job_ends_as_if_undisturbed(job, network, empty_cluster, tmp_path,
 
 
 @pytest.mark.timeout(300 + 10 * FAULTS)
-@pytest.mark.parametrize("transport", ["host", "gloo"])
+@pytest.mark.parametrize("transport", ["host", slow("gloo")])
 def test_a_script_ends_as_if_undisturbed(network, empty_cluster, tmp_path, transport):
     """Python is slow to start, so each burst of faults waits until the job trains again."""
     script, pace, output = [SCRIPTS / "awkward.py", 4 * FAULTS], tmp_path / "pace", tmp_path / "out"

@@ -18,7 +18,7 @@ from torch import nn
 
 import ddpctl as package
 from architectures import ARCHITECTURES
-from harness import LENET, LIBRARY, ROOT, STAND_IN, ddpctl
+from harness import LENET, LIBRARY, ROOT, STAND_IN, ddpctl, quick_only
 from models import MODELS
 from oracle import prepare
 from reference import export_with, write_job
@@ -70,6 +70,7 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
+@pytest.mark.matrix
 def test_the_resnet_example(out):
     model = timm.create_model("resnet18", num_classes=2)
     package.export(model, torch.zeros(2, 3, 96, 96), out / "resnet18.onnx")
@@ -85,6 +86,7 @@ def test_the_small_gpt_example(out):
     assert_plans(shutil.copy(ROOT / "examples/gpt/job.yaml", out.parent))
 
 
+@pytest.mark.matrix
 def test_the_distilgpt2_example(out):
     """Its six layers are alike, so one has all of their kernels."""
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, use_cache=False))
@@ -94,7 +96,7 @@ def test_the_distilgpt2_example(out):
     assert_plans(shutil.copy(ROOT / "examples/gpt/distilgpt2.yaml", out.parent))
 
 
-@pytest.mark.parametrize("name", GPU_WORKS)
+@pytest.mark.parametrize("name", quick_only(GPU_WORKS, "mlp"))
 def test_benchmarks(tmp_path, name):
     work = GPU_WORKS[name]
     gpus = GPUS if name == "resnet50" else GPUS[:1]
@@ -105,20 +107,22 @@ def test_benchmarks(tmp_path, name):
         assert [each for each in last_resorts if precision != "fp32" or "data" in each] == []
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", quick_only(ARCHITECTURES, "unet"))
 def test_architectures(tmp_path, name):
     model, inputs, labels = ARCHITECTURES[name](0.2)
     export_with("helper", model, inputs, tmp_path / "model.onnx")
     assert_plans(write_job(tmp_path, inputs, labels, global_batch=11, micro_batch=11, steps=1).path)
 
 
-@pytest.mark.parametrize("name", ["one_dimension", "same_padding", "branching", "random1"])
+@pytest.mark.parametrize(
+    "name", quick_only(["one_dimension", "same_padding", "branching", "random1"], "same_padding")
+)
 def test_odd_convolutions(tmp_path, name):
     job, _ = prepare(tmp_path, *MODELS[name]())
     assert all(assert_plans(job.path, gpus=GPUS).values())
 
 
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", quick_only(GPUS, "h100"))
 @pytest.mark.parametrize("kind", ["attention", "causal attention"])
 def test_with_a_driver_cudnn_compiles_our_attention(tmp_path, monkeypatch, kind, gpu):
     if kind == "attention":

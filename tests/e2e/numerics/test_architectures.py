@@ -8,6 +8,7 @@ import torch
 
 import reference
 from architectures import ARCHITECTURES
+from harness import slow
 from reference import assert_agrees, export_with, write_job
 
 SGD = {"lr": 0.003, "momentum": 0.9, "weight_decay": 0.01}
@@ -36,7 +37,7 @@ def test_five_steps_agree_with_pytorch(tmp_path, device, name):
 
 
 # The older exporter cannot write this version of GPT-2 at all.
-@pytest.mark.parametrize("batch", [None, 1, 3], ids=["dynamic", "baked_1", "baked_3"])
+@pytest.mark.parametrize("batch", [None, slow(1), slow(3)], ids=["dynamic", "baked_1", "baked_3"])
 @pytest.mark.parametrize("name", ["resnet", "mobilenet", "unet", "vit", "bert"])
 def test_files_from_the_older_exporter(tmp_path, name, batch):
     compare(tmp_path, name, "old", batch=batch)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness import SCRIPTS, ddpctl
+from harness import SCRIPTS, ddpctl, slow
 
 SURPRISING = SCRIPTS / "surprising.py"
 
@@ -45,13 +45,14 @@ def test_between_hosts_our_own_transports_overlap_too(cluster, alone):
     assert "first layer" in report["quiet"][report["quiet"].index("_start_next") :]
 
 
-@pytest.mark.parametrize("transport", ["host", "gloo"])
+@pytest.mark.parametrize("transport", ["host", slow("gloo")])
 def test_a_fast_reduction_is_right_and_not_exact(transport):
     done = ddpctl("run", "--local=3", f"--env=DDP_TRANSPORT={transport}", SURPRISING, "fast")
     assert report_in(done.stdout)["error"] < 1e-5
     assert "not exact" in done.stderr
 
 
+@pytest.mark.matrix
 def test_ranks_in_different_calls_get_an_error_over_gloo(tmp_path):
     text = SURPRISING.read_text().replace(
         "    seen.clear()\n", "    if job.step == 4 and job.leads: job.evaluate(torch.sum, rows)\n"

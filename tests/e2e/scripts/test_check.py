@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import ROOT, ddpctl
+from harness import ROOT, ddpctl, slow
 
 SCRIPT = """
 import os, torch, ddpctl
@@ -37,7 +37,9 @@ def check(folder, **parts):
     ("words", "whole"),
     [
         (["clip/towers.py"], "agrees"),
-        (["vae/train.py", "--samples=1000"], "ruled out  the loss function draws random numbers"),
+        slow(
+            ["vae/train.py", "--samples=1000"], "ruled out  the loss function draws random numbers"
+        ),
     ],
     ids=["clip", "vae"],
 )
@@ -62,6 +64,7 @@ def test_it_names_a_sum_and_a_counter_and_leaves_the_scripts_model_alone(tmp_pat
     assert (tmp_path / "best.pt").read_text() == "trained"
 
 
+@pytest.mark.matrix
 def test_it_names_a_buffer_and_what_depends_on_the_rank(tmp_path):
     loss = "model.top.clamp_(min=x.max()); return model(x).mean() * (1 + int(os.getenv('RANK', 0)))"
     report, rows = check(tmp_path, loss=loss, updates=True)

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import ddpctl as package
-from harness import BIN, SCRIPTS, TORCHRUN, ddpctl, is_gone, wait_for
+from harness import BIN, SCRIPTS, TORCHRUN, ddpctl, is_gone, slow, wait_for
 
 DUMP = "import json; json.dump(dict(os.environ), open(f'{sys.argv[1]}{rank}', 'w'))"
 DAEMONIZE = """
@@ -51,7 +51,7 @@ def log_of(cluster, job):
     return cluster.run("logs", job).stdout
 
 
-@pytest.mark.parametrize("kind", ["ddp", "accelerate", "lightning"])
+@pytest.mark.parametrize("kind", ["ddp", slow("accelerate"), slow("lightning")])
 def test_a_stock_script_gives_torchruns_weights(kind):
     command = [*TORCHRUN, SCRIPTS / "stock.py", kind, "theirs.pt"]
     subprocess.run(command, check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from harness import SCRIPTS, ddpctl
+from harness import SCRIPTS, ddpctl, slow
 
 PROGRAMS = {"trainer": SCRIPTS / "hf_trainer.py", "lightning": SCRIPTS / "lightning_fit.py"}
 EXACT = ["--exact", "--world-size=3"]
@@ -81,7 +81,7 @@ def alone(tmp_path_factory):
     return of
 
 
-@both
+@pytest.mark.parametrize("kind", [slow("trainer"), "lightning"])
 def test_the_main_process_is_killed_and_joins_again(kind, alone, cluster, tmp_path):
     for name in "ab":
         cluster.start_worker(name, "--allow-commands")
@@ -148,7 +148,7 @@ def test_it_resumes_on_another_number_of_workers(kind, shard, alone, tmp_path):
         ),
         (
             "trainer",
-            {"torch_compile": True, "eval_strategy": "no", "load_best_model_at_end": False},
+            {"torch_compile": True},
         ),
         ("trainer", {"dataloader_num_workers": 1, "train_sampling_strategy": "group_by_length"}),
         (

@@ -8,7 +8,7 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
-from harness import ddpctl
+from harness import ddpctl, slow
 
 # `rejoin()` kills the leading rank once, and has the others go slowly until it is back.
 START = """
@@ -80,7 +80,7 @@ def run(folder, script, *flags):
     return json.loads(done.stdout), done.stderr
 
 
-@pytest.mark.parametrize("fold", [1, 2], ids=["sampler", "stream"])
+@pytest.mark.parametrize("fold", [1, slow(2)], ids=["sampler", "stream"])
 def test_several_jobs_are_exact_through_a_kill_and_a_resume(tmp_path, monkeypatch, fold):
     monkeypatch.setenv("FOLD", str(fold))
     subprocess.run([sys.executable, "-c", START + FOLDS], cwd=tmp_path, check=True)

@@ -11,7 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from harness import ROOT, SCRIPTS, ddpctl, wait_for
+from harness import ROOT, SCRIPTS, ddpctl, slow, wait_for
 
 VAE = ROOT / "examples" / "vae"
 AWKWARD = [SCRIPTS / "awkward.py", "40"]
@@ -109,6 +109,7 @@ def test_the_vae_differs_from_its_original_by_six_lines(tmp_path):
     assert float(losses[-1]) < float(losses[0])
 
 
+@pytest.mark.matrix
 def test_the_vae_gives_one_result_anywhere(cluster, tmp_path):
     words = [VAE / "train.py", "--samples=3001", "--epochs=4"]
     losses = re.findall(r"loss (.*)", plain(*words, cwd=tmp_path))
@@ -136,7 +137,7 @@ def test_the_vae_gives_one_result_anywhere(cluster, tmp_path):
     torch.testing.assert_close(weights, dict(expected), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("transport", "shown"), [("host", "shared memory"), ("gloo", "Gloo")])
+@pytest.mark.parametrize(("transport", "shown"), [("host", "shared memory"), slow("gloo", "Gloo")])
 def test_an_awkward_script_is_exact_with_loader_processes(alone, transport, shown):
     done = ddpctl(
         "run", "--local=3", "--env=LOADERS=1", f"--env=DDP_TRANSPORT={transport}", *AWKWARD
@@ -261,20 +262,20 @@ def test_ranks_that_come_to_differ_go_back_to_a_sound_checkpoint(tmp_path, uneve
             {"width": "2 + rank"},
             "tensor weight: float32 [2, 3] on rank 0, but float32 [3, 3] on rank 1",
         ),
-        ({"length": "8 + rank"}, "the data set's length: 8 on rank 0, but 9 on rank 1"),
+        slow({"length": "8 + rank"}, "the data set's length: 8 on rank 0, but 9 on rank 1"),
         ({"extra": "model.bias.data += rank"}, "bias differs between ranks 0 and 1 after step 1"),
         (
             {"extra": "if rank and job.step == 3: break"},
             "but rank 1 the end of the script at step 3",
         ),
-        (
+        slow(
             {
                 "extra": "model.register_forward_pre_hook("
                 "lambda *_: model.bias.detach().fill_(rank) is None or None)"
             },
             "writes to the parameter bias",
         ),
-        ({"extra": "assert not rank, 'only here'"}, "AssertionError: only here"),
+        slow({"extra": "assert not rank, 'only here'"}, "AssertionError: only here"),
     ],
     ids=["model", "data", "update", "calls", "forward", "exception"],
 )

@@ -12,7 +12,7 @@ from transformers import GPT2LMHeadModel, LlamaForCausalLM
 
 from ddpctl import Error, Job, _shard_choice
 from ddpctl._replica import Replica
-from harness import ROOT, SCRIPTS, ddpctl
+from harness import ROOT, SCRIPTS, ddpctl, slow
 from in_process import small, train, warnings_of
 
 LLAMA, STEPS = SCRIPTS / "llama.py", 40
@@ -108,7 +108,7 @@ class Training:
         return job
 
 
-@pytest.mark.parametrize("mode", [pytest.param("optimizer", marks=pytest.mark.matrix), "weights"])
+@pytest.mark.parametrize("mode", [slow("optimizer"), "weights"])
 def test_a_lost_host_loses_no_checkpoint(cluster, tmp_path, unsharded, mode):
     job = Training(
         cluster, tmp_path, mode, "abc", "--workers=1-3", "--set=checkpoint.every_steps=3"
@@ -120,7 +120,7 @@ def test_a_lost_host_loses_no_checkpoint(cluster, tmp_path, unsharded, mode):
     assert "a lost worker took its shards along" in job.log()
 
 
-@pytest.mark.parametrize("mode", ["optimizer", pytest.param("weights", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("mode", ["optimizer", slow("weights")])
 def test_a_planned_leave_loses_nothing(cluster, tmp_path, unsharded, mode):
     job = Training(cluster, tmp_path, mode, "ab", "--workers=1-2")
     leaver = job.until_it_trains(2)["members"][0]["worker"]
@@ -138,7 +138,7 @@ def test_a_planned_leave_loses_nothing(cluster, tmp_path, unsharded, mode):
     assert "took its shards along" not in job.log()
 
 
-@pytest.mark.parametrize("mode", [pytest.param("optimizer", marks=pytest.mark.matrix), "weights"])
+@pytest.mark.parametrize("mode", [slow("optimizer"), "weights"])
 def test_a_worker_that_joins_gets_its_share(cluster, tmp_path, unsharded, mode):
     job = Training(cluster, tmp_path, mode, "a", "--workers=1-2", "--env=PACE_SECONDS=0.6")
     job.until_it_trains(1)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from harness import BIN, ddpctl, free_port
+from harness import BIN, ddpctl, free_port, slow
 
 pytestmark = pytest.mark.usefixtures("project")
 BRIEF = timedelta(milliseconds=50)
@@ -147,7 +147,7 @@ def test_shipping_follows_git_and_download_fetches_what_was_written(cluster, tmp
     assert (tmp_path / "fetched/out/model").read_text() == "trained"
 
 
-@pytest.mark.parametrize("way", ["static", pytest.param("c10d", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("way", ["static", slow("c10d")])
 def test_a_command_line_for_two_hosts(network, empty_cluster, way):
     script("""
 import torch, torch.distributed as dist

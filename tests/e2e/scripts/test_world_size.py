@@ -7,12 +7,10 @@ import sys
 import pytest
 import torch
 
-from harness import SCRIPTS, TORCHRUN, ddpctl, wait_for
-
-SLOW = pytest.mark.matrix
+from harness import SCRIPTS, TORCHRUN, ddpctl, slow, wait_for
 
 
-@pytest.mark.parametrize("transport", ["host", pytest.param("gloo", marks=SLOW)])
+@pytest.mark.parametrize("transport", ["host", slow("gloo")])
 def test_every_collective_adds_in_the_order_of_the_ranks(transport):
     done = ddpctl(
         "run",
@@ -25,7 +23,7 @@ def test_every_collective_adds_in_the_order_of_the_ranks(transport):
     assert sorted(done.stdout.splitlines()) == expected, done.stderr
 
 
-@SLOW
+@pytest.mark.matrix
 def test_the_collectives_work_between_hosts(cluster):
     for name in "ab":
         cluster.start_worker(name, "--allow-commands", "--host", name)
@@ -40,7 +38,7 @@ def test_the_collectives_work_between_hosts(cluster):
     ("kind", "counts"),
     [
         ("fsdp", [3]),
-        *(pytest.param(each, [1, 2, 3, 4], marks=SLOW) for each in ("ddp", "accelerate", "fsdp")),
+        *(slow(each, [1, 2, 3, 4]) for each in ("ddp", "accelerate", "fsdp")),
     ],
 )
 def test_a_stock_script_gives_one_result_close_to_torchruns(tmp_path, kind, counts):
