@@ -10,7 +10,7 @@ from torch import nn
 
 import ddpctl
 from elastic import assert_undisturbed, await_training
-from harness import FOREVER, Job, summary, wait_for
+from harness import FOREVER, Job, slow, summary, wait_for
 from reference import write_job
 from small_gpt import CONTEXT, SmallGpt, read_text
 
@@ -62,7 +62,7 @@ def test_a_strategy_has_two_names(job, alias, name):
     assert state["spec"]["strategy"] == state["plan"]["strategy"] == name
 
 
-@pytest.mark.parametrize("model", ["job", "gpt"])
+@pytest.mark.parametrize("model", ["job", slow("gpt")])
 def test_one_result_under_every_strategy_and_after_resuming_under_another(request, model):
     job, settings = request.getfixturevalue(model), ADAM | {"steps": 6}
     expected, metrics = summary(job.train(1, settings)), job.metrics()
@@ -145,7 +145,7 @@ def test_a_damaged_shard_is_named_and_the_checkpoint_before_is_used(heavy):
     assert (state["plan"]["first_step"], state["result"]["weights_digest"]) == (2, expected)
 
 
-@pytest.mark.parametrize("lost", [0, 2])
+@pytest.mark.parametrize("lost", [0, slow(2)])
 def test_shards_outlive_any_host_without_shared_storage(cluster, job, tmp_path_factory, lost):
     disks = {name: tmp_path_factory.mktemp(name) for name in "abc"}
     for name, disk in disks.items():  # The output is outside their roots, so each keeps its own.

@@ -39,6 +39,7 @@ def rehearse(folder, python, *flags, **variables):
     return done.returncode, re.findall(r"^## .*: (passed|FAILED) in", report, re.MULTILINE)
 
 
+@pytest.mark.packaging
 def test_each_part_survives_the_failures_of_others(stand_in, tmp_path):
     build(tmp_path, sys.executable)
     parts = ["--parts", "kernels", "lenet", "nccl", "script"]

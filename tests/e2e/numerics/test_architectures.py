@@ -83,7 +83,7 @@ def test_one_digest_on_any_workers_and_a_model_that_others_can_run(tmp_path, nam
 
 
 @pytest.mark.parametrize(
-    ("name", "precision"), [("unet", "fp32"), ("unet", "bf16"), ("gpt2", "bf16")]
+    ("name", "precision"), [slow("unet", "fp32"), ("unet", "bf16"), slow("gpt2", "bf16")]
 )
 def test_one_digest_on_any_number_of_gpus(tmp_path, gpus, name, precision):
     model, inputs, labels = ARCHITECTURES[name](0.2)

@@ -42,6 +42,7 @@ def test_any_number_of_workers_gives_one_digest(unsharded, mode, workers, transp
     assert "warning" not in log
 
 
+@pytest.mark.matrix
 def test_a_job_goes_from_the_meta_device_through_every_mode(tmp_path, unsharded):
     """The odd steps stop between two updates, so that gradients are part of the state."""
     first, output = tmp_path / "first", tmp_path / "out"
@@ -138,7 +139,8 @@ def test_a_planned_leave_loses_nothing(cluster, tmp_path, unsharded, mode):
     assert "took its shards along" not in job.log()
 
 
-@pytest.mark.parametrize("mode", [slow("optimizer"), "weights"])
+@pytest.mark.matrix
+@pytest.mark.parametrize("mode", ["optimizer", "weights"])
 def test_a_worker_that_joins_gets_its_share(cluster, tmp_path, unsharded, mode):
     job = Training(cluster, tmp_path, mode, "a", "--workers=1-2", "--env=PACE_SECONDS=0.6")
     job.until_it_trains(1)
