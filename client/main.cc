@@ -55,10 +55,14 @@ void AddAdviceFlags(CLI::App& command, JobFile& job, LocalOptions& local) {
 
 void AddInferenceFlags(CLI::App& command, InferenceOptions& options) {
   AddJobFile(command, options.job);
-  command.add_option("INPUTS", options.inputs, "As in data.test.inputs, which is the default");
+  CLI::Option* inputs = command.add_option("INPUTS", options.inputs, "As in data.test.inputs");
+  command
+      .add_option("--split", options.split, "The job's own data (default: test, else validation)")
+      ->check(CLI::IsMember({"test", "validation"}))
+      ->excludes(inputs);
   command.add_option("--labels", options.labels, "Their labels, if they do not hold them");
   command.add_option("--weights", options.weights,
-                     "A safetensors file (default: the job's result)");
+                     "A safetensors file or a checkpoint (default: the job's result)");
 }
 
 class Parser {
@@ -204,6 +208,8 @@ class Parser {
         ->needs(local);
     submit.add_flag("--resume", options.launch.resume,
                     "Continue from the checkpoints in the job's output");
+    submit.add_flag("--reschedule", options.launch.reschedule,
+                    "As --resume, but the schedule and the learning rate may have changed");
     submit.add_flag("--trace", options.trace,
                     "Write a timeline of the last steps, which Perfetto opens");
     submit.add_flag("--profile", options.profile, "List the time and speed of each kind of kernel");

@@ -22,8 +22,9 @@ need_build_packages() {
   need_packages g++ cmake ninja-build ccache pkg-config dataset-fashion-mnist \
     libabsl-dev libboost-context-dev libcli11-dev libdlpack-dev libgmock-dev libgrpc++-dev \
     libgtest-dev libhwy-dev libjpeg-dev libminizip-dev libonnx-dev libpng-dev libprotobuf-dev \
-    libspdlog-dev libsqlite3-dev libssl-dev libsystemd-dev libxxhash-dev libyaml-cpp-dev \
-    nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
+    libspdlog-dev libsqlite3-dev libssl-dev libsystemd-dev libwebp-dev libxxhash-dev \
+    libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc \
+    zlib1g-dev
 }
 
 need_python() {

@@ -20,7 +20,7 @@ namespace fs = std::filesystem;
 absl::StatusOr<std::vector<ArtifactFile>> ModelFiles(const v1::JobSpec& spec) {
   std::set<std::string> paths = {spec.model(), spec.init()};
   DDP_ASSIGN_OR_RETURN(const std::string beside,
-                       Subprocess::Output({TrainerPath(), "files", spec.model()}));
+                       Subprocess::Output({TrainerPath(), "files", spec.model(), spec.init()}));
   for (const absl::string_view path : absl::StrSplit(beside, '\0')) paths.emplace(path);
   std::vector<ArtifactFile> files;
   int64_t bytes = 0;

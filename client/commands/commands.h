@@ -16,6 +16,7 @@ namespace ddp {
 struct LaunchOptions {
   LocalOptions local;
   bool resume = false;
+  bool reschedule = false;
   bool detach = false;
   LogOptions logs;
 };
@@ -147,6 +148,7 @@ struct InferenceOptions {
   std::vector<std::string> inputs;
   std::string labels;
   std::string weights;
+  std::string split;
   bool raw_outputs = false;  // Only for `predict`.
 };
 ExitStatus Evaluate(const Context& context, const InferenceOptions& options);

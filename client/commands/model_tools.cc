@@ -35,25 +35,43 @@ ExitStatus RunEngine(std::vector<std::string> words, const std::string& input) {
   return 0;
 }
 
-ExitStatus UseTrainedModel(const char* command, const Context& context,
-                           const InferenceOptions& options) {
-  DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, options.job.Load());
-  spec.set_init(options.weights.empty() ? spec.output() + "/model.safetensors" : options.weights);
-  if (std::error_code ignored;
-      options.weights.empty() && !std::filesystem::exists(spec.init(), ignored))
-    return BadInput(spec.init(), " does not exist. Train the job first, or give --weights.");
-  v1::DataSpec& data = *spec.mutable_data();
+absl::StatusOr<std::string> ResultOf(const v1::JobSpec& spec) {
+  const std::string path = spec.output() + "/model.safetensors";
+  if (std::error_code ignored; std::filesystem::exists(path, ignored)) return path;
+  const std::string newest = Glob(spec.output() + "/checkpoints/step-*.ckpt").back();
+  return BadInput(path, " does not exist. Train the job first, or give --weights",
+                  newest.ends_with("*.ckpt") ? "." : " " + newest);
+}
+
+// Leaves them in data.test, or that empty for the samples that validation_split holds back.
+absl::Status ChooseSamples(const InferenceOptions& options, v1::DataSpec& data) {
   if (!options.inputs.empty()) {
     data.clear_test();
     for (const std::string& path : options.inputs) data.mutable_test()->add_inputs(path);
-  } else if (!data.has_test()) {
-    if (!data.has_validation())
-      return BadInput(options.job.path, " has no data.test. Give the samples after it.");
-    *data.mutable_test() = data.validation();
+  } else if (options.split == "validation" || !data.has_test()) {
+    data.clear_test();
+    if (options.split == "test" || (!data.has_validation() && data.validation_split() == 0)) {
+      return BadInput(options.job.path, " has no data.",
+                      options.split.empty() ? "test" : options.split,
+                      ". Give the samples after it.");
+    }
+    if (data.has_validation()) *data.mutable_test() = data.validation();
   }
-  if (!options.labels.empty()) data.mutable_test()->set_labels(options.labels);
+  if (options.labels.empty()) return absl::OkStatus();
+  if (!data.has_test())
+    return BadInput("--labels needs their samples. Give those after the job file.");
+  data.mutable_test()->set_labels(options.labels);
+  return absl::OkStatus();
+}
+
+ExitStatus UseTrainedModel(const char* command, const Context& context,
+                           const InferenceOptions& options) {
+  DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, options.job.Load());
+  DDP_ASSIGN_OR_RETURN(const std::string weights,
+                       options.weights.empty() ? ResultOf(spec) : options.weights);
+  DDP_RETURN_IF_ERROR(ChooseSamples(options, *spec.mutable_data()));
   DDP_ASSIGN_OR_RETURN(const std::string device, DeviceFor(spec));
-  std::vector<std::string> words = {command, device, FormOf(context)};
+  std::vector<std::string> words = {command, device, FormOf(context), weights};
   if (options.raw_outputs) words.emplace_back("raw");
   return RunEngine(words, spec.SerializeAsString());
 }

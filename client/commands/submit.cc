@@ -79,7 +79,8 @@ ExitStatus SubmitAndFollow(const Context& context, const LaunchOptions& options,
     setenv("DDP_STDIN", absl::StrCat("/proc/", getpid(), "/fd/0").c_str(), /*replace=*/1);
     DDP_ASSIGN_OR_RETURN(local, LocalCluster::Start(plan, !spec.command().empty()));
   }
-  if (options.resume) spec.set_resume(true);
+  if (options.resume || options.reschedule) spec.set_resume(true);
+  if (options.reschedule) spec.set_reschedule(true);
   DDP_ASSIGN_OR_RETURN(const CoordinatorClient client,
                        local ? local->Connect() : context.Connect());
   DDP_ASSIGN_OR_RETURN(const v1::SubmitJobRequest request,

@@ -114,6 +114,15 @@ std::string Suggestion(absl::string_view word, const std::vector<std::string>& c
                       end == choices.end() ? "." : ", ...");
 }
 
+std::string Listed(const std::vector<std::string>& names) {
+  constexpr int64_t kMaxListed = 30;
+  std::string text;
+  for (int64_t i = 0; i < std::min(kMaxListed, std::ssize(names)); ++i)
+    absl::StrAppend(&text, i > 0 ? ", " : "", Quoted(names[i]));
+  const int64_t more = std::ssize(names) - kMaxListed;
+  return more > 0 ? absl::StrCat(text, " and ", WithCommas(more), " more") : text;
+}
+
 std::string WithCommas(int64_t number) {
   std::string digits = absl::StrCat(number);
   const int sign = number < 0 ? 1 : 0;

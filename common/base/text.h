@@ -25,6 +25,9 @@ std::string Quoted(absl::string_view text);
 // `Did you mean "x"?` if one of `choices` is close to `word`, otherwise the list of them.
 std::string Suggestion(absl::string_view word, const std::vector<std::string>& choices);
 
+// The first of them, each Quoted, and how many more there are.
+std::string Listed(const std::vector<std::string>& names);
+
 // "60,000"
 std::string WithCommas(int64_t number);
 

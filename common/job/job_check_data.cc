@@ -14,6 +14,10 @@ void CheckFiles(Checker& check, const std::string& key, const v1::DataFiles& fil
                 "is missing. Give the path of the samples.");
   for (const std::string& path : files.inputs()) check.Path(key + ".inputs", path, "the samples");
   if (!files.labels().empty()) check.Path(key + ".labels", files.labels(), "the labels");
+  for (const std::string& path : files.label_shards())
+    check.Path(key + ".labels", path, "the labels");
+  check.Require(files.labels().empty() || files.label_shards().empty(), key + ".label_shards",
+                "is given along with labels. Remove one.");
 }
 
 void CheckNormalization(Checker& check, const v1::Normalization& normalize) {

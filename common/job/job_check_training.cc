@@ -24,7 +24,8 @@ void CheckLoss(Checker& check, v1::JobSpec& spec) {
   check.Between("loss_options.ignore_index", options.ignore_index(), -kLargestLabel, kLargestLabel);
   check.Require(spec.loss() == "cross_entropy" ||
                     (options.label_smoothing() == 0 && options.class_weights().empty() &&
-                     !options.has_ignore_index()),
+                     !options.has_ignore_index() && !options.has_class_axis() &&
+                     (!options.shift_labels() || spec.data().has_tokens())),
                 "loss_options", "has settings that only cross_entropy takes. Remove them.");
 }
 
@@ -110,7 +111,7 @@ void CheckEvaluation(Checker& check, v1::JobSpec& spec) {
 }  // namespace
 
 void CheckTraining(Checker& check, v1::JobSpec& spec) {
-  if (!spec.init().empty()) check.Path("init", spec.init(), "a safetensors file");
+  if (!spec.init().empty()) check.Path("init", spec.init(), "a safetensors file or a checkpoint");
   CheckPatterns(check, "freeze", spec.freeze());
   CheckLoss(check, spec);
   CheckOptimizer(check, *spec.mutable_optimizer());

@@ -45,6 +45,7 @@ class PathResolver {
   void Resolve(const std::string& key, v1::DataFiles& files) const {
     for (std::string& path : *files.mutable_inputs()) Resolve(key + ".inputs", path);
     Resolve(key + ".labels", *files.mutable_labels());
+    for (std::string& path : *files.mutable_label_shards()) Resolve(key + ".labels", path);
   }
 
  private:

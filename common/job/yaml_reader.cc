@@ -194,6 +194,11 @@ class Reader {
       if (!source_.in_file) return absl::OkStatus();  // "--set key=" unsets the key.
       return BadInput(place, ": ", key, " has no value. Give one, or remove the key.");
     }
+    if (field->containing_type() == v1::DataFiles::descriptor() && field->name() == "labels") {
+      const FieldDescriptor* list = field->containing_type()->FindFieldByName("label_shards");
+      message.GetReflection()->ClearField(&message, list);
+      if (node.IsSequence()) field = list;
+    }
     if (key == "env") return ReadVariables(node, place, static_cast<v1::JobSpec&>(message));
     if (key == "command" && node.IsScalar())
       return ReadWords(node.Scalar(), place, static_cast<v1::JobSpec&>(message));

@@ -1,6 +1,7 @@
 #include "common/os/files.h"
 
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <poll.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -160,6 +161,24 @@ std::vector<std::string> ListFolder(const std::string& path) {
     names.push_back(entry->path().filename());
   }
   return names;
+}
+
+std::vector<std::string> Glob(const std::string& pattern) {
+  std::error_code ignored;
+  std::vector<std::string> found = {""};
+  for (const std::filesystem::path& part : std::filesystem::path(pattern)) {
+    for (const std::filesystem::path folder : std::exchange(found, {})) {
+      if (std::filesystem::exists(folder / part, ignored)) {
+        found.push_back(folder / part);
+        continue;
+      }
+      for (const std::string& name : ListFolder(folder / ".")) {
+        if (fnmatch(part.c_str(), name.c_str(), FNM_PERIOD) == 0) found.push_back(folder / name);
+      }
+    }
+  }
+  std::ranges::sort(found);
+  return found.empty() ? std::vector{pattern} : found;
 }
 
 std::string StateFolder() { return UserFolder("XDG_STATE_HOME", ".local/state"); }

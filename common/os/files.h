@@ -82,6 +82,10 @@ class ScratchFolder {
 // The names in a folder. None if it cannot be read.
 std::vector<std::string> ListFolder(const std::string& path);
 
+// The paths that fit a shell-style pattern, sorted. A part that exists as it is written stands for
+// itself. If none fits, the result is the pattern.
+std::vector<std::string> Glob(const std::string& pattern);
+
 // Where ddpctl keeps what it must remember: in XDG_STATE_HOME, or else ~/.local/state.
 std::string StateFolder();
 // Likewise XDG_CONFIG_HOME, or else ~/.config.

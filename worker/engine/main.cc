@@ -15,8 +15,11 @@
 #include "worker/engine/tools/plan.h"
 #include "worker/engine/tools/predict.h"
 #include "worker/engine/tools/self_test.h"
+#include "worker/engine/tools/trial.h"
+#include "worker/engine/train/own_loss.h"
 #include "worker/engine/train/supervised.h"
 #include "worker/engine/train/trainer.h"
+#include "worker/engine/workload/stored_weights.h"
 
 namespace ddp::engine {
 namespace {
@@ -29,9 +32,10 @@ constexpr char kUsage[] = R"(To train, use ddpctl submit. DEVICE is cpu:THREADS 
   ddp-trainer train DEVICE                 serve a worker daemon
   ddp-trainer run DEVICE JOB [KEY=VALUE]   train alone, without a cluster
   ddp-trainer inspect FORM MODEL SIZE...   FORM is text or json
-  ddp-trainer evaluate DEVICE FORM         these two read a ddp.v1.JobSpec from standard input
-  ddp-trainer predict DEVICE FORM [raw]
-  ddp-trainer files MODEL                  list its data files, each followed by a zero byte
+  ddp-trainer evaluate DEVICE FORM FILE    these two read a ddp.v1.JobSpec from standard input
+  ddp-trainer predict DEVICE FORM FILE [raw]
+  ddp-trainer trial MODEL FOLDER           compute a step for ddpctl.export's check
+  ddp-trainer files MODEL INIT             list their other files, each followed by a zero byte
   ddp-trainer plan DEVICE                  read a ddp.v1.Forecast, and write it filled in
   ddp-trainer gpu-plan GPU                 read a ddp.v1.JobSpec, and write a ddp.v1.GpuPlanReport
 )";
@@ -67,7 +71,7 @@ absl::Status ReportNcclTest(const std::string& device_name) {
 absl::Status RunAlone(Device& device, const std::string& job_file,
                       const std::vector<std::string>& overrides) {
   DDP_ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobFile(job_file, overrides));
-  DDP_ASSIGN_OR_RETURN(const Workload workload, Workload::Load(spec, device.traits()));
+  DDP_ASSIGN_OR_RETURN(const Workload workload, LoadAndTry(spec, device));
   runtime::SoloLink link;
   Trainer trainer(workload, device, link, absl::StrCat(RandomBits()));
   trainer.session().AwaitGeneration();
@@ -79,7 +83,9 @@ absl::Status RunAlone(Device& device, const std::string& job_file,
 absl::Status Main(const std::vector<std::string>& words) {
   if (words.size() == 1 && words[0] == "gpus") return Answer(TakeGpuInventory());
   if (words.size() == 2 && words[0] == "train") return TrainForDaemon(words[1]);
-  if (words.size() == 2 && words[0] == "files") {
+  if (words.size() == 3 && words[0] == "trial") return RunTrial(words[1], words[2]);
+  if (words.size() == 3 && words[0] == "files") {
+    for (const std::string& path : FilesBesideWeights(words[2])) std::cout << path << '\0';
     for (const std::string& path : Model::DataFilesOf(words[1])) std::cout << path << '\0';
     return absl::OkStatus();
   }
@@ -103,9 +109,9 @@ absl::Status Main(const std::vector<std::string>& words) {
       DDP_RETURN_IF_ERROR(SelfTest(*device, std::cout));
       return device->traits().kind == "cuda" ? ReportNcclTest(words[1]) : absl::OkStatus();
     }
-    if ((words[0] == "evaluate" || words[0] == "predict") && words.size() > 2) {
+    if ((words[0] == "evaluate" || words[0] == "predict") && words.size() > 3) {
       DDP_ASSIGN_OR_RETURN(const v1::JobSpec spec, Question<v1::JobSpec>());
-      const ScoringOptions options = {words[2] == "json", words.size() > 3};
+      const ScoringOptions options = {words[3], words[2] == "json", words.size() > 4};
       return (words[0] == "evaluate" ? EvaluateModel : Predict)(*device, spec, options);
     }
     if (words[0] == "run" && words.size() > 2)

@@ -8,10 +8,11 @@ if TYPE_CHECKING:
     from ddpctl._core import Error
     from ddpctl._export import export
     from ddpctl._job import Job
+    from ddpctl._prepare import prepare
     from ddpctl._sampler import Sampler
     from ddpctl._samples import Batch
 
-__all__ = ["Batch", "Client", "Error", "Job", "Sampler", "export"]
+__all__ = ["Batch", "Client", "Error", "Job", "Sampler", "export", "prepare"]
 
 # Loaded on first use, so that the command line and the client do not wait for PyTorch.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Job": "_job",
     "Sampler": "_sampler",
     "export": "_export",
+    "prepare": "_prepare",
 }
 
 if not TYPE_CHECKING:

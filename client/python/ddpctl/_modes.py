@@ -1,4 +1,4 @@
-"""Training and evaluation mode. The exporter needs this without the native code."""
+"""Training and evaluation mode."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -116,7 +116,9 @@ TEST(Fuzz, Safetensors) {
                                              {"a.bias", {}, {2}, 6}};
   std::vector<float> weights(8, 1);
   Fuzz("file", ToSafetensors(parameters, weights, {{"cat"}, {"x"}}), [&](const std::string& path) {
-    return LoadSafetensors(path, parameters, weights).status();
+    const absl::StatusOr<Pages> file = Pages::MapFile(path);
+    return Within(
+        path, file.ok() ? LoadSafetensors(*file, parameters, {}, weights).status() : file.status());
   });
 }
 

@@ -8,11 +8,12 @@
 #include "common/os/files.h"
 #include "tests/support/helpers.h"
 #include "worker/engine/backend/open_device.h"
+#include "worker/engine/graph/loss.h"
 #include "worker/engine/graph/memory_plan.h"
 #include "worker/engine/graph/passes.h"
 #include "worker/engine/onnx/importer.h"
 #include "worker/engine/onnx/tensors.h"
-#include "worker/engine/parallel/step_builder.h"
+#include "worker/engine/parallel/run_once.h"
 
 namespace ddp::engine {
 namespace {
@@ -28,9 +29,7 @@ Message Read(const std::string& path) {
 
 bool HasOurTypes(const onnx::GraphProto& graph) {
   const auto ours = [](const onnx::ValueInfoProto& value) {
-    using Type = onnx::TensorProto;
-    const int type = value.type().tensor_type().elem_type();
-    return type == Type::FLOAT || type == Type::INT64 || type == Type::INT32 || type == Type::BOOL;
+    return Catching([&] { return ElementOf(value.type().tensor_type().elem_type(), ""); }).ok();
   };
   return std::all_of(graph.input().begin(), graph.input().end(), ours) &&
          std::all_of(graph.output().begin(), graph.output().end(), ours);
@@ -65,39 +64,19 @@ class NodeTest {
  private:
   Tensors Import(Graph& graph, const std::vector<bool>& on_device,
                  std::vector<float>& weights) const {
-    Importer importer(graph, OpsetOf(model_));
+    Importer importer(graph, model_);
     for (int i = 0; i < std::ssize(inputs_); ++i) {
       Tensor input = inputs_[i];
       if (on_device[i]) {
-        const ValueId id = graph.AddValue({input.size(), Storage::kWeights, std::ssize(weights)});
+        const ValueId id =
+            graph.AddValue({std::ssize(*input.known), Storage::kWeights, std::ssize(weights)});
         weights.insert(weights.end(), input.known->begin(), input.known->end());
         weights.resize(RoundUp(std::ssize(weights), kAlignment));
-        input = Tensor(graph, id, input.at).As(input.type);
+        input.known = nullptr, input.graph = &graph, input.value = id;
       }
       importer.Define(model_.graph().input(i).name(), input);
     }
-    return importer.Run(model_.graph(), nullptr);
-  }
-
-  static std::vector<float> Compute(Device& device, const Graph& graph,
-                                    const std::vector<float>& weights) {
-    const Table nothing = {1};
-    const auto feed = Must(device.OpenFeed(nothing, 1));
-    const auto program = Must(device.Compile(graph));
-    const CommandList list = BuildStep({.split = {1, 1},
-                                        .shares = {{0, 1}},
-                                        .feed = feed.get(),
-                                        .programs = {{1, program.get()}},
-                                        .buckets = {{0, graph.sums_size}},
-                                        .scratch = (FloatPtr() + std::ssize(weights)).address()});
-    Must(device.Reserve(list.end));
-    if (!weights.empty()) Must(device.Write(FloatPtr(), weights));
-    const auto executable = Must(device.Record(list));
-    Must(executable->Launch(Shape{0}, {}));
-    Must(device.Collect());
-    std::vector<float> sums(graph.sums_size);
-    Must(device.Read(list.sums, sums));
-    return sums;
+    return importer.Run(nullptr);
   }
 
   void Check(Device& device, const std::vector<bool>& on_device) const {
@@ -106,11 +85,9 @@ class NodeTest {
     Tensors outputs = Import(graph, on_device, weights);
     for (size_t i = 0; i < outputs.size(); ++i) {
       ASSERT_EQ(outputs[i].shape(), expected_[i].shape()) << "output " << i;
-      outputs[i] = Reshape(outputs[i], {outputs[i].size()});
     }
-    outputs.push_back(Broadcast(0, {kStatsSize}));
-    FinishForward(graph, Concat(outputs, 0));
-    const std::vector<float> actual = Compute(device, graph, weights);
+    FinishForward(graph, Flattened(outputs));
+    const std::vector<float> actual = RunOnce(device, graph, weights, Table{1}, Shape{0});
     size_t at = 0;
     for (const Tensor& expected : expected_) {
       for (const double number : expected.Numbers()) {

@@ -103,7 +103,7 @@ absl::StatusOr<v1::Prepare> JobSandbox::Provision(const ArtifactClient& artifact
   }
   if (!own_output_.empty()) spec.set_output(own_output_), theirs.clear_output();
   DDP_RETURN_IF_ERROR(roots_.Check(theirs));
-  for (const auto& [key, path] : DataPathsOf(spec)) {
+  for (const auto& [key, path] : DataPathsOf(spec, true)) {
     if (spec.ship() && !Exists(path)) {
       return BadInput(key, ": ", path,
                       " does not exist on this worker. Data is not uploaded: put it on shared ",

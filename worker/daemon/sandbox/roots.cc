@@ -6,6 +6,7 @@
 #include <absl/strings/str_join.h>
 #include <spdlog/spdlog.h>
 
+#include "common/os/files.h"
 #include "worker/daemon/sandbox/library_paths.h"
 
 namespace ddp {
@@ -21,13 +22,16 @@ std::string Resolved(const std::string& path) {
 
 }  // namespace
 
-std::vector<std::pair<std::string, std::string>> DataPathsOf(const v1::JobSpec& spec) {
+std::vector<std::pair<std::string, std::string>> DataPathsOf(const v1::JobSpec& spec,
+                                                             bool expanded) {
   std::vector<std::pair<std::string, std::string>> paths;
   const auto add = [&](const std::string& key, const std::string& path) {
     const size_t member = path.rfind('#');
     std::error_code ignored;
-    if (!path.empty())
-      paths.emplace_back(key, fs::exists(path, ignored) ? path : path.substr(0, member));
+    if (path.empty()) return;
+    const std::string file = fs::exists(path, ignored) ? path : path.substr(0, member);
+    for (const std::string& match : expanded ? Glob(file) : std::vector{file})
+      paths.emplace_back(key, match);
   };
   const v1::DataSpec& data = spec.data();
   for (const auto& [split, files] : {std::pair("train", &data.train()),
@@ -36,6 +40,8 @@ std::vector<std::pair<std::string, std::string>> DataPathsOf(const v1::JobSpec& 
     for (const std::string& path : files->inputs())
       add(absl::StrCat("data.", split, ".inputs"), path);
     add(absl::StrCat("data.", split, ".labels"), files->labels());
+    for (const std::string& path : files->label_shards())
+      add(absl::StrCat("data.", split, ".labels"), path);
   }
   return paths;
 }
@@ -97,7 +103,9 @@ absl::Status Roots::CheckPath(const std::string& key, const std::string& path, b
 
 absl::Status Roots::Check(const v1::JobSpec& spec) const {
   if (!confines_) return absl::OkStatus();
-  auto paths = DataPathsOf(spec);
+  // Patterns come first, so that a refusal names no file that lies outside the roots.
+  auto paths = DataPathsOf(spec, false);
+  std::ranges::copy(DataPathsOf(spec, true), std::back_inserter(paths));
   paths.insert(paths.end(), {{"model", spec.model()},
                              {"init", spec.init()},
                              {"workdir", spec.ship() ? "" : spec.workdir()},

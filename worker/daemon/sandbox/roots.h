@@ -46,6 +46,7 @@ class Roots {
 };
 
 // Each of a job's data paths, after its key.
-std::vector<std::pair<std::string, std::string>> DataPathsOf(const v1::JobSpec& spec);
+std::vector<std::pair<std::string, std::string>> DataPathsOf(const v1::JobSpec& spec,
+                                                             bool expanded);
 
 }  // namespace ddp

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "common/base/text.h"
+#include "worker/engine/data/shards.h"
 
 namespace ddp::engine {
 namespace {
@@ -17,38 +18,52 @@ struct Half {
   uint16_t bits;
 };
 
-template <typename T, bool kBigEndian>
-void ReadRun(const std::byte* from, int64_t stride, int64_t count, float* out) {
+template <typename Out, typename T>
+Out Converted(T value) {
+  if constexpr (std::is_integral_v<T> || std::is_same_v<Out, float>) {
+    return static_cast<Out>(value);
+  } else if constexpr (std::is_same_v<T, Half>) {
+    return Converted<Out>(static_cast<float>(value));
+  } else {
+    return std::abs(value) < 0x1p63 ? static_cast<Out>(value) : 0;
+  }
+}
+
+template <typename Out, typename T, bool kBigEndian>
+void ReadRun(const std::byte* from, int64_t stride, int64_t count, Out* out) {
   for (int64_t i = 0; i < count; ++i, from += stride) {
     std::byte bytes[sizeof(T)];
     std::memcpy(bytes, from, sizeof bytes);
     if constexpr (kBigEndian) std::reverse(std::begin(bytes), std::end(bytes));
-    out[i] = static_cast<float>(std::bit_cast<T>(bytes));
+    out[i] = Converted<Out>(std::bit_cast<T>(bytes));
   }
 }
 
-using RunReader = void (*)(const std::byte*, int64_t, int64_t, float*);
+template <typename Out>
+using RunReader = void (*)(const std::byte*, int64_t, int64_t, Out*);
 
-template <typename... BySize>
-RunReader ReaderAmong(const ElementType& type) {
-  RunReader found = nullptr;
+template <typename Out, typename... BySize>
+RunReader<Out> ReaderAmong(const ElementType& type) {
+  RunReader<Out> found = nullptr;
   ((found = sizeof(BySize) != type.size ? found
-            : type.big_endian           ? ReadRun<BySize, true>
-                                        : ReadRun<BySize, false>),
+            : type.big_endian           ? ReadRun<Out, BySize, true>
+                                        : ReadRun<Out, BySize, false>),
    ...);
   return found;
 }
 
-RunReader ReaderFor(const ElementType& type) {
-  if (type.kind == 'f') return ReaderAmong<Half, float, double>(type);
-  if (type.kind == 'i') return ReaderAmong<int8_t, int16_t, int32_t, int64_t>(type);
+template <typename Out>
+RunReader<Out> ReaderFor(const ElementType& type) {
+  if (type.kind == 'f') return ReaderAmong<Out, Half, float, double>(type);
+  if (type.kind == 'i') return ReaderAmong<Out, int8_t, int16_t, int32_t, int64_t>(type);
   if (type.kind == 'u' || type.kind == 'b')
-    return ReaderAmong<uint8_t, uint16_t, uint32_t, uint64_t>(type);
+    return ReaderAmong<Out, uint8_t, uint16_t, uint32_t, uint64_t>(type);
   return nullptr;
 }
 
-float* ReadFrom(const Array& array, RunReader read, size_t axis, const std::byte* from,
-                float* out) {
+template <typename Out>
+Out* ReadFrom(const Array& array, RunReader<Out> read, size_t axis, const std::byte* from,
+              Out* out) {
   if (axis + 1 >= array.shape.size()) {
     const int64_t count = axis < array.shape.size() ? array.shape[axis] : 1;
     read(from, array.strides.back(), count, out);
@@ -57,6 +72,17 @@ float* ReadFrom(const Array& array, RunReader read, size_t axis, const std::byte
   for (int64_t i = 0; i < array.shape[axis]; ++i)
     out = ReadFrom(array, read, axis + 1, from + i * array.strides[axis], out);
   return out;
+}
+
+template <typename Out>
+void ReadRowOf(const Array& array, int64_t row, Out* out) {
+  if (array.shards == nullptr) {
+    ReadFrom(array, ReaderFor<Out>(array.type), 1, array.start + row * array.strides[0], out);
+    return;
+  }
+  const auto end = std::ranges::upper_bound(array.shards->ends, row);
+  const Array& shard = array.shards->arrays[end - array.shards->ends.begin()];
+  ReadRowOf(shard, row - (*end - shard.rows()), out);
 }
 
 }  // namespace
@@ -72,7 +98,7 @@ float HalfToFloat(uint16_t bits) {
 
 Array Array::Within(std::string name, const Pages& memory, int64_t offset, ElementType type,
                     Shape shape) {
-  Require(ReaderFor(type) != nullptr, name,
+  Require(ReaderFor<float>(type) != nullptr, name,
           " holds no plain numbers. Save it as floats or integers.");
   Require(!shape.empty() && Volume(shape) > 0, name, " holds no data: its shape is ",
           FormatShape(shape), ".");
@@ -92,6 +118,7 @@ Array Array::Within(std::string name, const Pages& memory, int64_t offset, Eleme
 }
 
 bool Array::IsPlain() const {
+  if (shards != nullptr) return false;
   for (int64_t axis = std::ssize(shape) - 1, stride = type.size; axis >= 0;
        stride *= shape[axis--]) {
     if (strides[axis] != stride && shape[axis] > 1) return false;
@@ -99,8 +126,16 @@ bool Array::IsPlain() const {
   return type == kByteType || (type == kFloatType && reinterpret_cast<uintptr_t>(start) % 4 == 0);
 }
 
-void Array::ReadRow(int64_t row, float* out) const {
-  ReadFrom(*this, ReaderFor(type), 1, start + row * strides[0], out);
+void Array::ReadRow(int64_t row, float* out) const { ReadRowOf(*this, row, out); }
+void Array::ReadRow(int64_t row, int64_t* out) const { ReadRowOf(*this, row, out); }
+
+void Array::MoveLastAxisForward() {
+  for (Shape* sizes : {&shape, &strides})
+    std::rotate(sizes->begin() + 1, sizes->end() - 1, sizes->end());
+  if (shards == nullptr) return;
+  const auto moved = std::make_shared<Shards>(*shards);
+  for (Array& shard : moved->arrays) shard.MoveLastAxisForward();
+  shards = moved;
 }
 
 }  // namespace ddp::engine

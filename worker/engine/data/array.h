@@ -9,6 +9,8 @@
 // The readers of this folder throw InputError. Dataset's functions turn that into a status.
 namespace ddp::engine {
 
+struct Shards;
+
 struct ElementType {
   char kind = 'u';  // NumPy's: 'b'ool, 'u'nsigned, 'i'nteger or 'f'loat.
   int64_t size = 1;
@@ -32,13 +34,17 @@ struct Array {
   bool IsPlain() const;
   // In row-major order.
   void ReadRow(int64_t row, float* out) const;
+  void ReadRow(int64_t row, int64_t* out) const;
+  // Puts the last axis right after the samples'.
+  void MoveLastAxisForward();
 
   std::string name;
   Pages memory;
   const std::byte* start = nullptr;
   ElementType type;
   Shape shape;
-  Shape strides;  // In bytes.
+  Shape strides;                         // In bytes.
+  std::shared_ptr<const Shards> shards;  // If set, they have the rows.
 };
 
 inline constexpr int64_t kMaxSamples = std::numeric_limits<int32_t>::max();

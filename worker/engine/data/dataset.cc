@@ -5,6 +5,7 @@
 #include "common/base/sampler.h"
 #include "common/base/text.h"
 #include "worker/engine/data/image_folder.h"
+#include "worker/engine/graph/integer_function.h"
 
 namespace ddp::engine {
 namespace {
@@ -15,6 +16,23 @@ void Deliver(const std::vector<float>& values, const Column& column, std::byte* 
   } else {
     std::copy(values.begin(), values.end(), reinterpret_cast<float*>(row));
   }
+}
+
+// Of a matrix with this many rows.
+void Transpose(std::vector<float>& values, int64_t rows) {
+  const std::vector<float> before = values;
+  const int64_t columns = std::ssize(values) / rows;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; ++column)
+      values[column * rows + row] = before[row * columns + column];
+  }
+}
+
+void DeliverParts(const Array& array, int64_t row, std::byte* to) {
+  Shape integers(array.row_size());
+  array.ReadRow(row, integers.data());
+  for (size_t i = 0; i < integers.size(); ++i)
+    SplitIntoParts(integers[i], reinterpret_cast<float*>(to) + i * kIntegerParts, kIntegerParts);
 }
 
 // Pillow's weights, in 16 bits.
@@ -98,8 +116,9 @@ int64_t Dataset::RowOf(int64_t sample) const {
 }
 
 bool Dataset::IsPlain() const {
-  return std::all_of(fields_.begin(), fields_.end(),
-                     [](const Field& field) { return field.planes == 0 && field.array.IsPlain(); });
+  return std::all_of(fields_.begin(), fields_.end(), [](const Field& field) {
+    return field.planes == 0 && !field.has_parts && field.array.IsPlain();
+  });
 }
 
 absl::Status Dataset::Read(int64_t sample, std::optional<uint64_t> key,
@@ -110,6 +129,10 @@ absl::Status Dataset::Read(int64_t sample, std::optional<uint64_t> key,
   std::vector<float> framed;
   for (size_t i = 0; i < fields_.size(); ++i) {
     const Field& field = fields_[i];
+    if (field.has_parts) {
+      DeliverParts(field.array, row, rows[i]);
+      continue;
+    }
     framed.resize(field.planes * area);
     if (i == 0 && source_.images) {
       const auto needed = [&](Size size) { return ExtentOf(transform_.Choose(size, key), size); };
@@ -122,11 +145,13 @@ absl::Status Dataset::Read(int64_t sample, std::optional<uint64_t> key,
     } else {
       stored.resize(field.array.row_size());
       field.array.ReadRow(row, stored.data());
+      if (field.channels_last) Transpose(stored, field.picture.height * field.picture.width);
       for (int64_t c = 0; c < field.planes; ++c) {
         Cut<float, 1>({&stored[c * field.picture.height * field.picture.width], field.picture},
                       transform_.Choose(field.picture, key), field.blend, 1, &framed[c * area]);
       }
     }
+    if (field.channels_last) Transpose(framed, field.planes);
     Deliver(field.planes > 0 ? framed : stored, field.column, rows[i]);
   }
   return absl::OkStatus();

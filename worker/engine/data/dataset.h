@@ -28,6 +28,9 @@ struct Field {
   int64_t planes = 0;
   Size picture;
   Blend blend = Blend::kFloats;
+  bool channels_last = false;  // Both as stored and as the model gets it.
+  // Set if floats cannot hold its integers. The column then has each one's kIntegerParts.
+  bool has_parts = false;
 };
 
 // Samples in their files, fitted to a model: a field for each of its inputs, then the labels, if

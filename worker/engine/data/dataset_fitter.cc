@@ -8,6 +8,7 @@
 #include "worker/engine/data/dataset.h"
 #include "worker/engine/data/image_folder.h"
 #include "worker/engine/data/spill.h"
+#include "worker/engine/graph/integer_function.h"
 
 namespace ddp::engine {
 namespace {
@@ -30,8 +31,23 @@ void PutChannelsFirst(Array& array, const Shape& wanted) {
   if (array.shape.size() != 4 || wanted.size() != 3 || array.shape[1] == wanted[0] ||
       array.shape[3] != wanted[0])
     return;
-  for (Shape* sizes : {&array.shape, &array.strides})
-    std::rotate(sizes->begin() + 1, sizes->begin() + 3, sizes->end());
+  array.MoveLastAxisForward();
+}
+
+// A size below 0 is open.
+bool HasChannelsLast(const Shape& shape) {
+  return shape.size() == 3 && (shape[2] == 1 || shape[2] == 3 || shape[2] == 4) &&
+         (shape[0] < 0 || (shape[0] > shape[2] && shape[0] != 3));
+}
+
+// Bytes that are all 0 or 1 are a mask, and scaling would wipe that out.
+bool IsMask(const Array& array) {
+  std::vector<float> values(array.row_size());
+  for (int64_t row = 0; row < array.rows(); ++row) {
+    array.ReadRow(row, values.data());
+    if (std::ranges::max(values) > 1) return false;
+  }
+  return true;
 }
 
 // Single numbers are cheap to convert once, and then need no loader at every step.
@@ -48,6 +64,7 @@ Array AsPlainFloats(const Array& array) {
 Array OnesLike(Array array) {
   static constexpr std::byte kOne{1};
   array.start = &kOne;
+  array.shards = nullptr;
   array.type = kByteType;
   array.strides.assign(array.shape.size(), 0);
   return array;
@@ -84,14 +101,14 @@ class DatasetFitter {
       if (i == 0 && source_.images) {
         AddImages(slot);
       } else if (i < provided) {
-        AddInput(".inputs", source_.inputs[i], slot);
+        AddInput(source_.inputs[i], slot, false);
       } else if (spec_.has_tokens() && slot.name == "attention_mask") {
-        AddInput(".inputs", OnesLike(source_.inputs[0]), slot);
+        AddInput(OnesLike(source_.inputs[0]), slot, false);
       } else {
         Require(model_takes_labels && source_.labels && i + 1 == slots.size(), key_,
                 ".inputs has nothing for the model's input ", Quoted(slot.name),
                 ". List a file for each input, or give an NPZ file with arrays of their names.");
-        AddInput(".labels", *source_.labels, slot);
+        AddInput(*source_.labels, slot, true);
       }
     }
     if (request_.labelled && !model_takes_labels) {
@@ -99,7 +116,7 @@ class DatasetFitter {
       Field& field = Add(".labels", *source_.labels);
       FollowFirstInput(field);
     }
-    Fingerprint();
+    Finish(slots);
     if (spec_.has_tokens())
       data_.overlap_ = (spec_.tokens().context() - 1) / spec_.tokens().stride();
     return std::move(data_);
@@ -123,7 +140,7 @@ class DatasetFitter {
   Field& Add(const char* role, const Array& array) {
     Field& field = data_.fields_.emplace_back();
     field.name = absl::StrCat(key_, role, ": ", array.name);
-    field.array = array.row_size() == 1 && !array.IsPlain() ? AsPlainFloats(array) : array;
+    field.array = array;
     field.shape = array.row_shape();
     field.column.size = array.row_size();
     field.column.is_bytes = field.array.type == kByteType;
@@ -141,94 +158,152 @@ class DatasetFitter {
     if (field.shape.size() < 2) field.shape = {planes, 0, 0};
     field.shape[field.shape.size() - 2] = size.height;
     field.shape.back() = size.width;
+    if (field.channels_last) field.shape = {size.height, size.width, planes};
   }
 
-  static Size SizeOf(const Shape& shape) {
+  static Size SizeOf(const Shape& shape, bool channels_last) {
+    if (channels_last && shape.size() == 3) return {shape[0], shape[1]};
     return shape.size() < 2 ? Size{-1, -1} : Size{shape[shape.size() - 2], shape.back()};
   }
 
   // A mask or a target image must be cut and flipped along with its input.
   void FollowFirstInput(Field& field) const {
-    const Size picture = data_.fields_[0].picture;
-    if (data_.fields_[0].planes == 0 || SizeOf(field.shape) != picture) return;
-    Frame(field, Volume(field.shape) / picture.height / picture.width, picture,
-          field.array.type.kind == 'f' ? Blend::kFloats : Blend::kNone);
+    const Field& first = data_.fields_[0];
+    if (first.planes == 0) return;
+    for (const bool channels_last : {first.channels_last, !first.channels_last}) {
+      if (SizeOf(field.shape, channels_last) != first.picture) continue;
+      field.channels_last = channels_last && field.shape.size() == 3;
+      return Frame(field, Volume(field.shape) / first.picture.height / first.picture.width,
+                   first.picture,
+                   field.column.full_scale > 1    ? Blend::kBytes
+                   : field.array.type.kind == 'f' ? Blend::kFloats
+                                                  : Blend::kNone);
+    }
   }
 
   void AddImages(const Slot& slot) {
     Field& field = data_.fields_.emplace_back();
     field.name = absl::StrCat(key_, ".inputs: ", source_.images->Path(0));
+    field.channels_last = HasChannelsLast(slot.shape);
+    if (slot.is_float) field.column.full_scale = 255;
     const int64_t channels = slot.shape.size() == 2                        ? 1
+                             : field.channels_last                         ? slot.shape[2]
                              : slot.shape.size() == 3 && slot.shape[0] > 0 ? slot.shape[0]
                                                                            : 3;
     Require(channels == 1 || channels == 3, field.name,
             ": images have 1 or 3 channels, but the model takes ", FormatShape(slot.shape),
             ". Export it with an example of [batch, 3, height, width].");
     data_.transform_ = Inside(key_, [&] {
-      return ImageTransform(spec_, {-1, -1}, SizeOf(slot.shape));
+      return ImageTransform(spec_, {-1, -1}, SizeOf(slot.shape, field.channels_last));
     });
     Frame(field, channels, {}, Blend::kBytes);
-    Fit(field, slot, true);
+    Fit(field, slot);
+    Normalize(field, slot);
   }
 
-  void AddInput(const char* role, Array array, const Slot& slot) {
+  void AddInput(Array array, const Slot& slot, bool is_labels) {
     PutChannelsFirst(array, slot.shape);
     const bool first = data_.fields_.empty();
-    Field& field = Add(role, array);
+    Field& field = Add(is_labels ? ".labels" : ".inputs", array);
+    if (slot.is_float && field.column.is_bytes && !is_labels && (first || !IsMask(array)))
+      field.column.full_scale = 255;
     if (first && ImageTransform::IsAskedFor(spec_)) {
       if (field.shape.size() < 2) field.shape = Fitted(field.shape, slot.shape).value_or(Shape());
       Require(field.shape.size() >= 2, field.name, " has samples of the shape ",
               FormatShape(array.row_shape()),
               ", which are no images. Remove data.resize, data.crop and data.augment.");
-      const Size picture = SizeOf(field.shape);
-      data_.transform_ = ImageTransform(spec_, picture, SizeOf(slot.shape));
+      field.channels_last = HasChannelsLast(field.shape);
+      const Size picture = SizeOf(field.shape, field.channels_last);
+      data_.transform_ = ImageTransform(spec_, picture, SizeOf(slot.shape, field.channels_last));
       Frame(field, Volume(field.shape) / picture.height / picture.width, picture,
             field.column.is_bytes ? Blend::kBytes : Blend::kFloats);
     } else if (!first) {
       FollowFirstInput(field);
     }
-    Fit(field, slot, first);
+    Fit(field, slot);
+    // A second image, as of a pair, is treated like the first.
+    if (first || (field.column.full_scale > 1 && field.shape == data_.fields_[0].shape))
+      Normalize(field, slot);
   }
 
-  void Fit(Field& field, const Slot& slot, bool first) const {
+  void Fit(Field& field, const Slot& slot) const {
     const std::optional<Shape> fitted = Fitted(field.shape, slot.shape);
     const bool swapped =
         !fitted && source_.labels && Fitted(source_.labels->row_shape(), slot.shape);
+    const std::vector<std::string>& columns = source_.schema.columns;
     Require(fitted.has_value(), field.name, ": its samples have the shape ",
             FormatShape(field.shape), ", but the model's input ", Quoted(slot.name), " takes ",
             FormatShape(slot.shape), ". ",
             swapped ? "Inputs and labels look swapped: exchange them."
-                    : "Export the model with an example of the data's shape.");
+            : field.shape.empty() && !slot.is_float
+                ? "For one run of tokens, set data.tokens."
+                : "Export the model with an example of the data's shape.",
+            columns.empty() ? "" : " The input columns are " + Listed(columns) + ".");
     field.shape = *fitted;
-    if (!first) return;
+  }
+
+  void Normalize(Field& field, const Slot& slot) const {
     const v1::Normalization& normalize = spec_.normalize();
     const int values = std::max(normalize.mean_size(), normalize.std_size());
     Require(slot.is_float || values == 0, "data.normalize is given, but the model's input ",
             Quoted(slot.name), " takes whole numbers. Remove it.");
-    if (slot.is_float && field.column.is_bytes) field.column.full_scale = 255;
-    const int64_t channels = values <= 1 || field.shape.empty() ? 1 : field.shape[0];
+    const Shape& shape = field.shape;
+    const bool by_channel = values > 1 && !shape.empty();
+    const bool last =
+        by_channel && (field.channels_last || (values == shape.back() && values != shape[0]));
+    const int64_t channels = !by_channel        ? 1
+                             : !last            ? shape[0]
+                             : field.planes > 0 ? field.planes
+                                                : values;
     field.column.mean = PerChannel(normalize.mean(), "data.normalize.mean", 0, channels);
     field.column.deviation = PerChannel(normalize.std(), "data.normalize.std", 1, channels);
+    // A column's runs are then single values.
+    for (std::vector<float>* numbers : {&field.column.mean, &field.column.deviation}) {
+      while (last && std::ssize(*numbers) < field.column.size)
+        numbers->push_back((*numbers)[numbers->size() - channels]);
+    }
   }
 
-  void Fingerprint() {
+  // Reads every value once.
+  static void Survey(Field& field, bool takes_integers, Digest& digest) {
+    const Array& array = field.array;
+    digest.Add(FormatShape(array.shape)).Add(absl::StrCat(field.column.full_scale));
+    if (array.type == kByteType && array.IsPlain()) {
+      digest.Add({array.start, static_cast<size_t>(Volume(array.shape))});
+      return;
+    }
+    std::vector<float> values(array.row_size());
+    Shape integers(takes_integers ? values.size() : 0);
+    for (int64_t row = 0; row < array.rows(); ++row) {
+      array.ReadRow(row, values.data());
+      if (!std::ranges::all_of(values, [](float x) { return std::isfinite(x); }))
+        Refuse(field.name, ": sample ", row,
+               " holds what is not a finite number. Repair the data.");
+      digest.Add(std::as_bytes(std::span(values)));
+      if (!takes_integers) continue;
+      if (array.type.kind == 'f' &&
+          !std::ranges::all_of(values, [](float x) { return x == std::floor(x); }))
+        Refuse(field.name, ": sample ", row,
+               " holds a fraction, but the model takes integers. Check the data.");
+      if (std::ranges::all_of(values, [](float x) { return std::abs(x) < 0x1p24F; })) continue;
+      array.ReadRow(row, integers.data());
+      digest.Add(std::as_bytes(std::span(integers)));
+      field.has_parts = field.planes == 0;
+    }
+  }
+
+  void Finish(const std::vector<Slot>& slots) {
     Digest digest;
     if (source_.images) digest.Add(source_.images->digest());
-    for (const Field& field : data_.fields_) {
-      const Array& array = field.array;
-      if (array.shape.empty()) continue;
-      digest.Add(FormatShape(array.shape)).Add(absl::StrCat(field.column.full_scale));
-      if (array.type == kByteType && array.IsPlain()) {
-        digest.Add({array.start, static_cast<size_t>(Volume(array.shape))});
-        continue;
-      }
-      std::vector<float> values(array.row_size());
-      for (int64_t row = 0; row < array.rows(); ++row) {
-        array.ReadRow(row, values.data());
-        if (!std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); }))
-          Refuse(field.name, ": sample ", row,
-                 " holds what is not a finite number. Repair the data.");
-        digest.Add(std::as_bytes(std::span(values)));
+    for (size_t i = 0; i < data_.fields_.size(); ++i) {
+      Field& field = data_.fields_[i];
+      if (field.array.shape.empty()) continue;
+      Survey(field, i < slots.size() && !slots[i].is_float, digest);
+      if (field.has_parts) {
+        field.column.size *= kIntegerParts;
+      } else if (field.array.row_size() == 1 && !field.array.IsPlain()) {
+        field.array = AsPlainFloats(field.array);
+        field.column.is_bytes = false;
       }
     }
     data_.digest_ = digest.Hex();

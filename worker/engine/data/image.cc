@@ -11,17 +11,23 @@
 // After jpeglib.h, which it needs.
 #include <jerror.h>
 #include <png.h>
+#include <webp/decode.h>
 
 #include "common/base/require.h"
 #include "common/base/text.h"
 
-// Both libraries report errors by longjmp. So each decoder keeps all that has a destructor in its
-// members, and none of it between setjmp and the library.
+// libjpeg and libpng report errors by longjmp. So each decoder keeps all that has a destructor in
+// its members, and none of it between setjmp and the library.
 namespace ddp::engine {
 namespace {
 
 bool IsJpeg(absl::string_view content) { return absl::StartsWith(content, "\xff\xd8\xff"); }
 bool IsPng(absl::string_view content) { return absl::StartsWith(content, "\x89PNG"); }
+
+bool IsWebp(absl::string_view content) {
+  return absl::StartsWith(content, "RIFF") &&
+         absl::StartsWith(absl::ClippedSubstr(content, 8), "WEBP");
+}
 
 void CheckSize(int64_t height, int64_t width) {
   if (height * width <= kMaxPixels) return;
@@ -148,14 +154,32 @@ class PngDecoder {
   Image image_;
 };
 
+Image DecodeWebp(absl::string_view content) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(content.data());
+  WebPBitstreamFeatures features;
+  Require(WebPGetFeatures(bytes, content.size(), &features) == VP8_STATUS_OK,
+          "its header is damaged");
+  Require(features.has_animation == 0, "it is an animation");
+  CheckSize(features.height, features.width);
+  Image image = {features.height, features.width};
+  image.pixels.resize(image.height * image.width * 3);
+  Require(WebPDecodeRGBInto(bytes, content.size(), image.pixels.data(), image.pixels.size(),
+                            3 * features.width) != nullptr,
+          "it is truncated or damaged");
+  return image;
+}
+
 Image Decode(absl::string_view content, unsigned shrink, ExtentChooser choose) {
-  Require(IsImage(content), "it is neither a JPEG nor a PNG file");
+  Require(IsImage(content), "it is no JPEG, PNG or WebP file");
+  if (IsWebp(content)) return DecodeWebp(content);
   return IsJpeg(content) ? JpegDecoder().Run(content, shrink, choose) : PngDecoder().Run(content);
 }
 
 }  // namespace
 
-bool IsImage(absl::string_view content) { return IsJpeg(content) || IsPng(content); }
+bool IsImage(absl::string_view content) {
+  return IsJpeg(content) || IsPng(content) || IsWebp(content);
+}
 
 void CheckImage(absl::string_view content) {
   Decode(content, 8, [](Size size) { return Extent{{0, size.height}, {0, size.width}}; });

@@ -19,7 +19,7 @@ struct Image {
   std::vector<uint8_t> pixels;
 };
 
-// JPEG or PNG, whatever the file is called.
+// JPEG, PNG or WebP, whatever the file is called.
 bool IsImage(absl::string_view content);
 
 // Throws InputError unless all of the data is sound. Quicker than decoding it.

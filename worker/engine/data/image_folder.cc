@@ -46,6 +46,27 @@ bool IsNamedLikeImage(const std::string& path) {
   return endings.contains(absl::AsciiStrToLower(fs::path(path).extension().string()));
 }
 
+bool IsSplit(const std::string& name) {
+  static const std::set<std::string> splits = {"train", "training", "val",  "valid",  "validation",
+                                               "dev",   "eval",     "test", "testing"};
+  const std::string lower = absl::AsciiStrToLower(name);
+  return splits.contains(lower.substr(0, lower.find_last_not_of("0123456789_-") + 1));
+}
+
+std::vector<std::string> ClassFoldersIn(const std::string& path) {
+  std::vector<std::string> names = VisibleNames(path);
+  std::erase_if(names, [&](const std::string& name) { return !IsFolder(path + "/" + name); });
+  // One alone among others may be a class, as the trains of CIFAR-100 are.
+  const int64_t splits = std::ranges::count_if(names, IsSplit);
+  if (splits >= std::clamp<int64_t>(std::ssize(names), 1, 2) && 2 * splits >= std::ssize(names)) {
+    Refuse(path, " has the subfolders ", Listed(names),
+           ", which look like splits and not like classes. "
+           "Give each split as its own data.train, data.validation or data.test. If they are "
+           "classes, rename them.");
+  }
+  return names;
+}
+
 std::string ReadImageFile(const std::string& path) {
   return Must(ReadFile(path, kLargestImageFile));
 }
@@ -82,7 +103,7 @@ class Scanner {
   Source Finish(const std::string& name) {
     Check();
     const int64_t count = labels_.size() / int64_t{sizeof(float)};
-    Require(count > 0, name, " holds no JPEG or PNG image",
+    Require(count > 0, name, " holds no JPEG, PNG or WebP image",
             request_.labelled ? " in a subfolder. Put each class's images in a folder of its own. "
                               : ". ",
             source_.first_skipped);
@@ -152,15 +173,21 @@ Source ReadImageFolder(const std::vector<std::string>& paths, const Request& req
       IsFolder(path) ? scanner.Walk(path, 0) : scanner.Add(path, 0);
     return scanner.Finish(paths[0]);
   }
-  std::vector<std::string> found = VisibleNames(paths[0]);
-  std::erase_if(found, [&](const std::string& name) { return !IsFolder(paths[0] + "/" + name); });
-  const std::vector<std::string>& classes =
-      request.schema && !request.schema->classes.empty() ? request.schema->classes : found;
-  for (const std::string& name : found) {
-    const auto known = std::lower_bound(classes.begin(), classes.end(), name);
-    if (known == classes.end() || *known != name)
-      Refuse(paths[0], "/", name, " is no class of the training data. ", Suggestion(name, classes));
-    scanner.Walk(paths[0] + "/" + name, static_cast<float>(known - classes.begin()));
+  std::set<std::string> all;
+  for (const std::string& path : paths) {
+    for (const std::string& name : ClassFoldersIn(path)) all.insert(name);
+  }
+  const std::vector<std::string> classes = request.schema && !request.schema->classes.empty()
+                                               ? request.schema->classes
+                                               : std::vector(all.begin(), all.end());
+  for (const std::string& path : paths) {
+    for (const std::string& name : ClassFoldersIn(path)) {
+      const size_t label = FindName(classes, name);
+      if (label == classes.size())
+        Refuse(path, "/", name, " is no class of the training data, which has ", Listed(classes),
+               ".");
+      scanner.Walk(absl::StrCat(path, "/", name), static_cast<float>(label));
+    }
   }
   Source source = scanner.Finish(paths[0]);
   source.schema.classes = classes;

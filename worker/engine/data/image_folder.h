@@ -23,7 +23,7 @@ class ImageFolder {
   std::string digest_;
 };
 
-// One folder with a subfolder for each class, numbered as torchvision does. Without labels, any
+// Folders with a subfolder for each class, numbered as torchvision does. Without labels, any
 // folders and files. Every image is decoded once, so that all workers leave out the same ones.
 Source ReadImageFolder(const std::vector<std::string>& paths, const Request& request);
 

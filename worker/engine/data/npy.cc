@@ -103,7 +103,8 @@ Npz::Npz(std::string path, Pages content) : path_(std::move(path)), content_(std
     if (member.offset > size || member.packed_size > size - member.offset) break;
     Require(!absl::EndsWith(name, ".pkl"), path_,
             " comes from torch.save. Pickles are refused because ",
-            "loading them can run code. Save the tensors with numpy.savez.");
+            "loading them can run code. Save the tensors with numpy.savez, or a data set with "
+            "ddpctl.prepare.");
     if (!absl::EndsWith(name, ".npy") || absl::StartsWith(name, "__MACOSX/")) continue;
     names_.emplace_back(absl::StripSuffix(name, ".npy"));
     members_.push_back(member);

@@ -29,6 +29,8 @@ struct Request {
   bool labelled = true;                  // Otherwise labels may be missing, and are not read.
   bool has_classes = true;               // Whether labels may be names.
   std::optional<Schema> schema;          // Absent for the training data.
+  bool takes_integers = false;           // Of the model's first input.
+  bool shifts_tokens = true;             // Otherwise a token is its own label.
 };
 
 // What some files hold, before it is fitted to a model.
@@ -43,6 +45,10 @@ struct Source {
 
 // The content decides the format. `key` is the files' place in the job, such as "data.train".
 Source ReadSource(const v1::DataFiles& files, const std::string& key, const Request& request);
+
+// The place of `name` among a schema's names, or their count. A result stores the names as
+// Printable makes them, since JSON has no room for bytes that are not UTF-8.
+size_t FindName(const std::vector<std::string>& names, const std::string& name);
 
 // Counts a bad sample, or refuses it, as the job asks.
 void NoteBadSample(const Request& request, const std::string& problem, Source& source);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/text.h"
+#include "worker/engine/graph/integers.h"
 
 namespace ddp::engine {
 namespace {
@@ -18,53 +19,20 @@ Slab SlabOf(const Shape& shape, const Shape& order, Range places) {
   return slab;
 }
 
+}  // namespace
+
 Slab SlabOf(const Shape& shape, const Shape& order, int64_t axis) {
   const int64_t place = std::find(order.begin(), order.end(), axis) - order.begin();
   return SlabOf(shape, order, {place, place + 1});
 }
 
-Shape With(Shape shape, int64_t axis, int64_t size) {
-  shape[axis] = size;
-  return shape;
-}
-
-// `indices` is [outer, picks, inner].
-Tensor Pick(const Tensor& table, int64_t axis, const Tensor& indices, const Shape& shape) {
-  const Slab slab = SlabOf(table.shape(), Sequence(table.rank()), axis);
-  if (Volume(shape) == 0) return Tensor::Known(shape, {}, table.type);
-  if (indices.known) {
-    for (const double index : WithoutRepeats(indices).Numbers())
-      Position(static_cast<int64_t>(std::clamp(index, -0x1p62, 0x1p62)), slab.length);
-  }
-  if (table.known && indices.known) {
-    const std::vector<double> from = table.Numbers();
-    std::vector<double> picked = indices.Numbers();
-    for (int64_t i = 0; i < std::ssize(picked); ++i) {
-      const int64_t outer = i / (indices.size() / slab.outer);
-      const int64_t index = Position(static_cast<int64_t>(picked[i]), slab.length);
-      picked[i] = from[(outer * slab.length + index) * slab.inner + i % slab.inner];
-    }
-    return Tensor::Known(shape, std::move(picked), table.type);
-  }
-  Require(slab.length <= kLargestIndex, "it looks into ", WithCommas(slab.length),
-          " entries; the limit is ", WithCommas(kLargestIndex), ".");
-  Graph& graph = *(table.known ? indices : table).graph;
-  if (indices.field >= 0) {
-    int64_t& limit = graph.index_limits.try_emplace(indices.field, slab.length).first->second;
-    limit = std::min(limit, slab.length);
-  }
-  const Tensor placed = Placed(graph, indices);
-  const Node node = {.op = Op::kGather,
-                     .inputs = {Packed(graph, table), placed.value},
-                     .views = {placed.at},
-                     .slab = slab};
-  return Emit(graph, node, Strided::Contiguous(shape)).As(table.type);
-}
-
-}  // namespace
-
 Tensor Sum(const Tensor& x, const Shape& axes) {
   if (x.known) return Combine(Fn::kAdd, x, axes);
+  if (IsInteger(x.type)) {
+    int64_t terms = 1;
+    for (const int64_t axis : axes) terms *= x.shape()[axis];
+    return SumByDigits(x, terms, [&](const Tensor& digits) { return Sum(digits, axes); });
+  }
   const Shape order = x.at.MemoryOrder();
   const auto summed = [&](int64_t place) {
     return x.shape()[order[place]] == 1 || std::count(axes.begin(), axes.end(), order[place]) > 0;
@@ -108,12 +76,19 @@ Tensor Combine(Fn fn, const Tensor& x, const Shape& axes) {
 Tensor Concat(const std::vector<Tensor>& parts, int64_t axis) {
   Shape shape = With(parts[0].shape(), axis, 0);
   const Tensor* largest = nullptr;  // Of those that are not known.
+  Element type = Element::kBool;
   for (const Tensor& part : parts) {
+    type = std::max(type, part.type);
     Require(part.rank() == parts[0].rank() && With(part.shape(), axis, shape[axis]) == shape,
             "it cannot join the shapes ", FormatShape(parts[0].shape()), " and ",
             FormatShape(part.shape()), " along axis ", axis, ".");
     shape[axis] += part.shape()[axis];
     if (!part.known && (largest == nullptr || part.size() > largest->size())) largest = &part;
+  }
+  if (IsInteger(type) && std::ranges::any_of(parts, &Tensor::has_parts)) {
+    std::vector<Tensor> floats(parts.size());
+    std::ranges::transform(parts, floats.begin(), PartsOf);
+    return FromParts(Concat(floats, axis), type);
   }
   if (largest == nullptr) {
     Shape order = Sequence(std::ssize(shape));
@@ -123,8 +98,8 @@ Tensor Concat(const std::vector<Tensor>& parts, int64_t axis) {
       const std::vector<double> more = Transpose(part, order).Numbers();
       numbers.insert(numbers.end(), more.begin(), more.end());
     }
-    return Tensor::Known(shape, std::move(numbers), parts[0].type)
-        .Viewed(Strided::InOrder(shape, order));
+    const Shape nested = Strided::Contiguous(shape).Permuted(order).shape;
+    return Transpose(Tensor::Known(nested, std::move(numbers), type), order);
   }
   const Shape order = largest->at.MemoryOrder();
   const Strided whole = Strided::InOrder(shape, order);
@@ -139,7 +114,7 @@ Tensor Concat(const std::vector<Tensor>& parts, int64_t axis) {
     node.targets.push_back(target.Permuted(order));
     target.offset += part.shape()[axis] * whole.strides[axis];
   }
-  return Emit(*largest->graph, node, whole).As(parts[0].type);
+  return Emit(*largest->graph, node, whole).As(type);
 }
 
 Tensor Resample(const Tensor& x, int64_t axis, Taps taps) {
@@ -149,6 +124,13 @@ Tensor Resample(const Tensor& x, int64_t axis, Taps taps) {
   for (int64_t j = 0; identity && j < length; ++j)
     identity = taps[j].size() == 1 && taps[j][0].source == j && taps[j][0].weight == 1;
   if (identity) return x;
+  if (IsInteger(x.type) && (x.has_parts() || !x.known)) {
+    size_t terms = 0;
+    for (const std::vector<Tap>& window : taps) terms = std::max(terms, window.size());
+    const auto resample = [&](const Tensor& floats) { return Resample(floats, axis, taps); };
+    if (terms > 1) return SumByDigits(x, static_cast<int64_t>(terms), resample);
+    if (x.has_parts()) return FromParts(resample(PartsOf(x)), x.type);
+  }
 
   const Shape order = x.known ? Sequence(x.rank()) : x.at.MemoryOrder();
   const Slab slab = SlabOf(x.shape(), order, axis);
@@ -179,45 +161,6 @@ Tensor Pad(const Tensor& x, int64_t axis, int64_t before, int64_t after) {
     if (Range{0, size}.contains(j - before)) taps[j] = {{static_cast<int32_t>(j - before)}};
   }
   return Resample(x, axis, std::move(taps));
-}
-
-Tensor Gather(const Tensor& table, int64_t axis, const Tensor& indices) {
-  const auto shape_for = [&](const Tensor& picks) {
-    Shape shape = table.shape();
-    shape.insert(shape.erase(shape.begin() + axis), picks.shape().begin(), picks.shape().end());
-    return shape;
-  };
-  const Tensor distinct = WithoutRepeats(indices);
-  const int64_t length = table.shape()[axis];
-  // A run of neighbours, such as the positions of a sequence, is a view.
-  if (distinct.known && distinct.size() > 0) {
-    const std::vector<double> numbers = distinct.Numbers();
-    const int64_t first =
-        Position(static_cast<int64_t>(std::clamp(numbers[0], -0x1p62, 0x1p62)), length);
-    const auto gap = [](double a, double b) { return b != a + 1 || b == 0; };
-    if (first + distinct.size() <= length &&
-        std::adjacent_find(numbers.begin(), numbers.end(), gap) == numbers.end()) {
-      const Tensor run = Slice(table, axis, first, distinct.size());
-      return Broadcast(Reshape(run, shape_for(distinct)), shape_for(indices));
-    }
-  }
-  const Slab slab = SlabOf(table.shape(), Sequence(table.rank()), axis);
-  const Tensor spread = Broadcast(Reshape(distinct, {1, distinct.size(), 1}),
-                                  {slab.outer, distinct.size(), slab.inner});
-  return Broadcast(Pick(table, axis, spread, shape_for(distinct)), shape_for(indices));
-}
-
-Tensor GatherElements(const Tensor& table, int64_t axis, const Tensor& indices) {
-  Tensor part = table;
-  for (int64_t other = 0; other < table.rank(); ++other) {
-    Require(indices.rank() == table.rank() &&
-                (other == axis || indices.shape()[other] <= table.shape()[other]),
-            "indices of the shape ", FormatShape(indices.shape()), " do not fit the shape ",
-            FormatShape(table.shape()), ".");
-    if (other != axis) part = Slice(part, other, 0, indices.shape()[other]);
-  }
-  const Slab slab = SlabOf(indices.shape(), Sequence(indices.rank()), axis);
-  return Pick(part, axis, Reshape(indices, {slab.outer, slab.length, slab.inner}), indices.shape());
 }
 
 Tensor Positions(int64_t count, int64_t axis, int64_t rank) {

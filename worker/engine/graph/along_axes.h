@@ -5,6 +5,9 @@
 // Operations along axes. Each works in the layout that its tensor already has.
 namespace ddp::engine {
 
+// Around `axis`, for a tensor whose axes are nested in `order`.
+Slab SlabOf(const Shape& shape, const Shape& order, int64_t axis);
+
 // These keep the axes, with size 1.
 Tensor Sum(const Tensor& x, const Shape& axes);
 Tensor Mean(const Tensor& x, const Shape& axes);
@@ -15,10 +18,6 @@ Tensor Concat(const std::vector<Tensor>& parts, int64_t axis);
 Tensor Resample(const Tensor& x, int64_t axis, Taps taps);
 // With zeros. A negative amount cuts.
 Tensor Pad(const Tensor& x, int64_t axis, int64_t before, int64_t after);
-
-// ONNX's operators of these names.
-Tensor Gather(const Tensor& table, int64_t axis, const Tensor& indices);
-Tensor GatherElements(const Tensor& table, int64_t axis, const Tensor& indices);
 
 // 0, 1, ... along `axis` of a tensor with `rank` axes.
 Tensor Positions(int64_t count, int64_t axis, int64_t rank);

@@ -51,7 +51,13 @@ class Differentiator {
       graph_.naming = node.name;
       graph_.origin = node.outputs[0];
       if (node.op == Op::kBatchNorm) {
-        for (const size_t i : {0, 1}) Add(node.inputs[kRunningMean + i], Flat(node.outputs[2 + i]));
+        // If the layer is called again, that call shrinks this one's share of the statistics.
+        float& share = shares_.try_emplace(node.inputs[kRunningMean], 1).first->second;
+        for (const size_t i : {0, 1}) {
+          const Tensor change = Flat(node.outputs[2 + i]);
+          Add(node.inputs[kRunningMean + i], share == 1 ? change : change * share);
+        }
+        share *= 1 - node.norm.momentum;
       }
       if (!parts_[node.outputs[0]].empty()) Backward(index, node, Total(node.outputs[0]));
       // A weight's gradient is finished as early as can be, so that it can travel.
@@ -154,6 +160,8 @@ class Differentiator {
         return Flow(Reversed(node), Op::kResample, {dy()}, {in[0]});
       case Op::kGather:
         return Flow(node, Op::kScatter, {dy(), in[1]}, {in[0]});
+      case Op::kScatter:  // picking.cc lets a gradient reach only those that add or replace.
+        return Flow(node, Op::kGather, {dy(), in[1]}, {in[0]});
       case Op::kLinear:
         return LayerBackward(node, gradient, Op::kLinearWeightGradient, Op::kLinearInputGradient);
       case Op::kConv:
@@ -176,7 +184,7 @@ class Differentiator {
                     {in[0], in[1], in[2]}, {SizeIfNeeded(in[0]), slab.length, slab.length});
       case Op::kCrossEntropy:  // It is the loss itself, so its own gradient is 1.
         return Add(in[0], Flat(graph_.nodes[index].outputs[1] = graph_.AddValue({SizeOf(in[0])})));
-      default:  // The others have no input, or come only from this pass.
+      default:  // The others have no input or no gradient, or come only from this pass.
         return;
     }
   }
@@ -278,6 +286,7 @@ class Differentiator {
   std::vector<std::vector<Part>> parts_;
   std::vector<int> uses_;  // Those that the backward pass has yet to visit.
   std::vector<ValueId> trained_;
+  std::map<ValueId, float> shares_;  // By running mean.
 };
 
 }  // namespace

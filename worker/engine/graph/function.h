@@ -46,7 +46,15 @@ enum class Fn : uint8_t {
   kLessOrEqual,
   kEqual,
   kNotEqual,
-  kGate,  // a, or 0 where b <= 0.
+  kGate,       // a, or 0 where b <= 0.
+  kSurrogate,  // a, but the gradient goes to b.
+  kReplace,    // b.
+  // Of two integers.
+  kBitAnd,
+  kBitOr,
+  kBitXor,
+  kShiftLeft,
+  kShiftRight,
   // Of a, b and c.
   kWhere,  // b where a holds, otherwise c.
   kClamp,  // a within [b, c].
@@ -56,6 +64,8 @@ enum class Fn : uint8_t {
 DDP_EVERYWHERE int OperandsOf(Fn fn) {
   return fn < Fn::kRelu ? 0 : fn < Fn::kAdd ? 1 : fn < Fn::kWhere ? 2 : 3;
 }
+
+DDP_EVERYWHERE bool Compares(Fn fn) { return fn >= Fn::kLess && fn <= Fn::kNotEqual; }
 
 // NaN passes through, as in PyTorch, so that a diverged job shows in its loss.
 template <typename T>
@@ -89,6 +99,7 @@ DDP_EVERYWHERE T Evaluate(Fn fn, T a, T b, T c) {
     case Fn::kEqual: return a == b;
     case Fn::kNotEqual: return a != b;
     case Fn::kGate: return b <= 0 ? 0 : a;
+    case Fn::kReplace: return b;
     case Fn::kWhere: return a != 0 ? b : c;
     case Fn::kClamp: return a > c || b > c ? c : a < b ? b : a;
     default: return a;

@@ -34,11 +34,16 @@ Term Partial(Fn fn, int which, const std::array<Term, 3>& x, Term y, Term dy) {
   const auto above = [&](Term low, Term high) {
     return dy * ((low < high) + low.Call(Fn::kLessOrEqual, high)) * 0.5;
   };
+  // PyTorch's norms and powers have a gradient of 0 where the formula would give 0 times infinity.
+  const auto unless = [&](Term condition, Term term) {
+    return condition.Call(Fn::kWhere, zero, term);
+  };
+  const auto is_zero = [&](Term term) { return term.Call(Fn::kEqual, zero); };
   // clang-format off
   switch (fn) {
     case Fn::kRelu: return dy.Call(Fn::kGate, y);
     case Fn::kAbs: return dy * ((zero < a) - (a < zero));
-    case Fn::kSqrt: return dy / (y + y);
+    case Fn::kSqrt: return unless(is_zero(y), dy / (y + y));
     case Fn::kExp: return dy * y;
     case Fn::kLog: return dy / a;
     case Fn::kLog1p: return dy / (a + one);
@@ -53,7 +58,9 @@ Term Partial(Fn fn, int which, const std::array<Term, 3>& x, Term y, Term dy) {
     case Fn::kDiv: return first ? dy / b : zero - dy / b * y;
     case Fn::kMax: return above(x[1 - which], x[which]);
     case Fn::kMin: return above(x[which], x[1 - which]);
-    case Fn::kPow: return first ? dy * b * a.Call(Fn::kPow, b - one) : dy * y * a.Call(Fn::kLog);
+    case Fn::kPow: return first ? unless(is_zero(a) * (b < one), dy * b * a.Call(Fn::kPow, b - one))
+                                : unless(is_zero(a), dy * y * a.Call(Fn::kLog));
+    case Fn::kSurrogate: return first ? Term() : dy;
     case Fn::kFmod: return first ? dy : zero - dy * (a / b).Call(Fn::kTrunc);
     case Fn::kGate: return first ? dy.Call(Fn::kGate, b) : Term();
     case Fn::kWhere: return first ? Term() : which == 1 ? a.Call(fn, dy, zero) : a.Call(fn, zero, dy);

@@ -11,7 +11,7 @@ namespace ddp::engine {
 inline constexpr int kMaxFusedInputs = 6;
 inline constexpr int kMaxFusedSteps = 24;
 inline constexpr int kMaxExprInputs = 8;
-inline constexpr int kMaxExprSteps = 224;
+inline constexpr int kMaxExprSteps = 320;
 inline constexpr int kMaxRegisters = 96;
 
 // Arithmetic on single numbers, which a kMap node applies to every element.

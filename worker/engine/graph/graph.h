@@ -10,6 +10,7 @@
 
 #include "common/base/range.h"
 #include "worker/engine/graph/fused_expr.h"
+#include "worker/engine/graph/integer_function.h"
 #include "worker/engine/graph/strided.h"
 
 namespace ddp::engine {
@@ -25,7 +26,7 @@ enum class Storage {
   kPorts,      // At `offset` among what a stage gets from its neighbours, and gives them.
 };
 
-// A run of floats, written once. Whole numbers and truth values are floats too.
+// A run of floats, written once. A Tensor says which type they stand for.
 struct Value {
   int64_t size = 0;
   Storage storage = Storage::kWorkspace;
@@ -35,15 +36,17 @@ struct Value {
 
 // What a back end must have a kernel for. Each line gives inputs -> outputs; "?" may be kNoValue.
 enum class Op {
-  kLoad,      // -> one field of the samples
-  kMap,       // views... -> the formula's results
-  kAssemble,  // views... -> y, with each at its target
-  kSum,       // x -> y, over the slab's length
-  kResample,  // x -> y, along the slab's length
-  kGather,    // table, indices -> y; NaN for an index out of range
-  kScatter,   // dy, indices -> dtable
-  kMatMul,    // [..., rows, depth], [..., depth, columns] -> y; at most one is column-major
-  kLinear,    // x, weight, bias? -> y
+  kLoad,        // -> one field of the samples
+  kMap,         // views... -> the formula's results
+  kIntegerMap,  // a, b -> y, by one function in exact arithmetic
+  kAssemble,    // views... -> y, with each at its target
+  kSum,         // x -> y, over the slab's length
+  kResample,    // x -> y, along the slab's length
+  kGather,      // table, indices -> y; NaN for an index out of range
+  kScatter,     // updates, indices -> table; each place combines its updates in order
+  kTopK,        // [row][element][part] -> the positions of each row's first elements in rank
+  kMatMul,      // [..., rows, depth], [..., depth, columns] -> y; at most one is column-major
+  kLinear,      // x, weight, bias? -> y
   kLinearInputGradient,   // dy, weight -> dx
   kLinearWeightGradient,  // x, dy -> dweight, dbias?
   kConv,                  // x, weight, bias? -> y
@@ -172,9 +175,12 @@ struct Node {
   bool overlapping = false;  // kAssemble starts from zeros and adds, in order.
   int field = 0;
   FusedExpr expr;
+  IntegerMap integers;
   Window window;
   Dense dense;
   Slab slab;
+  Fn combine = Fn::kAdd;  // Of kScatter, which starts from its NeutralOf.
+  bool largest = true;    // Of kTopK.
   std::shared_ptr<const Taps> taps;
   NormOptions norm;
   CrossEntropyOptions loss;
@@ -188,6 +194,9 @@ struct Node {
 
 // Of the operands of convolutions and matrix products. Weights and sums are always float32.
 enum class Precision { kFp32, kTf32, kBf16 };
+
+// Just below a half, so that no usual rate ties with it, and so that 1 minus it is much the same.
+inline constexpr float kFixedDraw = 0.5F - 0x1p-20F;
 
 // The computation on one micro-batch, with every size fixed and the nodes in running order.
 struct Graph {
@@ -221,9 +230,16 @@ struct Graph {
   std::map<std::shared_ptr<const std::vector<double>>, ValueId> placed;
   // The fields that serve as indices, and the size of the smallest table that each looks into.
   std::map<int, int64_t> index_limits;
+  // The values that are a loss's mean, each with the one that it was divided by.
+  std::map<ValueId, ValueId> divisors;
   int random_streams = 0;
+  std::optional<float> fixed_draw;  // Stands for every random number, to compare with PyTorch.
   bool fuses_attention = false;
 };
+
+inline float NeutralOf(Fn fn) {
+  return fn == Fn::kMax ? -INFINITY : fn == Fn::kMin ? INFINITY : fn == Fn::kMul ? 1.0F : 0.0F;
+}
 
 // Of the convolutions and matrix products, on the whole micro-batch.
 int64_t MultiplyAdds(const Node& node);

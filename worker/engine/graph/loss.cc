@@ -9,22 +9,29 @@ Tensor Total(const Tensor& x) { return Sum(x, Sequence(x.rank())); }
 
 Tensor StatsOf(std::vector<Tensor> leading) {
   leading.resize(kStatsSize, 0);
-  for (Tensor& number : leading) number = Reshape(number, {1});
+  for (Tensor& number : leading) number = Reshape(number.As(Element::kFloat), {1});
   return Concat(leading, 0);
 }
 
 }  // namespace
 
-std::optional<int64_t> ClassAxis(const Shape& logits, const Shape& labels) {
-  if (logits.size() < 2) return std::nullopt;
+bool FitsLabels(Shape logits, int64_t class_axis, const Shape& labels) {
+  logits.erase(logits.begin() + class_axis);
+  return WithoutOnes(logits) == WithoutOnes(labels);
+}
+
+Shape ClassAxes(const Shape& logits, const Shape& labels) {
   const int64_t last = std::ssize(logits) - 1;
-  // Where both fit: sequences have their classes last, and images first.
-  for (const int64_t axis : last <= 2 ? Shape{last, 1} : Shape{1, last}) {
-    Shape rest = logits;
-    rest.erase(rest.begin() + axis);
-    if (WithoutOnes(rest) == WithoutOnes(labels)) return axis;
-  }
-  return std::nullopt;
+  // Sequences mostly have their classes last, and images first.
+  Shape axes = last < 1 ? Shape() : last == 1 ? Shape{1} : last == 2 ? Shape{2, 1} : Shape{1, last};
+  std::erase_if(axes, [&](int64_t axis) { return !FitsLabels(logits, axis, labels); });
+  return axes;
+}
+
+Tensor Flattened(std::vector<Tensor> outputs) {
+  for (Tensor& output : outputs) output = Reshape(output.As(Element::kFloat), {output.size()});
+  outputs.push_back(Broadcast(0, {kStatsSize}));
+  return Concat(outputs, 0);
 }
 
 Tensor CrossEntropy(Graph& graph, const Tensor& logits, int64_t class_axis, const Tensor& labels,

@@ -5,8 +5,12 @@
 // Each of these gives a micro-batch's BatchStats.
 namespace ddp::engine {
 
-// The axis of `logits` that counts the classes, if labels of this shape fit them.
-std::optional<int64_t> ClassAxis(const Shape& logits, const Shape& labels);
+bool FitsLabels(Shape logits, int64_t class_axis, const Shape& labels);
+// Those of the second and the last axis that could count the classes, the likelier first.
+Shape ClassAxes(const Shape& logits, const Shape& labels);
+
+// The outputs one after another, and then empty BatchStats.
+Tensor Flattened(std::vector<Tensor> outputs);
 
 Tensor CrossEntropy(Graph& graph, const Tensor& logits, int64_t class_axis, const Tensor& labels,
                     const std::vector<double>& class_weights, CrossEntropyOptions options);

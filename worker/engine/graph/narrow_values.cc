@@ -12,13 +12,14 @@ bool WantsFloat32(const FusedExpr::Step& step) {
   return std::ranges::count(kFunctions, step.fn) > 0;
 }
 
-// Indices and labels, and all that they are computed from since the last product.
+// Indices, labels and integers, and all that they are computed from since the last product.
 std::vector<bool> WholeNumbers(const Graph& graph) {
   std::vector<bool> whole(graph.values.size());
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     const Op op = node->op;
     if (op == Op::kGather || op == Op::kScatter || op == Op::kCrossEntropy)
       whole[node->inputs[1]] = true;
+    if (op == Op::kIntegerMap) whole[node->outputs[0]] = true;
     if (IsGemm(op) || std::ranges::none_of(node->outputs,
                                            [&](ValueId id) { return id != kNoValue && whole[id]; }))
       continue;
@@ -83,7 +84,9 @@ void MarkNarrowValues(Graph& graph) {
       if (id == kNoValue || whole[id] || graph.values[id].storage != Storage::kWorkspace) continue;
       // A table's gradient is added up in place, and would be rounded again and again. cuDNN
       // keeps attention's statistics in float32.
-      if (node.op == Op::kScatter || (node.op == Op::kAttention && output > 0)) continue;
+      if (node.op == Op::kScatter || node.op == Op::kTopK ||
+          (node.op == Op::kAttention && output > 0))
+        continue;
       const bool only_an_operand = by_gemm[id] && !by_others[id];
       graph.values[id].narrow = only_an_operand || ComesOutNarrow(graph, node, output);
     }

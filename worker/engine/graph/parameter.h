@@ -29,6 +29,15 @@ struct Parameter {
   bool channels_last = false;  // Stored as the kernels of a wide convolution want it.
 };
 
+// A tensor of the state_dict that the graph takes as a constant, or not at all.
+struct Buffer {
+  std::vector<std::string> names;
+  Shape shape;
+  std::string dtype;  // As safetensors names it.
+  std::string bytes;
+  int64_t per_step = 0;  // What a step adds to a BatchNorm's num_batches_tracked.
+};
+
 // Hashes names, shapes and values, in the order of the names.
 std::string WeightsDigest(const std::vector<Parameter>& parameters, std::span<const float> weights);
 

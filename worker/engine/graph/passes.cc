@@ -52,7 +52,10 @@ void RemoveUnusedNodes(Graph& graph, ValueId result) {
            (used[id] || id == result || graph.values[id].storage == Storage::kSums);
   };
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    if (std::none_of(node->outputs.begin(), node->outputs.end(), is_used)) {
+    // A BatchNorm tracks its statistics even if the loss does not read its result.
+    const bool tracks =
+        node->op == Op::kBatchNorm && graph.values[node->inputs[3]].storage == Storage::kWeights;
+    if (!tracks && std::none_of(node->outputs.begin(), node->outputs.end(), is_used)) {
       node->op = Op::kCount;
       continue;
     }

@@ -46,6 +46,16 @@ struct Strided {
 // 0, 1, ... count - 1.
 Shape Sequence(int64_t count);
 
+inline Shape With(Shape shape, int64_t axis, int64_t size) {
+  shape[axis] = size;
+  return shape;
+}
+
+inline Shape Appended(Shape shape, int64_t size) {
+  shape.push_back(size);
+  return shape;
+}
+
 // Gives views of one shape the fewest axes, at least one, that keep their order of elements.
 std::vector<Strided> Coalesced(const std::vector<Strided>& views);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/text.h"
+#include "worker/engine/graph/integers.h"
 
 namespace ddp::engine {
 namespace {
@@ -14,8 +15,16 @@ void CheckShape(const Shape& shape) {
           FormatShape(shape), " is too large, or has more than ", kMaxAxes, " axes.");
 }
 
+bool NeedsParts(double integer) { return std::abs(integer) > kLargestIndex; }
+
+int64_t Saturated(double number) {
+  using Limits = std::numeric_limits<int64_t>;
+  if (std::abs(number) < 0x1p63) return static_cast<int64_t>(number);
+  return std::isnan(number) ? 0 : number < 0 ? Limits::min() : Limits::max();
+}
+
 Element TypeOf(Fn fn, const std::vector<Tensor>& operands) {
-  if (fn >= Fn::kLess && fn <= Fn::kNotEqual) return Element::kBool;
+  if (Compares(fn)) return Element::kBool;
   Element type = Element::kBool;
   for (const Tensor& operand : operands) type = std::max(type, operand.type);
   return type;
@@ -49,6 +58,11 @@ Tensor::Tensor(double number)
 
 Tensor Tensor::Known(const Shape& shape, std::vector<double> numbers, Element type) {
   CheckShape(shape);
+  if (IsInteger(type) && std::ranges::any_of(numbers, NeedsParts)) {
+    Shape integers(numbers.size());
+    std::ranges::transform(numbers, integers.begin(), Saturated);
+    return KnownIntegers(shape, integers, type);
+  }
   Tensor tensor;
   tensor.at = Strided::Contiguous(shape);
   tensor.type = type;
@@ -56,13 +70,41 @@ Tensor Tensor::Known(const Shape& shape, std::vector<double> numbers, Element ty
   return tensor;
 }
 
+Tensor Tensor::KnownIntegers(const Shape& shape, const Shape& integers, Element type) {
+  std::vector<double> numbers(integers.begin(), integers.end());
+  if (std::ranges::none_of(numbers, NeedsParts)) return Known(shape, std::move(numbers), type);
+  numbers.clear();
+  for (const int64_t integer : integers) {
+    float parts[kIntegerParts];
+    SplitIntoParts(integer, parts, kIntegerParts);
+    numbers.insert(numbers.end(), std::begin(parts), std::end(parts));
+  }
+  return FromParts(Known(Appended(shape, kIntegerParts), std::move(numbers), Element::kFloat),
+                   type);
+}
+
 Tensor Tensor::List(const Shape& integers) {
-  return Known({std::ssize(integers)}, {integers.begin(), integers.end()}, Element::kInteger);
+  return KnownIntegers({std::ssize(integers)}, integers, Element::kInt64);
+}
+
+Shape Tensor::Integers() const {
+  const std::vector<double> numbers = (has_parts() ? PartsOf(*this) : *this).Numbers();
+  Shape integers(size());
+  for (size_t i = 0; i < integers.size(); ++i) {
+    float parts[kIntegerParts];
+    if (has_parts()) std::copy_n(&numbers[i * kIntegerParts], kIntegerParts, parts);
+    integers[i] = has_parts() ? JoinParts(parts, kIntegerParts) : Saturated(numbers[i]);
+  }
+  return integers;
 }
 
 std::vector<double> Tensor::Numbers() const {
   Require(size() <= kLargestKnown, "a constant of the shape ", FormatShape(shape()),
           " exceeds the limit of ", WithCommas(kLargestKnown), " values.");
+  if (has_parts()) {
+    const Shape integers = Integers();
+    return {integers.begin(), integers.end()};
+  }
   std::vector<double> numbers;
   numbers.reserve(size());
   for (const int64_t offset : at.Offsets()) numbers.push_back((*known)[offset]);
@@ -80,6 +122,7 @@ Tensor Tensor::Viewed(Strided view) const {
 Tensor Tensor::As(Element element) const {
   Tensor tensor = *this;
   tensor.type = element;
+  if (!IsInteger(element)) tensor.part_stride = 0;
   return tensor;
 }
 
@@ -159,10 +202,17 @@ Tensor Reshape(const Tensor& x, const Shape& shape) {
   Require(Volume(shape) == x.size(), "it cannot turn the shape ", FormatShape(x.shape()), " into ",
           FormatShape(shape), ". Check its sizes against the data's shape.");
   if (std::optional<Strided> view = x.at.Reshaped(shape)) return x.Viewed(*std::move(view));
+  if (x.has_parts()) return FromParts(Reshape(PartsOf(x), Appended(shape, kIntegerParts)), x.type);
   if (x.known) return Tensor::Known(shape, x.Numbers(), x.type);
   Tensor copy = x.Viewed(Strided::Contiguous(shape));
   copy.value = Packed(*x.graph, x);
   return copy;
+}
+
+Tensor Unsqueezed(const Tensor& x, int64_t axis) {
+  Shape shape = x.shape();
+  shape.insert(shape.begin() + axis, 1);
+  return Reshape(x, shape);
 }
 
 Tensor Slice(const Tensor& x, int64_t axis, int64_t first, int64_t count, int64_t step) {
@@ -192,6 +242,7 @@ Tensor Apply(Fn fn, const std::vector<Tensor>& operands) {
     if (!operand.known) graph = operand.graph;
   }
   if (Volume(shape) == 0) return Tensor::Known(shape, {}, TypeOf(fn, operands));
+  if (std::optional<Tensor> exact = ApplyToIntegers(fn, operands)) return *std::move(exact);
   distinct.assign(shape.size(), 1);
   for (const Tensor& operand : operands)
     distinct = BroadcastShape(distinct, WithoutRepeats(operand).shape());
@@ -244,8 +295,10 @@ std::vector<Tensor> Map(Graph& graph, const FusedExpr& expr, const std::vector<T
 }
 
 Tensor RandomLike(Graph& graph, const Tensor& x) {
+  const int stream = graph.random_streams++;
+  if (graph.fixed_draw) return Broadcast(*graph.fixed_draw, x.shape()).As(Element::kFloat);
   FusedExpr expr;
-  expr.results = {expr.Add({.fn = Fn::kRandom, .tag = graph.random_streams++})};
+  expr.results = {expr.Add({.fn = Fn::kRandom, .tag = stream})};
   return Emit(graph, {.op = Op::kMap, .expr = expr}, Strided::InOrder(x.shape(), OrderFor({x})));
 }
 

@@ -14,14 +14,13 @@ namespace ddp::engine {
 inline constexpr int64_t kLargestIndex = int64_t{1} << 24;
 inline constexpr int64_t kMaxAxes = 8;
 
-enum class Element { kBool, kInteger, kFloat };
-
 struct Tensor {
   Tensor() = default;
   // A plain number, which takes the type of what it meets.
   Tensor(double number);  // NOLINT(google-explicit-constructor)
   Tensor(Graph& owner, ValueId id, Strided view) : at(std::move(view)), graph(&owner), value(id) {}
   static Tensor Known(const Shape& shape, std::vector<double> numbers, Element type);
+  static Tensor KnownIntegers(const Shape& shape, const Shape& integers, Element type);
   static Tensor List(const Shape& integers);
 
   const Shape& shape() const { return at.shape; }
@@ -29,11 +28,15 @@ struct Tensor {
   int64_t size() const { return at.size(); }
   // Of a known tensor, in row-major order.
   std::vector<double> Numbers() const;
+  Shape Integers() const;
+  bool has_parts() const { return part_stride != 0; }
   Tensor Viewed(Strided view) const;
   Tensor As(Element element) const;
 
   Strided at;
   Element type = Element::kFloat;
+  // If an integer may need more than one float: how far apart its parts lie. `at` shows the first.
+  int64_t part_stride = 0;
   // Either these two,
   Graph* graph = nullptr;
   ValueId value = kNoValue;
@@ -62,6 +65,7 @@ Tensor Broadcast(const Tensor& x, const Shape& shape);
 Tensor Transpose(const Tensor& x, const Shape& order);
 Tensor MoveAxis(const Tensor& x, int64_t from, int64_t to);
 Tensor Reshape(const Tensor& x, const Shape& shape);
+Tensor Unsqueezed(const Tensor& x, int64_t axis);
 Tensor Slice(const Tensor& x, int64_t axis, int64_t first, int64_t count, int64_t step = 1);
 // With size 1 along the axes where it only repeats.
 Tensor WithoutRepeats(const Tensor& x);
@@ -81,6 +85,11 @@ inline Tensor Equal(const Tensor& a, const Tensor& b) { return Apply(Fn::kEqual,
 inline Tensor Where(const Tensor& condition, const Tensor& a, const Tensor& b) {
   return Apply(Fn::kWhere, {condition, a, b});
 }
+// The value of the first, with the gradient of the second.
+inline Tensor Surrogate(const Tensor& value, const Tensor& gradient) {
+  return Apply(Fn::kSurrogate, {value, gradient});
+}
+inline Tensor Detach(const Tensor& x) { return x.type == Element::kFloat ? Surrogate(x, 0) : x; }
 // log(1 + exp(x)), without overflow.
 Tensor Softplus(const Tensor& x);
 

@@ -2,6 +2,7 @@
 
 #include <numbers>
 
+#include "worker/engine/graph/integers.h"
 #include "worker/engine/onnx/importer.h"
 #include "worker/engine/onnx/tensors.h"
 
@@ -27,17 +28,9 @@ ImportRule Chain(Fn fn) {
   };
 }
 
-Tensor Convert(const Tensor& x, Element to) {
-  if (to == Element::kBool && x.type != to) return Apply(Fn::kNotEqual, {x, 0});
-  return (to == Element::kInteger && x.type == Element::kFloat ? Call(Fn::kTrunc, x) : x).As(to);
-}
-
-Tensor Div(Importer& in) {
-  Tensor quotient = in[0] / in[1];
-  return quotient.type == Element::kFloat ? quotient : Call(Fn::kTrunc, quotient);
-}
-
 Tensor Pow(Importer& in) {
+  if (IsInteger(in[0].type) && IsInteger(in[1].type))
+    return Convert(Apply(Fn::kPow, {in[0], in[1]}), in[0].type);
   const Tensor x = in[0].As(Element::kFloat);
   const double exponent =
       in[1].known && in[1].size() == 1 && in[1].rank() <= x.rank() ? in.Number(1, 0) : 0;
@@ -52,7 +45,8 @@ Tensor Pow(Importer& in) {
 // Without `fmod`, the result has the divisor's sign.
 Tensor Mod(Importer& in) {
   Tensor rest = Apply(Fn::kFmod, {in[0], in[1]});
-  return in.Int("fmod", 0) != 0 ? rest : Where(rest * in[1] < 0, rest + in[1], rest);
+  if (in.Int("fmod", 0) != 0) return rest;
+  return Where(Where(in[1] < 0, 0 < rest, rest < 0), rest + in[1], rest);
 }
 
 Tensor Clip(Importer& in) {
@@ -78,17 +72,15 @@ Tensor Elu(const Tensor& x, double alpha, double width = 1) {
   return Where(positive, x, alpha * (Call(Fn::kExp, Where(positive, 0, x) / width) - 1));
 }
 
-Tensors Dropout(Importer& in) {
-  const double ratio = in.Number(1, 0.5);
-  if (in.Number(2, 0) == 0 || ratio == 0) return {in[0], Broadcast(1, in[0].shape())};
-  Require(ratio > 0 && ratio <= 1, "its ratio of ", ratio, " is not between 0 and 1.");
-  const Tensor kept = Apply(Fn::kLessOrEqual, {ratio, RandomLike(in.graph(), in[0])});
-  return {in[0] * (kept * (ratio < 1 ? 1 / (1 - ratio) : 0)), kept};
+// PyTorch's logsigmoid arrives as two operators, of which the first underflows.
+Tensor Logarithm(Importer& in) {
+  const MaybeTensor logit = in.Has(0) ? in.Behind(0, "Sigmoid") : std::nullopt;
+  return logit ? 0 - Softplus(0 - *logit) : Call(Fn::kLog, in[0]);
 }
 
-Tensor RandomUniformLike(Importer& in) {
-  const double low = in.Float("low", 0);
-  return RandomLike(in.graph(), in[0]) * (in.Float("high", 1) - low) + low;
+Tensor BitShift(Importer& in) {
+  return Apply(in.Text("direction", "") == "LEFT" ? Fn::kShiftLeft : Fn::kShiftRight,
+               {in[0], in[1]});
 }
 
 Tensor IsInf(Importer& in) {
@@ -101,14 +93,21 @@ ImportRules Arithmetic() {
       {"Abs", Unary(Fn::kAbs)},
       {"Add", Chain(Fn::kAdd)},
       {"And", Chain(Fn::kMul)},
+      {"BitShift", BitShift},
+      {"BitwiseAnd", Chain(Fn::kBitAnd)},
+      {"BitwiseNot",
+       [](Importer& in) {
+         return Apply(Fn::kBitXor, {in[0], -1});
+       }},
+      {"BitwiseOr", Chain(Fn::kBitOr)},
+      {"BitwiseXor", Chain(Fn::kBitXor)},
       {"Cast",
        [](Importer& in) { return Convert(in[0], ElementOf(in.Int("to", 0), "its result")); }},
       {"CastLike", [](Importer& in) { return Convert(in[0], in[1].type); }},
       {"Ceil", [](Importer& in) { return 0 - Call(Fn::kFloor, 0 - in[0]); }},
       {"Clip", Clip},
       {"Cos", Unary(Fn::kCos)},
-      {"Div", Div},
-      {"Dropout", Dropout},
+      {"Div", Chain(Fn::kDiv)},
       {"Equal", Chain(Fn::kEqual)},
       {"Erf", Unary(Fn::kErf)},
       {"Exp", Unary(Fn::kExp)},
@@ -125,7 +124,7 @@ ImportRules Arithmetic() {
        }},
       {"Less", Chain(Fn::kLess)},
       {"LessOrEqual", Chain(Fn::kLessOrEqual)},
-      {"Log", Unary(Fn::kLog)},
+      {"Log", Logarithm},
       {"Max", Chain(Fn::kMax)},
       {"Mean", [](Importer& in) { return Chain(Fn::kAdd)(in).all[0] / in.node().input_size(); }},
       {"Min", Chain(Fn::kMin)},
@@ -135,7 +134,6 @@ ImportRules Arithmetic() {
       {"Not", [](Importer& in) { return Not(in[0]); }},
       {"Or", Chain(Fn::kMax)},
       {"Pow", Pow},
-      {"RandomUniformLike", RandomUniformLike},
       {"Reciprocal", [](Importer& in) { return 1 / in[0]; }},
       {"Round", Unary(Fn::kRound)},
       {"Sign", [](Importer& in) { return ((0 < in[0]) - (in[0] < 0)).As(in[0].type); }},
@@ -143,8 +141,10 @@ ImportRules Arithmetic() {
       {"Sqrt", Unary(Fn::kSqrt)},
       {"Sub", Chain(Fn::kSub)},
       {"Sum", Chain(Fn::kAdd)},
+      {"Tan", [](Importer& in) { return Call(Fn::kSin, in[0]) / Call(Fn::kCos, in[0]); }},
       {"Where", [](Importer& in) { return Where(in[0], in[1], in[2]); }},
       {"Xor", Chain(Fn::kNotEqual)},
+      {"ddpctl.StopGradient", [](Importer& in) { return Detach(in[0]); }},
   };
 }
 

@@ -11,7 +11,8 @@ const ImportRules& AllRules() {
   static const ImportRules rules = [] {
     ImportRules all;
     for (const auto family : {ElementwiseRules, ShapeRules, IndexingRules, ReductionRules,
-                              MatmulRules, NormalizationRules, WindowRules, ResizeRules}) {
+                              MatmulRules, NormalizationRules, WindowRules, ResizeRules,
+                              RandomRules, EinsumRules, RecurrentRules, GridSampleRules}) {
       all.merge(family());
     }
     return all;
@@ -21,6 +22,11 @@ const ImportRules& AllRules() {
 
 bool IsStandard(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
 
+std::string OperatorOf(const onnx::NodeProto& node) {
+  return IsStandard(node.domain()) ? node.op_type()
+                                   : absl::StrCat(node.domain(), ".", node.op_type());
+}
+
 }  // namespace
 
 std::vector<std::string> SupportedOperators() {
@@ -29,15 +35,12 @@ std::vector<std::string> SupportedOperators() {
   return names;
 }
 
-std::vector<std::string> UnsupportedOperators(const onnx::GraphProto& graph) {
-  std::set<std::string> missing;
+std::map<std::string, std::string> UnsupportedOperators(const onnx::GraphProto& graph) {
+  std::map<std::string, std::string> missing;
   for (const onnx::NodeProto& node : graph.node()) {
-    const std::string name = IsStandard(node.domain())
-                                 ? node.op_type()
-                                 : absl::StrCat(node.domain(), ".", node.op_type());
-    if (!AllRules().contains(name)) missing.insert(name);
+    if (!AllRules().contains(OperatorOf(node))) missing.emplace(OperatorOf(node), node.name());
   }
-  return {missing.begin(), missing.end()};
+  return missing;
 }
 
 int64_t OpsetOf(const onnx::ModelProto& model) {
@@ -57,13 +60,19 @@ Shape AxesOf(const Shape& given, int64_t rank) {
   return axes;
 }
 
+Importer::Importer(Graph& graph, const onnx::ModelProto& model)
+    : graph_(graph),
+      opset_(OpsetOf(model)),
+      from_pytorch_(model.producer_name() == "pytorch"),
+      source_(&model.graph()) {}
+
 void Importer::Define(const std::string& name, Tensor tensor) {
   Require(tensors_.emplace(name, std::move(tensor)).second, Quoted(name),
           " is defined twice. Export the model again.");
 }
 
-Tensors Importer::Run(const onnx::GraphProto& source, Rebatcher* rebatcher) {
-  source_ = &source;
+Tensors Importer::Run(Rebatcher* rebatcher) {
+  const onnx::GraphProto& source = *source_;
   rebatcher_ = rebatcher;
   for (const auto& output : source.output()) wanted_.insert(output.name());
   for (const auto& next : source.node()) wanted_.insert(next.input().begin(), next.input().end());
@@ -94,12 +103,13 @@ void Importer::ImportNode() {
     inputs_.push_back(name.empty() || sequences_.contains(name) ? MaybeTensor() : Find(name));
   }
   if (rebatcher_ != nullptr) rebatcher_->Before(*node_, inputs_);
-  const Tensors outputs = AllRules().at(node_->op_type())(*this).all;
+  const Tensors outputs = AllRules().at(OperatorOf(*node_))(*this).all;
   if (rebatcher_ != nullptr) rebatcher_->After(*node_, inputs_, outputs);
   for (int i = 0; i < node_->output_size(); ++i) {
     if (!WantsOutput(i) || sequences_.contains(node_->output(i))) continue;
     Require(i < std::ssize(outputs), "its output ", i, " is not supported.");
     Define(node_->output(i), outputs[i]);
+    producers_[node_->output(i)] = node_;
   }
 }
 
@@ -121,6 +131,12 @@ Tensors Importer::All() const {
   Tensors all = {(*this)[0]};
   for (int i = 1; i < std::ssize(inputs_); ++i) all.push_back((*this)[i]);
   return all;
+}
+
+MaybeTensor Importer::Behind(int input, absl::string_view op_type) const {
+  const auto producer = producers_.find(node_->input(input));
+  if (producer == producers_.end() || producer->second->op_type() != op_type) return std::nullopt;
+  return tensors_.at(producer->second->input(0));
 }
 
 std::vector<double> Importer::Numbers(int input) const {

@@ -10,6 +10,7 @@
 
 #include "worker/engine/graph/along_axes.h"
 #include "worker/engine/graph/layers.h"
+#include "worker/engine/graph/picking.h"
 
 namespace ddp::engine {
 
@@ -20,16 +21,18 @@ using Tensors = std::vector<Tensor>;
 // that node's outputs. It reports errors as InputError.
 class Importer {
  public:
-  Importer(Graph& graph, int64_t opset) : graph_(graph), opset_(opset) {}
+  Importer(Graph& graph, const onnx::ModelProto& model);
 
   void Define(const std::string& name, Tensor tensor);
   // Makes the BatchNorm with this running mean use and track the micro-batch's statistics.
   void Track(const std::string& name) { tracked_.insert(name); }
   // Initializers that were not defined are constants. `rebatcher` may be null.
-  Tensors Run(const onnx::GraphProto& source, Rebatcher* rebatcher);
+  Tensors Run(Rebatcher* rebatcher);
 
   Graph& graph() const { return graph_; }
   int64_t opset() const { return opset_; }
+  // In a few corners, PyTorch means something else by an operator than ONNX says.
+  bool from_pytorch() const { return from_pytorch_; }
   const onnx::NodeProto& node() const { return *node_; }
   bool Tracks(int input) const { return tracked_.contains(node_->input(input)); }
   bool WantsOutput(int index) const;
@@ -41,6 +44,8 @@ class Importer {
   const Tensor& operator[](int input) const;
   MaybeTensor Optional(int input) const { return Has(input) ? inputs_[input] : std::nullopt; }
   Tensors All() const;
+  // The first input of the node that gave this input, if that node is such an operator.
+  MaybeTensor Behind(int input, absl::string_view op_type) const;
   // Of an input that must not depend on samples or weights.
   std::vector<double> Numbers(int input) const;
   double Number(int input, double fallback) const;
@@ -65,7 +70,9 @@ class Importer {
 
   Graph& graph_;
   int64_t opset_;
-  const onnx::GraphProto* source_ = nullptr;
+  bool from_pytorch_;
+  const onnx::GraphProto* source_;
+  std::map<std::string, const onnx::NodeProto*> producers_;
   Rebatcher* rebatcher_ = nullptr;
   std::map<std::string, Tensor> tensors_;
   std::map<std::string, Tensors> sequences_;
@@ -92,13 +99,17 @@ ImportRules MatmulRules();
 ImportRules NormalizationRules();
 ImportRules WindowRules();
 ImportRules ResizeRules();
+ImportRules RandomRules();
+ImportRules EinsumRules();
+ImportRules RecurrentRules();
+ImportRules GridSampleRules();
 
 // Distinct, and counted from 0.
 Shape AxesOf(const Shape& given, int64_t rank);
 
 std::vector<std::string> SupportedOperators();
-// Those of `graph` that have no rule, in order.
-std::vector<std::string> UnsupportedOperators(const onnx::GraphProto& graph);
+// Those of `graph` that have no rule, each with the name of its first node.
+std::map<std::string, std::string> UnsupportedOperators(const onnx::GraphProto& graph);
 int64_t OpsetOf(const onnx::ModelProto& model);
 
 }  // namespace ddp::engine

@@ -40,7 +40,7 @@ Tensors Cut(const Tensor& x, int64_t axis, const Shape& lengths) {
   return parts;
 }
 
-Shape StateShard(int64_t size, int64_t each) {
+Shape EqualLengths(int64_t size, int64_t each) {
   Require(each > 0 && size / each <= 1 << 16, "it cannot cut ", size, " elements into pieces of ",
           each, ".");
   Shape lengths;
@@ -54,16 +54,17 @@ Tensors Split(Importer& in) {
   const int64_t size = in[0].shape()[axis];
   const std::optional<Shape> lengths = in.Setting(1, "split");
   return Cut(in[0], axis,
-             lengths ? *lengths : StateShard(size, DivideUp(size, in.node().output_size())));
+             lengths ? *lengths : EqualLengths(size, DivideUp(size, in.node().output_size())));
 }
 
 // The newer exporter writes x.split() as this and SequenceAt.
 Tensors SplitToSequence(Importer& in) {
   const int64_t axis = in.AxisOr(0);
   const bool listed = in.Has(1) && in[1].rank() > 0;
-  Tensors parts = Cut(
-      in[0], axis,
-      listed ? in.Integers(1) : StateShard(in[0].shape()[axis], in.Has(1) ? in.Integers(1)[0] : 1));
+  Tensors parts =
+      Cut(in[0], axis,
+          listed ? in.Integers(1)
+                 : EqualLengths(in[0].shape()[axis], in.Has(1) ? in.Integers(1)[0] : 1));
   if (!in.Has(1) && in.Int("keepdims", 1) == 0) {
     for (Tensor& part : parts) part = Gather(part, axis, 0);
   }
@@ -78,27 +79,78 @@ Tensor SequenceAt(Importer& in) {
   return parts[Position(in.Integers(1)[0], std::ssize(parts))];
 }
 
-// Each tuple of indices becomes one index into the flattened leading axes.
-Tensor GatherND(Importer& in) {
-  const Shape& shape = in[0].shape();
-  const Tensor& tuples = in[1];
-  const int64_t batch_axes = in.Int("batch_dims", 0);
+// A table with its picked axes flattened, and each tuple of indices as one index into that.
+std::pair<Tensor, Tensor> Flattened(const Tensor& table, const Tensor& tuples, int64_t batch_axes) {
+  const Shape& shape = table.shape();
   Require(batch_axes >= 0 && batch_axes < tuples.rank() && tuples.shape().back() > 0 &&
-              tuples.shape().back() <= in[0].rank() - batch_axes,
+              tuples.shape().back() <= table.rank() - batch_axes,
           "indices of the shape ", FormatShape(tuples.shape()), " do not fit the shape ",
           FormatShape(shape), ".");
   const int64_t picked_axes = batch_axes + tuples.shape().back();
+  Shape rows(shape.begin() + picked_axes - 1, shape.end());
+  rows[0] = Volume({shape.begin(), shape.begin() + picked_axes});
+  if (picked_axes == 1) return {table, Gather(tuples, tuples.rank() - 1, 0)};
   Tensor flat = 0;
+  Tensor fits = 1;
   for (int64_t axis = 0; axis < picked_axes; ++axis) {
     const auto size = static_cast<double>(shape[axis]);
     const Tensor index = axis < batch_axes ? Positions(shape[axis], axis, tuples.rank() - 1)
                                            : Gather(tuples, tuples.rank() - 1,
                                                     static_cast<double>(axis - batch_axes));
     flat = flat * size + Where(index < 0, index + size, index);
+    fits = fits * (index < size) * (-size - 1 < index);
   }
-  Shape rows(shape.begin() + picked_axes - 1, shape.end());
-  rows[0] = Volume({shape.begin(), shape.begin() + picked_axes});
-  return Gather(Reshape(in[0], rows), 0, flat);
+  // Otherwise an index that is out of range would land in a neighbouring row.
+  return {Reshape(table, rows), Where(fits, flat, static_cast<double>(rows[0]))};
+}
+
+Tensor GatherND(Importer& in) {
+  const auto [table, indices] = Flattened(in[0], in[1], in.Int("batch_dims", 0));
+  return Gather(table, 0, indices);
+}
+
+Fn ReductionOf(const Importer& in) {
+  static const std::map<std::string, Fn> known = {{"none", Fn::kReplace},
+                                                  {"add", Fn::kAdd},
+                                                  {"mul", Fn::kMul},
+                                                  {"max", Fn::kMax},
+                                                  {"min", Fn::kMin}};
+  const std::string name = in.Text("reduction", "none");
+  Require(known.contains(name), "the reduction ", Quoted(name), " is not supported.");
+  return known.at(name);
+}
+
+Tensor ScatterND(Importer& in) {
+  const auto [table, indices] = Flattened(in[0], in[1], 0);
+  if (table.size() == 0) return in[0];
+  const Shape shape = {indices.size(), table.size() / table.shape()[0]};
+  const Tensor rows = ScatterElements(Reshape(table, {table.shape()[0], shape[1]}), 0,
+                                      Broadcast(Reshape(indices, {shape[0], 1}), shape),
+                                      Reshape(in[2], shape), ReductionOf(in));
+  return Reshape(rows, in[0].shape());
+}
+
+Tensor ScatterAlongAxis(Importer& in) {
+  return ScatterElements(in[0], in.AxisOr(0), in[1], in[2], ReductionOf(in));
+}
+
+Tensors TopK(Importer& in) {
+  const int64_t axis = in.AxisOr(-1);
+  const Shape count = in.Has(1) ? in.Integers(1) : Shape{in.Int("k", 0)};
+  Require(count.size() == 1, "its k must be one number.");
+  const Tensor indices = TopIndices(in[0], axis, count[0], in.Int("largest", 1) != 0);
+  return {GatherElements(in[0], axis, indices), indices};
+}
+
+Tensor OneHot(Importer& in) {
+  const double depth = std::trunc(in.Number(1, 0));
+  Require(depth >= 1 && depth <= kLargestIndex && in[2].shape() == Shape{2},
+          "it needs a number of classes and two values.");
+  const int64_t axis = Position(in.Int("axis", -1), in[0].rank() + 1);
+  const Tensor index = Unsqueezed(Apply(Fn::kTrunc, {in[0].As(Element::kFloat)}), axis);
+  const Tensor hot = Equal(Where(index < 0, index + depth, index),
+                           Positions(std::llround(depth), axis, index.rank()));
+  return Where(hot, Gather(in[2], 0, 1), Gather(in[2], 0, 0));
 }
 
 Taps BorderTaps(const std::string& mode, int64_t size, int64_t before, int64_t after) {
@@ -178,11 +230,15 @@ ImportRules IndexingRules() {
       {"Gather", [](Importer& in) { return Gather(in[0], in.AxisOr(0), in[1]); }},
       {"GatherElements", [](Importer& in) { return GatherElements(in[0], in.AxisOr(0), in[1]); }},
       {"GatherND", GatherND},
+      {"OneHot", OneHot},
       {"Pad", PadAxes},
+      {"ScatterElements", ScatterAlongAxis},
+      {"ScatterND", ScatterND},
       {"SequenceAt", SequenceAt},
       {"Slice", SliceAxes},
       {"Split", Split},
       {"SplitToSequence", SplitToSequence},
+      {"TopK", TopK},
       {"Trilu", Trilu}};
 }
 

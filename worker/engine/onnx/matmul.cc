@@ -58,7 +58,10 @@ Tensor Attention(Importer& in) {
     scores = Where(Positions(scores.shape()[2], 0, 2) < Positions(scores.shape()[3], 1, 2), kNever,
                    scores);
   }
-  return LikeInput(MatMul(graph, Softmax(graph, scores, 3, false), values), in[0]);
+  Tensor shares = Softmax(graph, scores, 3, false);
+  // A row that is masked throughout attends to nothing.
+  if (in.Has(3)) shares = Where(Apply(Fn::kNotEqual, {shares, shares}), 0, shares);
+  return LikeInput(MatMul(graph, shares, values), in[0]);
 }
 
 }  // namespace

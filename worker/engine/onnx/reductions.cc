@@ -7,16 +7,25 @@ namespace {
 
 using Reducer = Tensor (*)(const Tensor&, const Shape& axes);
 
-Tensor Largest(const Tensor& x, const Shape& axes) { return Combine(Fn::kMax, x, axes); }
-Tensor Smallest(const Tensor& x, const Shape& axes) { return Combine(Fn::kMin, x, axes); }
-Tensor Gemm(const Tensor& x, const Shape& axes) { return Combine(Fn::kMul, x, axes); }
+// Those that tie share the gradient evenly.
+Tensor Extreme(Fn fn, const Tensor& x, const Shape& axes) {
+  Tensor best = Combine(fn, x, axes);
+  if (x.known || x.type != Element::kFloat) return best;
+  const Tensor wins = Equal(x, best);
+  return Surrogate(best, Sum(Where(wins, x, 0), axes) / Sum(wins, axes));
+}
+
+Tensor Largest(const Tensor& x, const Shape& axes) { return Extreme(Fn::kMax, x, axes); }
+Tensor Smallest(const Tensor& x, const Shape& axes) { return Extreme(Fn::kMin, x, axes); }
+Tensor Product(const Tensor& x, const Shape& axes) { return Combine(Fn::kMul, x, axes); }
 Tensor SumOfSquares(const Tensor& x, const Shape& axes) { return Sum(x * x, axes); }
 Tensor L1(const Tensor& x, const Shape& axes) { return Sum(Apply(Fn::kAbs, {x}), axes); }
 Tensor L2(const Tensor& x, const Shape& axes) { return Apply(Fn::kSqrt, {SumOfSquares(x, axes)}); }
 Tensor LogSum(const Tensor& x, const Shape& axes) { return Apply(Fn::kLog, {Sum(x, axes)}); }
 
 Tensor LogSumExp(const Tensor& x, const Shape& axes) {
-  const Tensor shift = Largest(x, axes);
+  const Tensor top = Detach(Combine(Fn::kMax, x, axes));
+  const Tensor shift = Where(Apply(Fn::kAbs, {top}) < INFINITY, top, 0);
   return LogSum(Apply(Fn::kExp, {x - shift}), axes) + shift;
 }
 
@@ -44,16 +53,14 @@ ImportRule GlobalPool(Reducer reducer) {
   };
 }
 
-ImportRule Arg(Reducer extreme) {
-  return [extreme](Importer& in) {
+ImportRule Arg(bool largest) {
+  return [largest](Importer& in) {
     const Tensor& x = in[0];
     const int64_t axis = in.AxisOr(0);
     const bool last = in.Int("select_last_index", 0) != 0;
-    const Tensor candidates =
-        Where(Equal(x, extreme(x, {axis})), Positions(x.shape()[axis], axis, x.rank()),
-              last ? -1 : static_cast<double>(kLargestIndex));
-    return Dropping(in, (last ? Largest : Smallest)(candidates, {axis}), {axis})
-        .As(Element::kInteger);
+    const int64_t end = x.shape()[axis] - 1;
+    const Tensor found = TopIndices(last ? Slice(x, axis, end, end + 1, -1) : x, axis, 1, largest);
+    return Dropping(in, last ? static_cast<double>(end) - found : found, {axis});
   };
 }
 
@@ -73,8 +80,11 @@ Tensor NegativeLogLikelihood(const Importer& in, const Tensor& log_probabilities
   const std::string reduction = in.Text("reduction", "mean");
   if (reduction == "none") return losses;
   const Shape axes = Sequence(labels.rank());
-  return Reshape(reduction == "sum" ? Sum(losses, axes) : Sum(losses, axes) / Sum(weights, axes),
-                 {});
+  if (reduction == "sum") return Reshape(Sum(losses, axes), {});
+  const Tensor divisor = Sum(weights, axes);
+  Tensor mean = Reshape(Sum(losses, axes) / divisor, {});
+  if (!mean.known && !divisor.known) in.graph().divisors[mean.value] = Packed(in.graph(), divisor);
+  return mean;
 }
 
 Tensors SoftmaxCrossEntropy(Importer& in) {
@@ -86,8 +96,8 @@ Tensors SoftmaxCrossEntropy(Importer& in) {
 
 ImportRules ReductionRules() {
   return {
-      {"ArgMax", Arg(Largest)},
-      {"ArgMin", Arg(Smallest)},
+      {"ArgMax", Arg(true)},
+      {"ArgMin", Arg(false)},
       {"GlobalAveragePool", GlobalPool(Mean)},
       {"GlobalMaxPool", GlobalPool(Largest)},
       {"NegativeLogLikelihoodLoss", [](Importer& in) { return NegativeLogLikelihood(in, in[0]); }},
@@ -98,7 +108,7 @@ ImportRules ReductionRules() {
       {"ReduceMax", Reduce(Largest)},
       {"ReduceMean", Reduce(Mean)},
       {"ReduceMin", Reduce(Smallest)},
-      {"ReduceProd", Reduce(Gemm)},
+      {"ReduceProd", Reduce(Product)},
       {"ReduceSum", Reduce(Sum)},
       {"ReduceSumSquare", Reduce(SumOfSquares)},
       {"SoftmaxCrossEntropyLoss", SoftmaxCrossEntropy}};

@@ -12,11 +12,12 @@ struct Stretch {
   double scale = 1;
   double crop_first = 0;
   double crop_last = 1;
+  double exact_out = 0;  // Before it is rounded down.
 };
 
 // Where in the input an output position lies.
 double Origin(const std::string& mode, const Stretch& axis, double position) {
-  const double exact_out = axis.in * axis.scale;
+  const double exact_out = axis.exact_out;
   const double centred = (position + 0.5) / axis.scale - 0.5;
   if (mode == "half_pixel") return centred;
   if (mode == "half_pixel_symmetric") return centred + axis.in / 2 * (1 - axis.out / exact_out);
@@ -87,6 +88,7 @@ Tensor Resize(Importer& in) {
     Stretch axis = {static_cast<double>(x.shape()[axes[i]])};
     axis.scale = by_size ? given[i] / axis.in : given[i];
     axis.out = by_size ? given[i] : std::floor(static_cast<float>(axis.in * axis.scale));
+    axis.exact_out = in.from_pytorch() ? axis.out : axis.in * axis.scale;
     if (crops) axis.crop_first = crop[i], axis.crop_last = crop[axes.size() + i];
     Require(axis.out >= 1 && axis.in >= 1 && std::max(axis.in, axis.out) < kLargestIndex &&
                 std::abs(axis.crop_first) + std::abs(axis.crop_last) < kLargestIndex,
@@ -94,7 +96,10 @@ Tensor Resize(Importer& in) {
     Taps taps;
     std::vector<double> within;
     for (int64_t position = 0; position < std::llround(axis.out); ++position) {
-      const double origin = Origin(mode, axis, static_cast<double>(position));
+      // PyTorch multiplies in float32, which decides the nearest pixel at a border.
+      const double origin = in.from_pytorch() && mode == "asymmetric"
+                                ? static_cast<float>(position) * static_cast<float>(1 / axis.scale)
+                                : Origin(mode, axis, static_cast<double>(position));
       taps.push_back(TapsAt(in, axis, origin));
       within.push_back(origin >= 0 && origin <= axis.in - 1 ? 1 : 0);
     }

@@ -7,6 +7,7 @@
 #include <onnx/onnx_pb.h>
 
 #include "worker/engine/graph/parameter.h"
+#include "worker/engine/onnx/record.h"
 
 namespace ddp::engine {
 
@@ -18,6 +19,9 @@ struct Roles {
   std::vector<std::string> warnings;
 };
 
-Roles FindRoles(const onnx::ModelProto& model);
+Roles FindRoles(const onnx::ModelProto& model, const Record& record);
+
+// The tensors for which PyTorch would compute a gradient of this output, even one of zeros.
+std::set<std::string> ReachedByGradient(const onnx::GraphProto& graph, const std::string& output);
 
 }  // namespace ddp::engine

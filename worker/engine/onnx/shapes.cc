@@ -92,9 +92,9 @@ Tensor SpaceToDepth(Importer& in) {
 }
 
 Tensor Constant(Importer& in) {
-  if (in.Attribute("value_ints") != nullptr) return Tensor::List(in.Ints("value_ints", {}));
-  if (const auto* one = in.Attribute("value_int"))
-    return Tensor(static_cast<double>(one->i())).As(Element::kInteger);
+  if (const auto* list = in.Attribute("value_ints"))
+    return Tensor::List({list->ints().begin(), list->ints().end()});
+  if (const auto* one = in.Attribute("value_int")) return Reshape(Tensor::List({one->i()}), {});
   if (const auto* one = in.Attribute("value_float")) return Tensor(one->f()).As(Element::kFloat);
   if (const auto* list = in.Attribute("value_floats")) {
     return Tensor::Known({list->floats_size()}, {list->floats().begin(), list->floats().end()},

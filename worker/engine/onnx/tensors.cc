@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <map>
 #include <set>
 
 #include <absl/strings/numbers.h>
@@ -38,22 +39,25 @@ std::vector<Out> Values(const onnx::TensorProto& tensor, const Typed& typed) {
   return values;
 }
 
-std::vector<double> NumbersOf(const onnx::TensorProto& tensor) {
-  using Type = onnx::TensorProto;
+Shape IntegersOf(const onnx::TensorProto& tensor, Element type) {
   // clang-format off
-  switch (tensor.data_type()) {
-    case Type::FLOAT: return Values<double, float>(tensor, tensor.float_data());
-    case Type::DOUBLE: return Values<double, double>(tensor, tensor.double_data());
-    case Type::INT64: return Values<double, int64_t>(tensor, tensor.int64_data());
-    case Type::INT32: return Values<double, int32_t>(tensor, tensor.int32_data());
-    default: return Values<double, uint8_t>(tensor, tensor.int32_data());
+  switch (type) {
+    case Element::kInt64: return Values<int64_t, int64_t>(tensor, tensor.int64_data());
+    case Element::kUint64: return Values<int64_t, uint64_t>(tensor, tensor.uint64_data());
+    case Element::kInt32: return Values<int64_t, int32_t>(tensor, tensor.int32_data());
+    case Element::kUint32: return Values<int64_t, uint32_t>(tensor, tensor.uint64_data());
+    case Element::kInt16: return Values<int64_t, int16_t>(tensor, tensor.int32_data());
+    case Element::kUint16: return Values<int64_t, uint16_t>(tensor, tensor.int32_data());
+    case Element::kInt8: return Values<int64_t, int8_t>(tensor, tensor.int32_data());
+    default: return Values<int64_t, uint8_t>(tensor, tensor.int32_data());
   }
   // clang-format on
 }
 
 bool IsInside(const fs::path& file, const fs::path& folder) {
   std::error_code error;
-  const fs::path relative = fs::relative(file, folder, error);  // Resolves symlinks.
+  const fs::path relative =
+      fs::relative(fs::absolute(file), fs::absolute(folder / "."), error);  // Resolves symlinks.
   return !error && !relative.empty() && *relative.begin() != "..";
 }
 
@@ -101,14 +105,33 @@ Shape ShapeOf(const onnx::TensorProto& tensor) {
   return {tensor.dims().begin(), tensor.dims().end()};
 }
 
-// Exporters cast to double and to bytes in passing, and floats serve for those too.
+// Models cast to double in passing, and floats serve for that too.
 Element ElementOf(int64_t data_type, absl::string_view what) {
   using Type = onnx::TensorProto;
-  if (data_type == Type::FLOAT || data_type == Type::DOUBLE) return Element::kFloat;
-  if (data_type == Type::BOOL) return Element::kBool;
-  Require(data_type == Type::INT64 || data_type == Type::INT32 || data_type == Type::UINT8, what,
-          " is not float32, int64, int32 or bool. Export the model after model.float().");
-  return Element::kInteger;
+  static const std::map<int64_t, Element> known = {
+      {Type::FLOAT, Element::kFloat}, {Type::DOUBLE, Element::kFloat},
+      {Type::BOOL, Element::kBool},   {Type::UINT8, Element::kUint8},
+      {Type::INT8, Element::kInt8},   {Type::UINT16, Element::kUint16},
+      {Type::INT16, Element::kInt16}, {Type::UINT32, Element::kUint32},
+      {Type::INT32, Element::kInt32}, {Type::UINT64, Element::kUint64},
+      {Type::INT64, Element::kInt64}};
+  Require(known.contains(data_type), what,
+          " is not float32, an integer or bool. Export the model after model.float().");
+  return known.at(data_type);
+}
+
+std::optional<std::string> SafetensorsTypeOf(const onnx::TensorProto& tensor) {
+  using Type = onnx::TensorProto;
+  static const std::map<int, std::pair<const char*, int64_t>> known = {
+      {Type::FLOAT, {"F32", 4}},     {Type::DOUBLE, {"F64", 8}},   {Type::FLOAT16, {"F16", 2}},
+      {Type::BFLOAT16, {"BF16", 2}}, {Type::BOOL, {"BOOL", 1}},    {Type::UINT8, {"U8", 1}},
+      {Type::INT8, {"I8", 1}},       {Type::INT16, {"I16", 2}},    {Type::INT32, {"I32", 4}},
+      {Type::INT64, {"I64", 8}},     {Type::COMPLEX64, {"C64", 8}}};
+  const auto found = known.find(tensor.data_type());
+  if (found == known.end() ||
+      std::ssize(tensor.raw_data()) != Volume({Volume(ShapeOf(tensor)), found->second.second}))
+    return std::nullopt;
+  return found->second.first;
 }
 
 std::vector<float> ReadWeights(const onnx::TensorProto& tensor) {
@@ -122,7 +145,13 @@ std::vector<float> ReadWeights(const onnx::TensorProto& tensor) {
 
 Tensor ReadConstant(const onnx::TensorProto& tensor) {
   const Element type = ElementOf(tensor.data_type(), "the tensor " + Quoted(tensor.name()));
-  return Tensor::Known(ShapeOf(tensor), NumbersOf(tensor), type);
+  if (type != Element::kFloat)
+    return Tensor::KnownIntegers(ShapeOf(tensor), IntegersOf(tensor, type), type);
+  return Tensor::Known(ShapeOf(tensor),
+                       tensor.data_type() == onnx::TensorProto::FLOAT
+                           ? Values<double, float>(tensor, tensor.float_data())
+                           : Values<double, double>(tensor, tensor.double_data()),
+                       type);
 }
 
 std::vector<std::string> ExternalFiles(const onnx::GraphProto& graph, const fs::path& folder) {

@@ -14,6 +14,9 @@ const onnx::TensorProto* FindInitializer(const onnx::GraphProto& graph, const st
 
 Shape ShapeOf(const onnx::TensorProto& tensor);
 
+// Such as "F32". Empty unless the tensor has raw data of the size that its type and shape call for.
+std::optional<std::string> SafetensorsTypeOf(const onnx::TensorProto& tensor);
+
 // These three throw InputError. `what` names the tensor whose ONNX data type is given.
 Element ElementOf(int64_t data_type, absl::string_view what);
 std::vector<float> ReadWeights(const onnx::TensorProto& tensor);

@@ -212,7 +212,7 @@ Tensor PlacesOfMaxima(const Importer& in, const Axes& axes, const Tensor& maxima
     }
     places = Where(Equal(values, maxima), numbers, places);
   }
-  return places.As(Element::kInteger);
+  return places.As(Element::kInt64);
 }
 
 Tensors MaxPoolRule(Importer& in) {

@@ -46,7 +46,7 @@ void Measure(const Model& model, const Shape& given, ModelReport& report) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     Shape shape = outputs[i].shape();
     if (!shape.empty() && shape[0] == graph.samples) shape[0] = exported;
-    Describe(*report.add_outputs(), model.output_names()[i], shape, NameOf(outputs[i].type));
+    Describe(*report.add_outputs(), model.output_names(true)[i], shape, NameOf(outputs[i].type));
   }
   report.set_forward_flops(2 * MultiplyAdds(graph) / graph.samples);
   FinishWithGradients(graph, SquaredError(outputs[0], 0), model.trained_size());
@@ -112,7 +112,7 @@ absl::Status Inspect(const std::string& path, const std::vector<std::string>& si
   report.set_trained_parameters(model.CountParameters(false));
   report.set_frozen_parameters(model.CountParameters(true));
   report.set_weight_bytes(std::ssize(model.weights()) * int64_t{sizeof(float)});
-  for (const std::string& name : model.unsupported())
+  for (const auto& [name, node] : model.unsupported())
     report.add_unsupported_operators(Printable(name));
   for (const std::string& warning : model.warnings()) report.add_warnings(Printable(warning));
   if (model.unsupported().empty()) {

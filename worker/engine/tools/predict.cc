@@ -51,10 +51,11 @@ std::string InWords(const v1::Prediction& prediction) {
 
 // Outputs without a batch axis, such as a loss, belong to no one sample and are left out.
 absl::Status PrintBatch(const Workload& workload, Range samples, const std::vector<Shape>& shapes,
-                        std::span<const float> values, ScoringOptions options) {
+                        std::span<const float> values, const ScoringOptions& options) {
   const v1::JobSpec& spec = workload.spec;
-  DDP_ASSIGN_OR_RETURN(const size_t scored,
-                       Catching([&] { return ScoredOutput(spec, workload.model); }));
+  const size_t scored =
+      Catching([&] { return ScoredOutput(spec, workload.model, false); }).value_or(0);
+  const std::vector<std::string> names = workload.model.output_names(false);
   const bool guesses =
       spec.loss() == "cross_entropy" && !options.raw_outputs &&
       (shapes[scored].size() == 2 || (shapes[scored].size() == 3 && spec.data().has_tokens()));
@@ -69,7 +70,7 @@ absl::Status PrintBatch(const Workload& workload, Range samples, const std::vect
       if (guesses && index == scored) AddGuesses(own.last(shape.back()), workload, prediction);
       if (guesses) continue;
       v1::Prediction::Output& output = *prediction.add_outputs();
-      output.set_name(Printable(workload.model.output_names()[index]));
+      output.set_name(Printable(names[index]));
       output.mutable_shape()->Add(shape.begin() + 1, shape.end());
       output.mutable_values()->Add(own.begin(), own.end());
     }
@@ -81,9 +82,9 @@ absl::Status PrintBatch(const Workload& workload, Range samples, const std::vect
 
 }  // namespace
 
-absl::Status EvaluateModel(Device& device, const v1::JobSpec& spec, ScoringOptions options) {
+absl::Status EvaluateModel(Device& device, const v1::JobSpec& spec, const ScoringOptions& options) {
   DDP_ASSIGN_OR_RETURN(const Workload workload,
-                       Workload::LoadTrained(spec, Phase::kTest, device.traits()));
+                       Workload::LoadTrained(spec, options.weights, Phase::kTest, device.traits()));
   StepExecutor executor(device, workload);
   DDP_RETURN_IF_ERROR(Prepare(workload, executor));
   DDP_ASSIGN_OR_RETURN(const EvalMetrics score,
@@ -96,9 +97,10 @@ absl::Status EvaluateModel(Device& device, const v1::JobSpec& spec, ScoringOptio
   return absl::OkStatus();
 }
 
-absl::Status Predict(Device& device, const v1::JobSpec& spec, ScoringOptions options) {
-  DDP_ASSIGN_OR_RETURN(const Workload workload,
-                       Workload::LoadTrained(spec, Phase::kPredict, device.traits()));
+absl::Status Predict(Device& device, const v1::JobSpec& spec, const ScoringOptions& options) {
+  DDP_ASSIGN_OR_RETURN(
+      const Workload workload,
+      Workload::LoadTrained(spec, options.weights, Phase::kPredict, device.traits()));
   StepExecutor executor(device, workload);
   DDP_RETURN_IF_ERROR(Prepare(workload, executor));
   std::map<int64_t, std::vector<Shape>> shapes;  // By batch size.

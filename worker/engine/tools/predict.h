@@ -8,11 +8,12 @@
 namespace ddp::engine {
 
 struct ScoringOptions {
+  std::string weights;
   bool json = false;
   bool raw_outputs = false;
 };
 
-absl::Status EvaluateModel(Device& device, const v1::JobSpec& spec, ScoringOptions options);
-absl::Status Predict(Device& device, const v1::JobSpec& spec, ScoringOptions options);
+absl::Status EvaluateModel(Device& device, const v1::JobSpec& spec, const ScoringOptions& options);
+absl::Status Predict(Device& device, const v1::JobSpec& spec, const ScoringOptions& options);
 
 }  // namespace ddp::engine

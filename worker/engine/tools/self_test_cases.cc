@@ -1,9 +1,11 @@
 #include "worker/engine/tools/self_test_cases.h"
 
 #include "worker/engine/graph/along_axes.h"
+#include "worker/engine/graph/integers.h"
 #include "worker/engine/graph/loss.h"
 #include "worker/engine/graph/memory_plan.h"
 #include "worker/engine/graph/passes.h"
+#include "worker/engine/graph/picking.h"
 
 namespace ddp::engine {
 namespace {
@@ -123,6 +125,19 @@ Tensor Functions(TestNetwork& n, const Tensor& x) {
   return Concat(parts, 1) - Mean(a, {1});
 }
 
+// The indices come from the samples alone, so that no rounding can tip them.
+Tensor Indices(TestNetwork& n, const Tensor& x) {
+  const Tensor top = TopIndices(x, 1, 5, true);
+  const Tensor hashed = top * Tensor::List({6364136223846793005}) + 12345;
+  const Tensor places = Apply(Fn::kFmod, {Apply(Fn::kShiftRight, {hashed, 33}), 7});
+  std::vector<Tensor> parts;
+  for (const Fn fn : {Fn::kReplace, Fn::kAdd, Fn::kMul})
+    parts.push_back(ScatterElements(Linear(n, x, 7), 1, places, Linear(n, x, 5), fn));
+  parts.push_back(
+      ScatterElements(Slice(x, 1, 0, 7), 1, places, GatherElements(x, 1, top), Fn::kMax));
+  return Concat(parts, 1);
+}
+
 }  // namespace
 
 Tensor TestNetwork::Weight(const Shape& shape, int64_t fan_in, bool statistic) {
@@ -143,6 +158,7 @@ std::vector<TestCase> TestCases() {
           {"attention", {5}, true, Optimizer::kAdamW, Attention},
           {"causal attention", {13, 5}, false, Optimizer::kSgd, CausalAttention},
           {"cross attention", {11, 5}, false, Optimizer::kSgd, CrossAttention},
+          {"indices", {9}, false, Optimizer::kSgd, Indices},
           {"functions", {3}, false, Optimizer::kSgd, Functions}};
 }
 

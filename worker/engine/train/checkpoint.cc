@@ -1,5 +1,7 @@
 #include "worker/engine/train/checkpoint.h"
 
+#include "worker/engine/workload/rates.h"
+
 namespace ddp::engine {
 namespace {
 
@@ -71,6 +73,8 @@ absl::StatusOr<TrainingState> DecodeState(const Workload& workload,
   if (!whole || !Take<BatchStats>(bytes, state.history) ||
       !Take<EvalMetrics>(bytes, state.validations) || !bytes.empty())
     return malformed;
+  state.reschedules.assign(header.reschedules().begin(), header.reschedules().end());
+  if (const auto change = RescheduleSince(header, workload)) state.reschedules.push_back(*change);
   if (!best.empty()) state.best_weights = std::make_shared<std::vector<float>>(std::move(best));
   return state;
 }
@@ -84,6 +88,7 @@ runtime::SavedState EncodeState(const Workload& workload,
   header.set_slots(workload.slots);
   header.set_evaluations(std::ssize(state->validations));
   header.set_has_best_weights(state->best_weights != nullptr);
+  header.mutable_reschedules()->Add(state->reschedules.begin(), state->reschedules.end());
   if (!state->mixed) header.set_fingerprint(fingerprint);
 
   for (const Parameter& parameter : workload.model.parameters()) {

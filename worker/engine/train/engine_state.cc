@@ -70,7 +70,8 @@ absl::Status EngineState::CheckFinite(const Parameter& parameter,
   if (std::ranges::all_of(values, [](float x) { return std::isfinite(x); }))
     return absl::OkStatus();
   return Diverged(
-      absl::StrCat(Quoted(parameter.name), " holds NaN or infinity after step ", steps()));
+      absl::StrCat(Quoted(parameter.name), " holds NaN or infinity after step ", steps()),
+      steps() - 1);
 }
 
 // A rank that never saw a state verified falls behind all that did.

@@ -21,7 +21,8 @@ absl::StatusOr<EvalMetrics> Evaluator::Evaluate(Phase phase) {
   executor_.TakeWork();
   if (!std::isfinite(score.loss)) {
     return Diverged(absl::StrCat("the ", phase == Phase::kTest ? "test" : "validation",
-                                 " loss is not finite after step ", state_.steps()));
+                                 " loss is not finite after step ", state_.steps()),
+                    state_.steps());
   }
   score.step = state_.steps();
   return score;

@@ -3,22 +3,20 @@
 #include <absl/strings/str_format.h>
 
 #include "common/job/json.h"
-#include "worker/engine/workload/optimizer.h"
+#include "worker/engine/workload/rates.h"
 
 namespace ddp::engine {
 namespace {
 
 // The line has the fields of v1::StepMetrics.
 void AddStep(runtime::RunHistory& history, const Workload& workload, int64_t step,
-             const BatchStats& stats) {
+             const BatchStats& stats, float rate) {
   using runtime::WithShortestDigits;
   const StepPlan plan = workload.schedule.Plan(step);
   history.BeginStep(step + 1, plan.epoch + 1, plan.positions.size(), stats.weight);
   history.AddLoss(WithShortestDigits(stats.loss / DivisorFor(stats.weight)), stats.loss);
   if (stats.guesses > 0) history.Set("accuracy", WithShortestDigits(stats.correct / stats.guesses));
-  const float factor = ValuesForStep(workload.spec, workload.schedule, step).rate_factor;
-  history.Set("lr",
-              WithShortestDigits(static_cast<float>(workload.spec.optimizer().lr()) * factor));
+  history.Set("lr", WithShortestDigits(rate));
   history.EndStep();
 }
 
@@ -32,10 +30,10 @@ std::string InWords(const EvalMetrics& score) {
 
 void RecordHistory(runtime::RunRecorder& recorder, const Workload& workload,
                    const TrainingState& state) {
-  recorder.Rewrite([&workload, steps = state.history,
+  recorder.Rewrite([&workload, steps = state.history, changes = state.reschedules,
                     seconds = state.train_seconds](runtime::RunHistory& history) {
     for (int64_t step = 0; step < std::ssize(steps); ++step)
-      AddStep(history, workload, step, steps[step]);
+      AddStep(history, workload, step, steps[step], RateAt(workload, changes, step));
     history.seconds = seconds;
   });
 }
@@ -45,7 +43,7 @@ void RecordLatestStep(runtime::RunRecorder& recorder, const Workload& workload,
   const int64_t steps = state.steps();
   recorder.Record([&workload, steps, stats = state.history.back(),
                    seconds = state.train_seconds](runtime::RunHistory& history) {
-    AddStep(history, workload, steps - 1, stats);
+    AddStep(history, workload, steps - 1, stats, RateAt(workload, {}, steps - 1));
     history.seconds = seconds;
   });
   if (const int64_t length = workload.schedule.steps_per_epoch(); steps % length == 0) {

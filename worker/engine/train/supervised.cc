@@ -10,6 +10,7 @@
 
 #include "common/base/text.h"
 #include "worker/engine/backend/open_device.h"
+#include "worker/engine/train/own_loss.h"
 #include "worker/engine/train/trainer.h"
 #include "worker/runtime/elastic/daemon_link.h"
 
@@ -30,7 +31,7 @@ class SupervisedRun {
 
     const absl::StatusOr<std::unique_ptr<Device>> device = OpenDevice(device_name);
     if (!device.ok()) Fail(absl::InternalError(device.status().message()));
-    const absl::StatusOr<Workload> workload = Workload::Load(job.spec(), (*device)->traits());
+    const absl::StatusOr<Workload> workload = LoadAndTry(job.spec(), **device);
     if (!workload.ok()) Fail(workload.status());
     Trainer trainer(*workload, **device, link_, job.run_id());
     session_ = &trainer.session();

@@ -5,6 +5,7 @@
 #include "worker/engine/backend/open_device.h"
 #include "worker/engine/train/metrics.h"
 #include "worker/engine/train/recovery.h"
+#include "worker/engine/workload/rates.h"
 #include "worker/engine/workload/safetensors.h"
 
 namespace ddp::engine {
@@ -33,7 +34,8 @@ Trainer::Trainer(const Workload& workload, Device& device, runtime::SupervisorLi
                       .resume = workload.spec.resume(),
                       .checkpoint = workload.spec.checkpoint(),
                       .math = workload.Math(),
-                      .fingerprint = FullFingerprint(device)}) {
+                      .fingerprint = FullFingerprint(device),
+                      .rates = {RateKeys(workload), workload.spec.reschedule()}}) {
   if (workload.spec.trace())
     device_.Trace([this](const Activity& activity) { trace_.Add(activity); });
 }
@@ -64,7 +66,8 @@ absl::Status Trainer::FinishStep(const BatchStats& stats) {
   TrainingState& progress = state_.progress();
   if (!std::isfinite(stats.loss)) {
     return Diverged(absl::StrCat("the loss is ", std::isnan(stats.loss) ? "NaN" : "infinite",
-                                 " at step ", progress.steps() + 1));
+                                 " at step ", progress.steps() + 1),
+                    progress.steps());
   }
   const double seconds = state_.TakeStepSeconds();
   progress.history.push_back(stats);
@@ -81,12 +84,14 @@ absl::Status Trainer::Conclude() {
   DDP_ASSIGN_OR_RETURN(const std::span<const float> weights, evaluator_.Conclude(findings));
   if (!session_.leads()) return absl::OkStatus();
   const Model& model = workload_.model;
+  const int64_t steps = findings.has_validation() ? findings.validation().step() : state_.steps();
   AddProfile(profile_, findings);
   findings.set_weights_digest(WeightsDigest(model.parameters(), weights));
   session_.checkpoints().AwaitIdle();
   return session_.recorder().Succeed(findings, [&](const runtime::OutputFolder& output) {
-    DDP_RETURN_IF_ERROR(output.Write(runtime::kWeightsFile,
-                                     ToSafetensors(model.parameters(), weights, workload_.schema)));
+    DDP_RETURN_IF_ERROR(output.Write(
+        runtime::kWeightsFile,
+        ToSafetensors(model.parameters(), weights, workload_.schema, model.buffers(), steps)));
     DDP_ASSIGN_OR_RETURN(const std::string onnx, model.Serialize(weights));
     return output.Write(runtime::kModelFile, onnx);
   });

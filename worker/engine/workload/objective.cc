@@ -1,7 +1,10 @@
 #include "worker/engine/workload/objective.h"
 
 #include "common/base/text.h"
+#include "worker/engine/graph/along_axes.h"
+#include "worker/engine/graph/integers.h"
 #include "worker/engine/graph/loss.h"
+#include "worker/engine/workload/labels.h"
 
 namespace ddp::engine {
 namespace {
@@ -16,44 +19,82 @@ CrossEntropyOptions OptionsOf(const v1::JobSpec& spec) {
 
 Shape SampleShape(const Tensor& batch) { return {batch.shape().begin() + 1, batch.shape().end()}; }
 
-Tensor ModelsOwnLoss(const Graph& graph, const Model& model, const std::vector<Tensor>& outputs,
-                     size_t scored) {
-  const std::vector<std::string>& names = model.output_names();
-  const size_t counted = std::find(names.begin(), names.end(), "count") - names.begin();
-  const Tensor count =
-      counted < names.size() ? outputs[counted] : static_cast<double>(graph.samples);
+// Without an output that says so, a cross-entropy's mean is over its labels, and others over
+// samples.
+Tensor CountOf(Graph& graph, const std::vector<std::string>& names,
+               const std::vector<Tensor>& outputs, const Tensor& mean) {
+  const size_t counted = std::ranges::find(names, "count") - names.begin();
+  if (counted < names.size()) return outputs[counted].As(Element::kFloat);
+  const auto divisor = graph.divisors.find(mean.value);
+  if (divisor == graph.divisors.end()) return static_cast<double>(graph.samples);
+  return {graph, divisor->second, Strided()};
+}
+
+Tensor ModelsOwnLoss(Graph& graph, const Model& model, const std::vector<Tensor>& outputs,
+                     size_t scored, bool training) {
+  const std::vector<std::string> names = model.output_names(training);
+  const Tensor count = CountOf(graph, names, outputs, outputs[scored]);
   Require(outputs[scored].size() == 1 && count.size() == 1, "loss is model, but the output ",
           Quoted(names[scored]), " of ", model.path(), " has the shape ",
           FormatShape(outputs[scored].shape()),
           ". Return the batch's mean loss as one number, or name it in loss_options.output.");
-  return OwnLoss(Reshape(outputs[scored], {}), Reshape(count, {}));
+  return OwnLoss(Reshape(outputs[scored], {}), Detach(Reshape(count, {})));
+}
+
+Tensor LoadInput(Graph& graph, int index, const Field& field, Element type) {
+  if (!field.has_parts) {
+    const Tensor x =
+        Load(graph, index, field.shape, type == Element::kBool ? Element::kFloat : type);
+    return Convert(x, type);
+  }
+  const Tensor parts = Load(graph, index, Appended(field.shape, kIntegerParts), Element::kFloat);
+  return Convert(FromParts(parts, Element::kInt64), type);
+}
+
+// The last position has no label left.
+Tensor Shifted(const Tensor& labels, float ignored) {
+  const int64_t axis = labels.rank() - 1;
+  Require(axis >= 1, "loss_options.shift_labels needs a sequence of labels for each sample.");
+  return Concat({Slice(labels, axis, 1, labels.shape()[axis] - 1),
+                 Broadcast(ignored, With(labels.shape(), axis, 1))},
+                axis);
 }
 
 }  // namespace
+
+std::vector<Slot> SlotsFor(const Model& model) {
+  std::vector<Slot> slots;
+  for (const ModelInput& input : model.inputs()) {
+    slots.push_back(
+        {input.name, {input.shape.begin() + 1, input.shape.end()}, input.type == Element::kFloat});
+  }
+  return slots;
+}
 
 std::vector<Tensor> Outputs(Graph& graph, const Model& model, const Dataset& data, bool training) {
   std::vector<Tensor> inputs;
   for (const ModelInput& input : model.inputs()) {
     const int field = static_cast<int>(inputs.size());
-    inputs.push_back(Load(graph, field, data.fields()[field].shape, input.type));
+    inputs.push_back(LoadInput(graph, field, data.fields()[field], input.type));
   }
   return model.Forward(graph, inputs, training);
 }
 
-size_t ScoredOutput(const v1::JobSpec& spec, const Model& model) {
-  const std::vector<std::string>& names = model.output_names();
-  const std::string& wanted = spec.loss_options().output();
-  const size_t found = std::find(names.begin(), names.end(), wanted) - names.begin();
-  Require(wanted.empty() || found < names.size(), "loss_options.output: ", model.path(),
-          " has no output ", Quoted(wanted), ". ", Suggestion(wanted, names));
-  return wanted.empty() ? 0 : found;
+size_t ScoredOutput(const v1::JobSpec& spec, const Model& model, bool training) {
+  const std::vector<std::string> names = model.output_names(training);
+  const std::string& given = spec.loss_options().output();
+  const std::string wanted = given.empty() ? model.output_names(true)[0] : given;
+  const size_t found = std::ranges::find(names, wanted) - names.begin();
+  Require(found < names.size(), "loss_options.output: ", model.path(), " has no output ",
+          Quoted(wanted), training ? ". " : " in evaluation mode. ", Suggestion(wanted, names));
+  return found;
 }
 
 Tensor AppendLoss(Graph& graph, const v1::JobSpec& spec, const Model& model, const Dataset& data,
-                  const std::vector<Tensor>& outputs) {
+                  const std::vector<Tensor>& outputs, bool training) {
   graph.naming = "loss";
-  const size_t scored = ScoredOutput(spec, model);
-  if (spec.loss() == "model") return ModelsOwnLoss(graph, model, outputs, scored);
+  const size_t scored = ScoredOutput(spec, model, training);
+  if (spec.loss() == "model") return ModelsOwnLoss(graph, model, outputs, scored, training);
   const Tensor& output = outputs[scored];
   Require(output.rank() > 0 && output.shape()[0] == graph.samples && output.size() > 0,
           "model: ", model.path(), ": for ", Count(graph.samples, "sample"),
@@ -75,7 +116,7 @@ Tensor AppendLoss(Graph& graph, const v1::JobSpec& spec, const Model& model, con
     return spec.loss() == "mse" ? SquaredError(output, targets)
                                 : BinaryCrossEntropy(output, targets);
   }
-  const std::optional<int64_t> axis = ClassAxis(output.shape(), labels.shape());
+  const std::optional<int64_t> axis = ChooseClassAxis(graph, spec, output, labels.shape());
   require_fit(
       axis.has_value(),
       "cross_entropy needs class numbers, and one more axis in the output for the classes.");
@@ -87,8 +128,10 @@ Tensor AppendLoss(Graph& graph, const v1::JobSpec& spec, const Model& model, con
   Require(weights.empty() || weights.size() == classes, "loss_options.class_weights has ",
           weights.size(), " values, but the model has ", Count(classes, "class"),
           ". Give one for each.");
-  return CrossEntropy(graph, output, *axis, labels, {weights.begin(), weights.end()},
-                      OptionsOf(spec));
+  const CrossEntropyOptions options = OptionsOf(spec);
+  const bool shifts = spec.loss_options().shift_labels() && !spec.data().has_tokens();
+  return CrossEntropy(graph, output, *axis, shifts ? Shifted(labels, options.ignore_index) : labels,
+                      {weights.begin(), weights.end()}, options);
 }
 
 void CheckValues(const Graph& graph, const v1::JobSpec& spec, const Model& model,
@@ -101,18 +144,16 @@ void CheckValues(const Graph& graph, const v1::JobSpec& spec, const Model& model
   }
   const size_t labels = model.inputs().size();
   if (labels == data.fields().size()) return;
+  CheckShift(spec, model, data);
   if (spec.loss() == "binary_cross_entropy") Must(data.CheckProbabilities(labels));
   for (const Node& node : graph.nodes) {
     if (node.op != Op::kCrossEntropy) continue;
     const int64_t classes = node.slab.length;
     // A stray folder or a misspelt name shows best among the others.
     const std::vector<std::string>& names = data.source().schema.classes;
-    std::string listed;
-    for (size_t i = 0; i < std::min<size_t>(names.size(), 30); ++i)
-      absl::StrAppend(&listed, " ", Quoted(names[i]));
     Require(std::ssize(names) <= classes, data.fields()[labels].name, " has ",
             Count(std::ssize(names), "class"), ", but the model has ", classes,
-            ". Correct the names, or widen the model's last layer. They begin:", listed);
+            ". Correct the names, or widen the model's last layer. They are ", Listed(names), ".");
     Must(data.CheckIndices(
         labels, classes, node.loss.ignore_index, "label",
         absl::StrCat("the model has ", Count(classes, "class"), ". Use labels from 0 to ",

@@ -28,32 +28,14 @@ UpdateRule RuleOf(const v1::JobSpec& spec) {
           .largest_norm = static_cast<float>(spec.clip_grad_norm())};
 }
 
-double RateFactor(const v1::ScheduleSpec& rates, const Schedule& schedule, int64_t step) {
-  const int64_t warmup = rates.warmup_steps();
-  if (step < warmup) return static_cast<double>(step) / static_cast<double>(warmup);
-  if (rates.type() == "step") {
-    const int64_t drops = rates.every_steps() > 0
-                              ? step / rates.every_steps()
-                              : step / schedule.steps_per_epoch() / rates.every_epochs();
-    return std::pow(rates.gamma(), static_cast<double>(drops));
-  }
-  if (rates.type() == "constant") return 1;
-  const int64_t length = std::max<int64_t>(DecaySteps(rates, schedule) - warmup, 1);
-  const double progress =
-      std::min(static_cast<double>(step - warmup) / static_cast<double>(length), 1.0);
-  const double left =
-      rates.type() == "linear" ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2;
-  return rates.final_factor() + (1 - rates.final_factor()) * left;
-}
-
 }  // namespace
 
 int SlotsOf(const v1::OptimizerSpec& optimizer) {
   return optimizer.type() != "sgd" ? 2 : optimizer.momentum() > 0 ? 1 : 0;
 }
 
-absl::StatusOr<Update> PlanUpdate(const v1::JobSpec& spec,
-                                  const std::vector<Parameter>& parameters) {
+absl::StatusOr<Update> PlanUpdate(const v1::JobSpec& spec, const std::vector<Parameter>& parameters,
+                                  const std::set<std::string>& reached) {
   const v1::OptimizerSpec& optimizer = spec.optimizer();
   for (const v1::ParameterGroup& group : optimizer.groups()) {
     for (const std::string& pattern : group.match()) {
@@ -76,13 +58,14 @@ absl::StatusOr<Update> PlanUpdate(const v1::JobSpec& spec,
         });
     const v1::ParameterGroup& group =
         found == optimizer.groups().end() ? v1::ParameterGroup::default_instance() : *found;
+    const double decay = !reached.contains(parameter.name) ? 0
+                         : group.has_weight_decay()        ? group.weight_decay()
+                                                           : optimizer.weight_decay();
     for (int64_t i = 0; i < DivideUp(parameter.range().size(), kChunkFloats); ++i) {
       const Range piece = Piece(parameter.range(), kChunkFloats, i);
       chunks->push_back({piece.first, static_cast<int32_t>(piece.size()),
                          static_cast<float>(group.has_lr() ? group.lr() : optimizer.lr()),
-                         static_cast<float>(group.has_weight_decay() ? group.weight_decay()
-                                                                     : optimizer.weight_decay()),
-                         parameter.statistic ? 1 : 0});
+                         static_cast<float>(decay), parameter.statistic ? 1 : 0});
     }
   }
   if (chunks->empty()) return BadInput("freeze leaves nothing to train. Narrow its patterns.");
@@ -92,6 +75,24 @@ absl::StatusOr<Update> PlanUpdate(const v1::JobSpec& spec,
 int64_t DecaySteps(const v1::ScheduleSpec& rates, const Schedule& schedule) {
   if (rates.type() != "cosine" && rates.type() != "linear") return 0;
   return rates.steps() > 0 ? rates.steps() : schedule.total_steps();
+}
+
+double RateFactor(const v1::ScheduleSpec& rates, const Schedule& schedule, int64_t step) {
+  const int64_t warmup = rates.warmup_steps();
+  if (step < warmup) return static_cast<double>(step) / static_cast<double>(warmup);
+  if (rates.type() == "step") {
+    const int64_t drops = rates.every_steps() > 0
+                              ? step / rates.every_steps()
+                              : step / schedule.steps_per_epoch() / rates.every_epochs();
+    return std::pow(rates.gamma(), static_cast<double>(drops));
+  }
+  if (rates.type() == "constant") return 1;
+  const int64_t length = std::max<int64_t>(DecaySteps(rates, schedule) - warmup, 1);
+  const double progress =
+      std::min(static_cast<double>(step - warmup) / static_cast<double>(length), 1.0);
+  const double left =
+      rates.type() == "linear" ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2;
+  return rates.final_factor() + (1 - rates.final_factor()) * left;
 }
 
 StepValues ValuesForStep(const v1::JobSpec& spec, const Schedule& schedule, int64_t step) {

@@ -2,11 +2,12 @@
 
 #include "common/base/digest.h"
 #include "common/base/text.h"
-#include "worker/engine/graph/along_axes.h"
+#include "worker/engine/graph/loss.h"
 #include "worker/engine/graph/passes.h"
+#include "worker/engine/workload/labels.h"
 #include "worker/engine/workload/objective.h"
 #include "worker/engine/workload/optimizer.h"
-#include "worker/engine/workload/safetensors.h"
+#include "worker/engine/workload/stored_weights.h"
 
 namespace ddp::engine {
 namespace {
@@ -35,8 +36,7 @@ std::string SomeOf(const std::vector<std::string>& names) {
 void LoadInit(Workload& workload) {
   const std::string& path = workload.spec.init();
   Model& model = workload.model;
-  const std::vector<std::string> missing =
-      Must(Within("init", LoadSafetensors(path, model.parameters(), model.weights()))).missing;
+  const std::vector<std::string> missing = Must(Within("init", LoadWeights(path, model))).missing;
   Require(missing.size() < model.parameters().size(), "init: ", path,
           " has no tensor with the name and shape of ", "one of the model's, such as ",
           SomeOf(missing), ". Give this model's weights.");
@@ -45,20 +45,24 @@ void LoadInit(Workload& workload) {
                                            SomeOf(missing), ". They start as in the model file."));
 }
 
-// The first data to be loaded sets the schema, unless there is one.
-void LoadData(Workload& workload, Phase phase, const v1::DataFiles& files, const std::string& key) {
+// The training data sets the schema, and other data follows it.
+Request RequestFor(const Workload& workload, Phase phase) {
   const v1::JobSpec& spec = workload.spec;
-  const bool own_loss = spec.loss() == "model";
-  Request request = {spec.data(), {}, phase != Phase::kPredict || own_loss, spec.loss() != "mse"};
+  Request request = {.spec = spec.data(),
+                     .labelled = phase != Phase::kPredict || spec.loss() == "model",
+                     .has_classes = spec.loss() != "mse",
+                     .takes_integers = IsInteger(workload.model.inputs()[0].type),
+                     .shifts_tokens = !spec.loss_options().has_shift_labels() ||
+                                      spec.loss_options().shift_labels()};
   if (phase != Phase::kTrain) request.schema = workload.schema;
-  std::vector<Slot> slots;
-  for (const ModelInput& input : workload.model.inputs()) {
-    request.input_names.push_back(input.name);
-    slots.push_back(
-        {input.name, {input.shape.begin() + 1, input.shape.end()}, input.type == Element::kFloat});
-  }
+  for (const ModelInput& input : workload.model.inputs()) request.input_names.push_back(input.name);
+  return request;
+}
+
+void LoadData(Workload& workload, Phase phase, const v1::DataFiles& files, const std::string& key) {
   const Dataset& data = workload.data[phase] =
-      Must(Dataset::Load(files, key, request, slots, own_loss));
+      Must(Dataset::Load(files, key, RequestFor(workload, phase), SlotsFor(workload.model),
+                         workload.spec.loss() == "model"));
   if (phase == Phase::kTrain) workload.schema = data.source().schema;
   if (const int64_t skipped = data.source().skipped; skipped > 0) {
     workload.skipped += skipped;
@@ -68,17 +72,34 @@ void LoadData(Workload& workload, Phase phase, const v1::DataFiles& files, const
 }
 
 // Checks the data against the model, and returns its multiply-adds for each sample and weight.
-double Survey(const Workload& workload, Phase phase) {
+double Survey(Workload& workload, Phase phase) {
   const v1::JobSpec& spec = workload.spec;
   const Model& model = workload.model;
   const Dataset& data = workload.data.at(phase);
+  const bool training = phase == Phase::kTrain;
   const int64_t exported = model.inputs()[0].shape[0];
   Graph graph = {.samples = exported > 0 && exported <= spec.global_batch() ? exported : 2};
-  const std::vector<Tensor> outputs = Outputs(graph, model, data, phase == Phase::kTrain);
-  if (phase != Phase::kPredict) AppendLoss(graph, spec, model, data, outputs);
+  const std::vector<Tensor> outputs = Outputs(graph, model, data, training);
+  if (phase != Phase::kPredict) AppendLoss(graph, spec, model, data, outputs, training);
   CheckValues(graph, spec, model, data);
+  if (training) {
+    std::ranges::copy(
+        LossWarnings(graph, spec, model, data, outputs[ScoredOutput(spec, model, true)]),
+        std::back_inserter(workload.warnings));
+  }
   return static_cast<double>(MultiplyAdds(graph)) / static_cast<double>(graph.samples) /
          static_cast<double>(model.weights().size());
+}
+
+void WarnOfIdleSteps(Workload& workload) {
+  const v1::ScheduleSpec& rates = workload.spec.schedule();
+  const int64_t idle = workload.schedule.total_steps() - rates.steps();
+  if (rates.steps() == 0 || idle <= 0 || rates.final_factor() > 0) return;
+  workload.warnings.push_back(absl::StrCat("schedule.steps is ", rates.steps(), ", so the last ",
+                                           Count(idle, "step"),
+                                           " would train at a rate of 0. Raise or remove it (a "
+                                           "resumed job then needs --reschedule), or set "
+                                           "schedule.final_factor."));
 }
 
 void ChooseMicroBatch(Workload& workload, Phase phase) {
@@ -94,7 +115,8 @@ Workload LoadForTraining(const v1::JobSpec& spec, const DeviceTraits& traits) {
   Workload workload = WithModel(spec, traits);
   const Model& model = workload.model;
   if (!spec.init().empty()) LoadInit(workload);
-  workload.update = Must(PlanUpdate(spec, model.parameters()));
+  const std::string scored = model.output_names(true)[ScoredOutput(spec, model, true)];
+  workload.update = Must(PlanUpdate(spec, model.parameters(), model.ReachedFrom(scored)));
   workload.slots = SlotsOf(spec.optimizer());
   workload.model_digest = Digest()
                               .Add(model.GraphDigest())
@@ -114,6 +136,7 @@ Workload LoadForTraining(const v1::JobSpec& spec, const DeviceTraits& traits) {
     workload.data[Phase::kValidation] =
         Must(workload.data[Phase::kTrain].HoldBack(data.validation_split()));
   workload.schedule = Must(Schedule::Create(spec, workload.train().size()));
+  WarnOfIdleSteps(workload);
   return workload;
 }
 
@@ -123,17 +146,29 @@ absl::StatusOr<Workload> Workload::Load(const v1::JobSpec& spec, const DeviceTra
   return Catching([&] { return LoadForTraining(spec, traits); });
 }
 
-absl::StatusOr<Workload> Workload::LoadTrained(const v1::JobSpec& spec, Phase phase,
-                                               const DeviceTraits& traits) {
+absl::StatusOr<Workload> Workload::LoadTrained(const v1::JobSpec& spec, const std::string& weights,
+                                               Phase phase, const DeviceTraits& traits) {
   return Catching([&] {
     Workload workload = WithModel(spec, traits);
+    const v1::DataSpec& data = spec.data();
+    // A checkpoint leaves buffers, and the names of classes and columns, to the job's other files.
+    const bool is_checkpoint = IsCheckpoint(weights);
+    if (is_checkpoint && !spec.init().empty()) LoadInit(workload);
     workload.warnings.clear();
-    const LoadedWeights loaded =
-        Must(LoadSafetensors(spec.init(), workload.model.parameters(), workload.model.weights()));
-    Require(loaded.missing.empty(), spec.init(), " has nothing of the same shape for ",
+    const LoadedWeights loaded = Must(LoadWeights(weights, workload.model));
+    Require(loaded.missing.empty(), weights, " has nothing of the same shape for ",
             SomeOf(loaded.missing), ". Give weights that were trained with ", spec.model(), ".");
-    workload.schema = loaded.schema;
-    LoadData(workload, phase, spec.data().test(), "data");
+    workload.schema =
+        is_checkpoint
+            ? ReadSource(data.train(), "data.train", RequestFor(workload, Phase::kTrain)).schema
+            : loaded.schema;
+    if (data.has_test()) {
+      LoadData(workload, phase, data.test(), "data");
+    } else {
+      LoadData(workload, Phase::kTrain, data.train(), "data.train");
+      Dataset all = std::move(workload.data.extract(Phase::kTrain).mapped());
+      workload.data[phase] = Must(all.HoldBack(data.validation_split()));
+    }
     ChooseMicroBatch(workload, phase);
     // Outputs are not summed, so each micro-batch is a batch.
     if (phase == Phase::kPredict) workload.spec.set_global_batch(workload.micro_batch);
@@ -146,16 +181,12 @@ absl::StatusOr<Graph> Workload::GraphFor(Phase phase, int64_t samples) const {
     Graph graph = {.samples = samples, .fuses_attention = fuses_attention};
     if (spec.precision() == "tf32") graph.precision = Precision::kTf32;
     if (spec.precision() == "bf16") graph.precision = Precision::kBf16;
-    std::vector<Tensor> outputs = Outputs(graph, model, data.at(phase), phase == Phase::kTrain);
-    if (phase == Phase::kPredict) {
-      for (Tensor& output : outputs) output = Reshape(output, {output.size()});
-      outputs.push_back(Broadcast(0, {kStatsSize}));
-      FinishForward(graph, Concat(outputs, 0));
-      return graph;
-    }
-    const Tensor stats = AppendLoss(graph, spec, model, data.at(phase), outputs);
-    phase == Phase::kTrain ? FinishWithGradients(graph, stats, model.trained_size())
-                           : FinishForward(graph, stats);
+    const bool training = phase == Phase::kTrain;
+    const std::vector<Tensor> outputs = Outputs(graph, model, data.at(phase), training);
+    const Tensor sums = phase == Phase::kPredict
+                            ? Flattened(outputs)
+                            : AppendLoss(graph, spec, model, data.at(phase), outputs, training);
+    training ? FinishWithGradients(graph, sums, model.trained_size()) : FinishForward(graph, sums);
     return graph;
   });
 }

@@ -18,9 +18,10 @@ enum class Phase { kTrain, kValidation, kTest, kPredict };
 struct Workload {
   // `spec` has passed CheckJob. The graphs are for devices with these traits.
   static absl::StatusOr<Workload> Load(const v1::JobSpec& spec, const DeviceTraits& traits);
-  // Without training: `init` must hold all of the weights, and `data.test` is the one phase's data.
-  static absl::StatusOr<Workload> LoadTrained(const v1::JobSpec& spec, Phase phase,
-                                              const DeviceTraits& traits);
+  // Without training: the file `weights` must hold all of them. The one phase's data is `data.test`
+  // or, without that, the share that `data.validation_split` holds back.
+  static absl::StatusOr<Workload> LoadTrained(const v1::JobSpec& spec, const std::string& weights,
+                                              Phase phase, const DeviceTraits& traits);
 
   // What a device runs for a micro-batch of this size.
   absl::StatusOr<Graph> GraphFor(Phase phase, int64_t samples) const;

@@ -6,7 +6,6 @@
 #include <absl/strings/strip.h>
 
 #include "common/base/digest.h"
-#include "common/os/pages.h"
 
 namespace ddp::runtime {
 namespace {
@@ -21,18 +20,25 @@ struct Preamble {
   uint32_t header_size = 0;
 };
 
-absl::Status CheckSameMath(Math now, const v1::CheckpointHeader& header) {
+absl::Status CheckSameMath(Math now, const RateChanges& rates, const v1::CheckpointHeader& header) {
   std::vector<std::string> changes;
+  bool only_rates = true;
   for (const auto& setting : header.math()) {
-    if (now[setting.key()] == setting.value()) continue;
+    const bool is_rate = rates.keys.contains(setting.key());
+    if (now[setting.key()] == setting.value() || (is_rate && rates.allowed)) continue;
+    only_rates &= is_rate;
     changes.push_back(absl::StrCat(setting.key(), " was ", setting.value(), " and is now ",
                                    now[setting.key()].empty() ? "absent" : now[setting.key()]));
   }
   if (changes.empty()) return absl::OkStatus();
   constexpr size_t kMaxShown = 12;
   changes.resize(std::min(changes.size(), kMaxShown));
-  return BadInput("the job has changed: ", absl::StrJoin(changes, "; "),
-                  ". Undo that, or start afresh in another output.");
+  return BadInput(
+      "the job has changed: ", absl::StrJoin(changes, "; "),
+      only_rates
+          ? ". That changes the learning rates; a cosine or linear schedule ends with the job "
+            "unless schedule.steps is set. Add --reschedule to follow the new rates from here on."
+          : ". Undo that, or start afresh in another output.");
 }
 
 // Leaves the values in `bytes`. DataLoss means that an older checkpoint should be tried.
@@ -101,17 +107,41 @@ absl::Status WriteCheckpointFile(const OutputFolder& folder, const SavedState& s
   return folder.Write(CheckpointName(header.steps()), values);
 }
 
+bool IsCheckpoint(absl::string_view content) { return absl::StartsWith(content, kMagic); }
+
+absl::StatusOr<SavedState> ReadCheckpointFile(const std::string& path) {
+  absl::StatusOr<Pages> file = Pages::MapFile(path);
+  if (!file.ok()) return absl::DataLossError(file.status().message());
+  const auto pages = std::make_shared<Pages>(*std::move(file));
+  SavedState state = {.values = {pages->text()}, .owner = pages};
+  DDP_RETURN_IF_ERROR(Unwrap(state.values[0], state.header));
+  return state;
+}
+
+std::vector<Range> RangesOf(const v1::ShardFile& file) {
+  std::vector<Range> ranges;
+  for (int at = 0; at + 1 < file.bounds_size(); at += 2)
+    ranges.push_back({file.bounds(at), file.bounds(at + 1)});
+  return ranges;
+}
+
+std::optional<Pages> MapShardIfSound(const std::string& folder, const v1::ShardFile& file) {
+  const absl::StatusOr<Pages> content = Pages::MapFile(absl::StrCat(folder, "/", file.name()));
+  int64_t bytes = 0;
+  for (const Range range : RangesOf(file)) bytes += range.size();
+  if (!content.ok() || std::ssize(content->bytes()) != bytes ||
+      Digest().Continue(content->text()).Hex() != file.digest())
+    return std::nullopt;
+  return *content;
+}
+
 absl::StatusOr<bool> ReadNewestCheckpoint(
-    const std::string& output, const Math& math,
+    const std::string& output, const Math& math, const RateChanges& rates,
     const std::function<absl::Status(const SavedState&)>& take,
     const std::function<void(const std::string&)>& warn, std::optional<int64_t> before) {
-  const auto read = [&](const std::string& path) {
-    absl::StatusOr<Pages> file = Pages::MapFile(path);
-    if (!file.ok()) return absl::DataLossError(file.status().message());
-    const auto pages = std::make_shared<Pages>(*std::move(file));
-    SavedState state = {.values = {pages->text()}, .owner = pages};
-    DDP_RETURN_IF_ERROR(Unwrap(state.values[0], state.header));
-    DDP_RETURN_IF_ERROR(CheckSameMath(math, state.header));
+  const auto read = [&](const std::string& path) -> absl::Status {
+    DDP_ASSIGN_OR_RETURN(const SavedState state, ReadCheckpointFile(path));
+    DDP_RETURN_IF_ERROR(CheckSameMath(math, rates, state.header));
     return take(state);
   };
   std::map<int64_t, std::string> paths = ListCheckpoints(output);

@@ -7,10 +7,11 @@
 namespace ddp::runtime {
 
 CheckpointManager::CheckpointManager(std::string output, v1::CheckpointSpec spec, Math math,
-                                     Warn warn)
+                                     RateChanges rates, Warn warn)
     : output_(std::move(output)),
       spec_(std::move(spec)),
       math_(std::move(math)),
+      rates_(std::move(rates)),
       warn_(std::move(warn)),
       thread_([this](const std::stop_token& closing) { Serve(closing); }) {}
 
@@ -45,7 +46,7 @@ void CheckpointManager::AwaitIdle() {
 absl::StatusOr<bool> CheckpointManager::ReadNewest(
     const std::function<absl::Status(const SavedState&)>& take, std::optional<int64_t> before) {
   AwaitIdle();
-  return ReadNewestCheckpoint(output_, math_, take, warn_, before);
+  return ReadNewestCheckpoint(output_, math_, rates_, take, warn_, before);
 }
 
 void CheckpointManager::Serve(const std::stop_token& closing) {

@@ -26,7 +26,8 @@ class CheckpointManager {
   using Warn = std::function<void(const std::string&)>;
 
   // `output` is empty for a job that has none.
-  CheckpointManager(std::string output, v1::CheckpointSpec spec, Math math, Warn warn);
+  CheckpointManager(std::string output, v1::CheckpointSpec spec, Math math, RateChanges rates,
+                    Warn warn);
 
   bool IsDueAt(int64_t step) const;
   // By the clock, and only once the previous one is written.
@@ -58,6 +59,7 @@ class CheckpointManager {
   const std::string output_;
   const v1::CheckpointSpec spec_;
   const Math math_;
+  const RateChanges rates_;
   const Warn warn_;
   Stopwatch since_save_;
   std::mutex mutex_;

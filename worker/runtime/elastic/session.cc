@@ -37,7 +37,7 @@ void ElasticSession::Reopen(RunSettings settings) {
       [this](const v1::TrainerEvent& event) { link_.Report(event); }, settings_.fingerprint,
       settings_.commit_rule == CommitRule::kBarrier && !settings_.output.empty());
   checkpoints_ = std::make_unique<CheckpointManager>(
-      settings_.output, settings_.checkpoint, settings_.math,
+      settings_.output, settings_.checkpoint, settings_.math, settings_.rates,
       [this](const std::string& text) { recorder_->Warn(text); });
 }
 

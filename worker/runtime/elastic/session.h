@@ -19,6 +19,7 @@ struct RunSettings {
   v1::CheckpointSpec checkpoint;
   Math math;
   std::string fingerprint;
+  RateChanges rates;
 };
 
 // One rank's part in a job, through all of its generations. The engine and PyTorch scripts both

@@ -8,13 +8,6 @@
 namespace ddp::runtime {
 namespace {
 
-std::vector<Range> RangesOf(const v1::ShardFile& file) {
-  std::vector<Range> ranges;
-  for (int at = 0; at + 1 < file.bounds_size(); at += 2)
-    ranges.push_back({file.bounds(at), file.bounds(at + 1)});
-  return ranges;
-}
-
 // Its name is new, so a writer of an old generation cannot replace a file that a manifest lists.
 absl::StatusOr<v1::ShardFile> WriteShardFile(const std::string& folder, const StateShard& shard) {
   v1::ShardFile file;
@@ -33,16 +26,6 @@ absl::StatusOr<v1::ShardFile> WriteShardFile(const std::string& folder, const St
   const std::string path = absl::StrCat(folder, "/", file.name());
   DDP_RETURN_IF_ERROR(WriteFileAtomically(path, path + ".draft", pieces));
   return file;
-}
-
-std::optional<Pages> MapIfSound(const std::string& folder, const v1::ShardFile& file) {
-  const absl::StatusOr<Pages> content = Pages::MapFile(absl::StrCat(folder, "/", file.name()));
-  int64_t bytes = 0;
-  for (const Range range : RangesOf(file)) bytes += range.size();
-  if (!content.ok() || std::ssize(content->bytes()) != bytes ||
-      Digest().Continue(content->text()).Hex() != file.digest())
-    return std::nullopt;
-  return *content;
 }
 
 }  // namespace
@@ -113,7 +96,7 @@ absl::StatusOr<StateShard> ReadShardFiles(ProcessGroup& group, const std::string
     v1::ShardReport own;
     for (const int number : missing) {
       if ((number + turn) % group.size() != group.rank()) continue;
-      if (const std::optional<Pages> content = MapIfSound(folder, manifest.shards(number))) {
+      if (const std::optional<Pages> content = MapShardIfSound(folder, manifest.shards(number))) {
         own.add_read(number);
         contents[number] = *content;
         std::ranges::copy(RangesOf(manifest.shards(number)), std::back_inserter(ranges));

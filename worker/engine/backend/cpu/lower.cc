@@ -11,6 +11,7 @@
 #include "worker/engine/backend/cpu/kernels/pool.h"
 #include "worker/engine/backend/cpu/kernels/wide_pool.h"
 #include "worker/engine/backend/cpu/kernels/winograd.h"
+#include "worker/engine/graph/picking.h"
 
 namespace ddp::engine::cpu {
 namespace {
@@ -60,6 +61,20 @@ void LowerMap(ProgramBuilder& builder, const Node& node) {
         RunMap(plan, context.key, buffers);
       },
       {}, lanes ? Layout::kLanes : Layout::kRows);
+}
+
+void LowerIntegerMap(ProgramBuilder& builder, const Node& node) {
+  const int64_t count = builder.value(node.outputs[0]).size / node.integers.y_parts;
+  builder.OnNode(node, [count, map = node.integers](const Context&, Buffers b) {
+    for (int64_t i = 0; i < count; ++i) map.Compute(b[0], b[1], b[2], i);
+  });
+}
+
+void LowerTopK(ProgramBuilder& builder, const Node& node) {
+  const int64_t count = builder.value(node.outputs[0]).size / node.slab.outer;
+  builder.OnNode(node, [count, node](const Context&, Buffers b) {
+    RankRows(node.slab, count, node.largest, b[0], b[1]);
+  });
 }
 
 void LowerAssemble(ProgramBuilder& builder, const Node& node) {
@@ -114,7 +129,9 @@ void Plain(ProgramBuilder& builder, const Node& node) {
 void RunSum(const Node& n, Buffers b) { SumSlab(n.slab, b[0], b[1]); }
 void RunResample(const Node& n, Buffers b) { ResampleSlab(n.slab, *n.taps, b[0], b[1]); }
 void RunGather(const Node& n, Buffers b) { GatherSlab(n.slab, n.views[0], b[0], b[1], b[2]); }
-void RunScatter(const Node& n, Buffers b) { ScatterSlab(n.slab, n.views[0], b[0], b[1], b[2]); }
+void RunScatter(const Node& n, Buffers b) {
+  ScatterSlab(n.slab, n.views[0], n.combine, b[0], b[1], b[2]);
+}
 void RunSoftmax(const Node& n, Buffers b) { SoftmaxRows(n.slab, n.logarithm, b[0], b[1]); }
 void RunSoftmaxGradient(const Node& n, Buffers b) {
   SoftmaxGradient(n.slab, n.logarithm, b[0], b[1], b[2]);
@@ -139,11 +156,13 @@ const std::map<Op, Kernel>& KernelTable() {
   static const std::map<Op, Kernel> table = {
       {Op::kLoad, {"load", LowerLoad}},
       {Op::kMap, {"formula", LowerMap}},
+      {Op::kIntegerMap, {"integers", LowerIntegerMap}},
       {Op::kAssemble, {"assemble", LowerAssemble}},
       {Op::kSum, {"sum", Plain<RunSum>}},
       {Op::kResample, {"resample", Plain<RunResample>}},
       {Op::kGather, {"gather", Plain<RunGather>}},
       {Op::kScatter, {"scatter", Plain<RunScatter>}},
+      {Op::kTopK, {"top k", LowerTopK}},
       {Op::kMatMul, {"matrix product", LowerMatMul}},
       {Op::kLinear, {"linear", LowerLinear}},
       {Op::kLinearInputGradient, {"linear input gradient", LowerLinearInputGradient}},

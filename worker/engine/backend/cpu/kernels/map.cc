@@ -131,6 +131,7 @@ void Compute(Fn fn, const float* as, const float* bs, const float* cs, int64_t c
     DDP_CASE(kEqual, hn::IfThenElseZero(a == b, one));
     DDP_CASE(kNotEqual, hn::IfThenZeroElse(a == b, one));
     DDP_CASE(kGate, hn::IfThenZeroElse(b <= zero, a));
+    DDP_CASE(kSurrogate, a);
     DDP_CASE(kWhere, hn::IfThenElse(a == zero, c, b));
     DDP_CASE(kClamp, hn::IfThenElse(hn::Or(a > c, b > c), c, hn::IfThenElse(a < b, b, a)));
     default:  // Rare enough to go one by one.

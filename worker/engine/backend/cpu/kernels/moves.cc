@@ -105,11 +105,14 @@ void GatherSlab(const Slab& slab, const Strided& picks, const float* table, cons
   });
 }
 
-void ScatterSlab(const Slab& slab, const Strided& picks, const float* dy, const float* indices,
-                 float* dtable) {
-  std::fill_n(dtable, slab.outer * slab.length * slab.inner, 0.0F);
+void ScatterSlab(const Slab& slab, const Strided& picks, Fn combine, const float* updates,
+                 const float* indices, float* table) {
+  std::fill_n(table, slab.outer * slab.length * slab.inner, NeutralOf(combine));
   ForEachPick(slab, picks, indices, [&](int64_t at, int64_t to, int64_t count) HWY_ATTR {
-    if (to >= 0) Add(dtable + to, dy + at, count, dtable + to);
+    if (to < 0) return;
+    if (combine == Fn::kAdd) return Add(table + to, updates + at, count, table + to);
+    for (int64_t i = 0; i < count; ++i)
+      table[to + i] = Evaluate(combine, table[to + i], updates[at + i], 0.0F);
   });
 }
 
@@ -148,9 +151,9 @@ void GatherSlab(const Slab& slab, const Strided& picks, const float* table, cons
   HWY_DYNAMIC_DISPATCH(GatherSlab)(slab, picks, table, indices, y);
 }
 
-void ScatterSlab(const Slab& slab, const Strided& picks, const float* dy, const float* indices,
-                 float* dtable) {
-  HWY_DYNAMIC_DISPATCH(ScatterSlab)(slab, picks, dy, indices, dtable);
+void ScatterSlab(const Slab& slab, const Strided& picks, Fn combine, const float* updates,
+                 const float* indices, float* table) {
+  HWY_DYNAMIC_DISPATCH(ScatterSlab)(slab, picks, combine, updates, indices, table);
 }
 
 }  // namespace ddp::engine::cpu

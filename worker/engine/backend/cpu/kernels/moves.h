@@ -15,7 +15,7 @@ void SumSlab(const Slab& slab, const float* x, float* y);
 void ResampleSlab(const Slab& slab, const Taps& taps, const float* x, float* y);
 void GatherSlab(const Slab& slab, const Strided& picks, const float* table, const float* indices,
                 float* y);
-void ScatterSlab(const Slab& slab, const Strided& picks, const float* dy, const float* indices,
-                 float* dtable);
+void ScatterSlab(const Slab& slab, const Strided& picks, Fn combine, const float* updates,
+                 const float* indices, float* table);
 
 }  // namespace ddp::engine::cpu

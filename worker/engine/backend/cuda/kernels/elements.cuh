@@ -79,13 +79,37 @@ __device__ inline void Run(const ScatterPicks& p) {
       const int pick = first + k < picks.picks ? first + k : first;
       const int row = RowOf(picks, outer, pick, column);
       rows[k] = pick == first + k && row % kScatterShares == share ? row : -1;
-      terms[k] = Get(p.dy, (outer * picks.picks + (rows[k] < 0 ? 0 : pick)) * picks.inner + column);
+      terms[k] =
+          Get(p.updates, (outer * picks.picks + (rows[k] < 0 ? 0 : pick)) * picks.inner + column);
     }
     for (int k = 0; k < kInFlight; ++k) {
-      if (rows[k] >= 0)
-        atomicAdd(&p.dtable[(outer * picks.length + rows[k]) * picks.inner + column], terms[k]);
+      if (rows[k] < 0) continue;
+      float& to = p.table[(outer * picks.length + rows[k]) * picks.inner + column];
+      if (const auto fn = static_cast<Fn>(p.combine); fn == Fn::kAdd) {
+        atomicAdd(&to, terms[k]);
+      } else {
+        to = fn == Fn::kMul   ? to * terms[k]
+             : fn == Fn::kMax ? Evaluate(Fn::kMax, to, terms[k], 0.0F)
+             : fn == Fn::kMin ? Evaluate(Fn::kMin, to, terms[k], 0.0F)
+                              : terms[k];
+      }
     }
   }
+}
+
+__device__ inline void Run(const MapIntegers& p) {
+  if (!PastEnd(p)) p.map.Compute(p.a, p.b, p.y, Element());
+}
+
+__device__ inline void Run(const RankElements& p) {
+  if (PastEnd(p)) return;
+  const int row = static_cast<int>(Element() / p.length);
+  const int own = static_cast<int>(Element() % p.length);
+  const auto at = [&](int i, int part) { return Get(p.x, (row * p.length + i) * p.parts + part); };
+  int rank = 0;
+  for (int other = 0; other < p.length && rank < p.top; ++other)
+    rank += RanksBefore(at, p.parts, p.largest != 0, other, own) ? 1 : 0;
+  if (rank < p.top) p.indices[row * p.top + rank] = static_cast<float>(own);
 }
 
 }  // namespace ddp::engine::cuda

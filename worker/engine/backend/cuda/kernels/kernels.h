@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include "worker/engine/backend/update_rule.h"
+#include "worker/engine/graph/integer_function.h"
 
 // The hand-written kernels, one struct of arguments each. All pointers are device memory, and a
 // sum's order depends on sizes only. worker/engine/graph/graph.h says what they do.
@@ -67,13 +68,31 @@ struct GatherPicks {
   int64_t count;
 };
 
-// Adds to zeros. Each column of the table has kScatterShares threads, which divide its rows.
+// Combines with what the table holds. Each column of the table has kScatterShares threads, which
+// divide its rows.
 inline constexpr int kScatterShares = 16;
 struct ScatterPicks {
   Picks picks;
-  Array dy;
-  float* dtable;
-  int64_t count;  // Of threads.
+  Array updates;
+  float* table;
+  int32_t count;    // Of threads.
+  int32_t combine;  // An Fn.
+};
+
+struct MapIntegers {
+  const float* a;
+  const float* b;
+  float* y;
+  IntegerMap map;
+  int32_t count;
+};
+
+// A thread for each element counts those that rank before it.
+struct RankElements {
+  Array x;
+  float* indices;
+  int64_t count;
+  int32_t length, parts, top, largest;
 };
 
 struct PoolAxis {

@@ -16,6 +16,8 @@ const std::map<Op, absl::Status (NodeLowering::*)()>& Lowerings() {
       {Op::kResample, &NodeLowering::Resample},
       {Op::kGather, &NodeLowering::Gather},
       {Op::kScatter, &NodeLowering::Scatter},
+      {Op::kIntegerMap, &NodeLowering::Integers},
+      {Op::kTopK, &NodeLowering::TopK},
       {Op::kMatMul, &NodeLowering::MatMul},
       {Op::kLinear, &NodeLowering::Linear},
       {Op::kLinearInputGradient, &NodeLowering::LinearInputGradient},

@@ -25,9 +25,9 @@ Access NodeLowering::PerRow(const Fusion& fusion, ValueId id, int64_t offset,
   return Viewed(id, {{fusion.count / fusion.columns, fusion.columns}, {stride, 0}, offset});
 }
 
-void NodeLowering::Clear(ValueId id) {
-  Fusion fusion("clear", Count(id));
-  fusion.Write(All(id), fusion.Number(0));
+void NodeLowering::Fill(ValueId id, float number) {
+  Fusion fusion("fill", Count(id));
+  fusion.Write(All(id), fusion.Number(number));
   program_.AddFusion(fusion);
 }
 
@@ -92,7 +92,7 @@ absl::Status NodeLowering::Map() {
 }
 
 absl::Status NodeLowering::Assemble() {
-  if (node_.overlapping) Clear(out_[0]);
+  if (node_.overlapping) Fill(out_[0], 0);
   for (size_t i = 0; i < in_.size(); ++i) {
     const Access target = Viewed(out_[0], node_.targets[i]);
     Fusion fusion("assemble", target.view.size());

@@ -103,9 +103,28 @@ absl::Status NodeLowering::Scatter() {
   const int64_t threads = node_.slab.outer * node_.slab.inner * kScatterShares;
   if (threads != Small(threads))
     return absl::OutOfRangeError("its table has too many columns. Use a smaller micro_batch.");
-  Clear(out_[0]);
+  Fill(out_[0], NeutralOf(node_.combine));
   Kernel({in_[0], in_[1], out_[0]}, out_, [node = node_, threads](const Frame& f) {
-    return ScatterPicks{PicksOf(node, f), f.array(node.inputs[0]), f.at(node.outputs[0]), threads};
+    return ScatterPicks{PicksOf(node, f), f.array(node.inputs[0]), f.at(node.outputs[0]),
+                        Small(threads), static_cast<int32_t>(node.combine)};
+  });
+  return absl::OkStatus();
+}
+
+absl::Status NodeLowering::Integers() {
+  Kernel(in_, out_, [node = node_, floats = Count(out_[0])](const Frame& f) {
+    return MapIntegers{f.at(node.inputs[0]), f.at(node.inputs[1]), f.at(node.outputs[0]),
+                       node.integers, floats / node.integers.y_parts};
+  });
+  return absl::OkStatus();
+}
+
+absl::Status NodeLowering::TopK() {
+  Kernel(in_, out_, [node = node_, found = Count(out_[0])](const Frame& f) {
+    const auto [rows, length, parts] = node.slab;
+    return RankElements{
+        f.array(node.inputs[0]), f.at(node.outputs[0]), rows * length, Small(length), Small(parts),
+        Small(found / rows),     node.largest};
   });
   return absl::OkStatus();
 }

@@ -68,6 +68,8 @@ class NodeLowering {
   absl::Status Resample();
   absl::Status Gather();
   absl::Status Scatter();
+  absl::Status Integers();
+  absl::Status TopK();
   absl::Status Pool();
   absl::Status PoolGradient();
   absl::Status CrossEntropy();
@@ -96,7 +98,7 @@ class NodeLowering {
   Term Normalized(Fusion& f, ValueId x, ValueId moments) const;
   Term Affine(Term x, ValueId scale, ValueId bias) const;
 
-  void Clear(ValueId id);
+  void Fill(ValueId id, float number);
   void Copy(const Access& from, const Access& to);
   // Adds `fusion`, with sums of each term's columns. Returns a fusion, still to be added, that has
   // a row for each column, and in which `terms` have become the sums.
