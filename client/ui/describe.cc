@@ -153,6 +153,10 @@ std::string DescribeSplit(const v1::TrainingPlan& plan) {
 std::string DescribePlan(const v1::Job& job) {
   const v1::TrainingPlan& plan = job.plan();
   std::string warnings;
+  for (const v1::Reschedule& change : plan.reschedules()) {
+    absl::StrAppend(&text, "rescheduled after step ", change.step(), ": ",
+                    Printable(absl::StrJoin(change.changes(), "; ")), "\n");
+  }
   for (const std::string& warning : plan.warnings()) warnings += Line("warning: ", warning);
   const int64_t frozen = plan.frozen_parameters();
   return warnings +

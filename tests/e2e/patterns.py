@@ -156,7 +156,7 @@ def fixed_norm():
 FAITHFUL = {
     "sliced": lambda: Block(lambda s, h, _: h + s.places[:, :LENGTH], places=weight(1, LENGTH, 1)),
     "cloned": lambda: Block(lambda s, h, _: h * s.gain.clone(), gain=weight(WIDTH)),
-    "double": on_hidden(lambda h: h.double().softmax(-1).float()),
+    "in_double": on_hidden(lambda h: h.double().softmax(-1).float()),
     "detach": on_hidden(lambda h: h * h.detach() + h.data),
     "straight_through": on_hidden(lambda h: h + (h.sign() - h).detach()),
     "no_grad": with_linear(without_gradient),
@@ -165,7 +165,7 @@ FAITHFUL = {
     ),
     "norm_twice": lambda: Block(pair, norm=nn.BatchNorm1d(WIDTH, momentum=0.4)),
     "norm_in_eval": fixed_norm,
-    "buffers": lambda: Block(
+    "constants": lambda: Block(
         lambda s, h, _: h[..., s.order] * s.keep + s.code,
         {
             "code": torch.randn(WIDTH),
@@ -195,7 +195,7 @@ FAITHFUL = {
     "hash": looked_up(lambda ids: ((ids + 2**40) * 6364136223846793005 >> 7 ^ ids.cumsum(1)) % 97),
     "int32": looked_up(lambda ids: ((ids.int() + 3) * 1103515245 // 65536).long() % 97),
     "wide_sum": looked_up(
-        lambda ids: (w := (ids << 55) + ids).sum(1, True) % 89 + (w == w.amax(1, True))
+        lambda ids: (w := (ids << 45) + ids).sum(1, True) % 89 + (w == w.amax(1, True))
     ),
     "assigned": plain(assigned),
     "experts": with_linear(experts),

@@ -2,10 +2,9 @@
 
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +22,10 @@ from ddpctl._fixed_draws import FixedDraws
 TOLERANCE = 1e-3  # Of a tensor's norm.
 # Where that is exceeded, the weights are jittered by about ten roundings. A difference that is not
 # far beyond what that causes in PyTorch itself is the model's own sensitivity.
-JITTER, JITTERED_RUNS, MARGIN = 1e-6, 4, 10
+JITTERS, MARGIN = [1e-6] * 3, 10
+# Some gradients are 0 but for rounding, such as that of a bias before a BatchNorm. It takes more to
+# change their rounding, so errors that are small beside the largest gradient get these too.
+SMALL, WIDER_JITTERS = 1e-2, [1e-4] * 2
 MODES = {"training": True, "evaluation": False}
 
 
@@ -57,6 +59,7 @@ class _Step:
 class _Check:
     def __init__(self, caller: Caller, file: Path) -> None:
         self.caller, self.file = caller, file
+        self.jittered: dict[tuple[str, int], dict[str, Tensors]] = {}
         generator = torch.Generator().manual_seed(0)
         # A weight of zeros would hide the gradients of all that lies before it.
         self.weights = {
@@ -104,7 +107,7 @@ class _Check:
                         each.data.copy_(self.weights[name])
                     if jitter_seed and each.is_floating_point():
                         noise = torch.randn(each.shape, generator=generator).to(each.device)
-                        each.data.mul_(1 + JITTER * noise)
+                        each.data.mul_(1 + [*JITTERS, *WIDER_JITTERS][jitter_seed - 1] * noise)
                 yield before
         finally:
             torch.backends.mha.set_fastpath_enabled(fast_path)
@@ -112,9 +115,10 @@ class _Check:
     def _run(self, caller: Caller) -> Tensors:
         return caller.outputs(*(each.clone() for each in self.inputs))
 
-    def _step(self, jitter_seed: int | None = None) -> _Step:
+    def _step(self, modes: Iterable[str] = MODES, jitter_seed: int | None = None) -> _Step:
         step = _Step({}, [], [], [], [])
-        for mode, training in MODES.items():
+        for mode in modes:
+            training = MODES[mode]
             with self._trying(training, jitter_seed) as before:
                 state = self.caller.state()
                 start = {name: (each._version, each.sum().item()) for name, each in state.items()}
@@ -143,8 +147,8 @@ class _Check:
                 step.tensors["gradients"][name] = (now - before[name]) * len(self.inputs[0])
 
     def _backward(self, step: _Step, outputs: Tensors) -> None:
-        generator = torch.Generator().manual_seed(1)
-        step.factors = [torch.randn(x.shape, generator=generator) for x in outputs.values()]
+        draw = np.random.default_rng(0).standard_normal  # PyTorch's draws are fixed here.
+        step.factors = [torch.as_tensor(draw(x.shape, np.float32)) for x in outputs.values()]
         custom = (node for node in backward_nodes(outputs) if isinstance(node, BackwardCFunction))
         step.custom_functions = sorted({type(x).__name__.removesuffix("Backward") for x in custom})
         pairs = zip(outputs.values(), step.factors, strict=True)
@@ -228,23 +232,26 @@ class _Check:
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         return f"the gradient of {name}{more} differs. The likely cause is {cause}"
 
-    @cached_property
-    def _jittered(self) -> list[_Step]:
-        return [self._step(jitter_seed=1 + run) for run in range(JITTERED_RUNS)]
+    def _noise(self, part: str, name: str, is_small: bool) -> Iterator[float]:
+        mode = "training" if part == "gradients" else part
+        for seed in range(1, 1 + len(JITTERS + WIDER_JITTERS if is_small else JITTERS)):
+            if (mode, seed) not in self.jittered:
+                self.jittered[mode, seed] = self._step([mode], seed).tensors
+            other = self.jittered[mode, seed][part].get(name)
+            yield _distance(other, self.theirs.tensors[part][name])
 
     def _differing(self, part: str, ours: Tensors) -> list[str]:
         theirs = self.theirs.tensors[part]
-        # Some gradients are 0 but for rounding, such as that of a bias before a BatchNorm.
         sizes = [_distance(None, x) / x.numel() ** 0.5 for x in theirs.values() if x.numel()]
-        floor = 1e-6 * max(sizes, default=0) if part == "gradients" else 1e-7
         names = []
         for name, expected in theirs.items():
+            largest = (
+                max(sizes, default=0) if part == "gradients" else 0.1
+            ) * expected.numel() ** 0.5
             error = _distance(ours.get(name), expected)
-            limit = TOLERANCE * _distance(None, expected) + floor * expected.numel() ** 0.5
-            if error <= limit:
-                continue
-            noise = max(_distance(x.tensors[part].get(name), expected) for x in self._jittered)
-            if not error <= limit + MARGIN * noise:
+            limit = TOLERANCE * _distance(None, expected) + 1e-6 * largest
+            noise = self._noise(part, name, is_small=error < SMALL * largest)
+            if not (error <= limit or any(error <= limit + MARGIN * each for each in noise)):
                 names.append(name)
         return names
 

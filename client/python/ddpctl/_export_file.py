@@ -18,7 +18,8 @@ from onnx import helper
 
 from ddpctl._export_caller import Caller, backward_nodes
 from ddpctl._export_failure import explain, module_among
-from ddpctl._export_rewrites import DOMAIN, DataAsDetach, rewrite
+from ddpctl._export_rewrites import DOMAIN, rewrite
+from ddpctl._export_trace import trace
 
 # The engine reads it: a line for each tensor, with its kind and names between tabs.
 RECORD_KEY = "ddpctl.tensors.v2"
@@ -68,11 +69,9 @@ def _convert(
         leaves = {getattr(node, "variable", None) for node in backward_nodes(outputs)}
         names = list(outputs)
         del outputs
-    shapes = (tuple({0: torch.export.Dim.AUTO} for _ in example),)
     with caller.trying(training), _quiet():
         try:
-            with DataAsDetach():
-                program = torch.export.export(caller, example, dynamic_shapes=shapes, strict=False)
+            program = trace(caller, example)
             rewrite(program, training)
             converted = torch.onnx.export(
                 program,
@@ -82,10 +81,10 @@ def _convert(
                 optimize=False,  # It would fold BatchNorm, merge weights and drop zero biases.
                 verbose=False,
             )
+            assert converted is not None
+            proto = converted.model_proto
         except Exception as error:
-            raise explain(caller, error, training) from error
-    assert converted is not None
-    proto = converted.model_proto
+            raise explain(caller, error, training) from None
     _rename(proto.graph, stored_as, "" if training else EVALUATION)
     return proto, leaves & set(caller.parameters())
 

@@ -8,18 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx
-from torch.overrides import TorchFunctionMode
 
 aten = torch.ops.aten
 DOMAIN = "ddpctl"
-
-
-class DataAsDetach(TorchFunctionMode):
-    """torch.export cannot follow `tensor.data`."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        reads_data = func == Tensor.data.__get__  # type: ignore[attr-defined]
-        return args[0].detach() if reads_data else func(*args, **kwargs or {})
 
 
 def rewrite(program: torch.export.ExportedProgram, training: bool) -> None:
@@ -163,21 +154,6 @@ def _nearest(
     return x
 
 
-def _recurrent(original: Any, x: Tensor, first: Any, weights: list[Tensor], *settings: Any) -> Any:
-    """One layer at a time, with the dropout between them."""
-    biased, layers, dropout, training, both_ways, batch_first = settings
-    each, ways, lasts = len(weights) // layers, 2 if both_ways else 1, []
-    for layer in range(layers):
-        if layer and dropout and training:
-            x = torch.dropout(x, dropout, True)
-        rows = slice(layer * ways, (layer + 1) * ways)
-        state = first[rows] if isinstance(first, Tensor) else [part[rows] for part in first]
-        own = weights[layer * each : (layer + 1) * each]
-        x, *last = original(x, state, own, biased, 1, 0.0, training, both_ways, batch_first)
-        lasts.append(last)
-    return x, *map(torch.cat, zip(*lasts, strict=True))
-
-
 def _exponential(_original: Any, x: Tensor, rate: float, _generator: Any) -> Tensor:
     # A draw of exactly 0 would be infinite as Gumbel noise.
     return x.copy_(-(torch.rand_like(x).clamp(min=2**-25)).log() / rate)
@@ -187,9 +163,11 @@ _VALUE_RULES: dict[Any, Callable[..., Any]] = {
     aten.embedding_bag.default: _embedding_bag,
     aten.embedding_bag.padding_idx: _embedding_bag,
     aten.exponential_.default: _exponential,
+    aten.uniform_.default: lambda _, x, low, high, _generator: x.copy_(
+        torch.rand_like(x) * (high - low) + low
+    ),
     aten.log_sigmoid.default: lambda _, x: -torch.nn.functional.softplus(-x),
     aten.scaled_dot_product_attention.default: _attention,
-    **{op.input: _recurrent for op in (aten.gru, aten.lstm, aten.rnn_relu, aten.rnn_tanh)},
     **{getattr(aten, f"upsample_nearest{n}d").vec: partial(_nearest, 0) for n in (1, 2, 3)},
     **{
         getattr(aten, f"_upsample_nearest_exact{n}d").vec: partial(_nearest, 0.5) for n in (1, 2, 3)

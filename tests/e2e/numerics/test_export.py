@@ -83,7 +83,7 @@ def test_a_pattern_by_itself(tmp_path, name):
     assert_trains_alike(tmp_path, model, inputs, labels)
 
 
-@pytest.mark.parametrize("seed", quick_only(range(40), 0, 1))
+@pytest.mark.parametrize("seed", quick_only(range(40), 1))
 def test_a_random_model_trains_as_in_pytorch_or_is_refused(tmp_path, seed):
     generator = random.Random(seed)
     makers = FAITHFUL | {name: make for name, (make, _) in UNFAITHFUL.items()}
@@ -127,7 +127,7 @@ def test_the_check_can_be_skipped(tmp_path):
 
 @pytest.mark.matrix
 def test_a_batch_size_that_python_has_baked_in_is_traced_to_its_module(tmp_path):
-    scaled = Block(lambda _, h, ids: h / float(int(h.shape[0])))
+    scaled = Block(lambda _, h, ids: h / sum(1 for _ in range(len(h))))
     with pytest.raises(ddpctl.Error, match=r"output differs, from the module blocks.b \(Block\)"):
         export(tmp_path, Stack({"a": FAITHFUL["cloned"](), "b": scaled}), samples(2)[0])
 
@@ -186,7 +186,16 @@ def test_init_sets_buffers_and_ids_are_exact(tmp_path):
 
 @pytest.mark.matrix
 def test_the_newer_exporters_own_files_keep_these_patterns(tmp_path):
-    names = "sliced", "cloned", "double", "norm_twice", "norm_of_zero", "corners", "nearest", "gru"
+    names = (
+        "sliced",
+        "cloned",
+        "in_double",
+        "norm_twice",
+        "norm_of_zero",
+        "corners",
+        "nearest",
+        "gru",
+    )
     model, (inputs, labels) = Stack({name: FAITHFUL[name]() for name in names}, True), samples(15)
     export_with("new", model, inputs, tmp_path / "model.onnx")
     job = write_job(tmp_path, inputs, labels, **SPEC)

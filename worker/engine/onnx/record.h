@@ -24,6 +24,10 @@ struct Record {
   std::set<std::string> unsaved;  // Buffers that state_dict leaves out.
 };
 
+inline bool IsStatistic(const std::string& name) {
+  return name.ends_with("running_mean") || name.ends_with("running_var");
+}
+
 // Throws InputError for a version that is still to come.
 Record ReadRecord(const onnx::ModelProto& model);
 

@@ -96,10 +96,10 @@ void SeparateMergedInitializers(onnx::GraphProto& graph, const Record& record) {
     const onnx::NodeProto& node = graph.node(i);
     if (node.op_type() != "Identity" || node.input_size() != 1 || node.output_size() != 1) continue;
     const onnx::TensorProto* original = FindInitializer(graph, node.input(0));
-    // With a record, it is a clone or a whole slice. A version 1 file still gets a constant there,
-    // since its checkpoints were made so; FindRoles warns of that.
-    if (original == nullptr || (record.version == 0 && record.parameters.contains(node.input(0))))
-      continue;
+    // With a record, it is a clone, a whole slice or a BatchNorm's next call. A version 1 file
+    // still gets a copy there, since its checkpoints were made so; FindRoles warns of that.
+    const bool changes = record.parameters.contains(node.input(0)) || IsStatistic(node.input(0));
+    if (original == nullptr || (record.exists && record.version == 0 && changes)) continue;
     onnx::TensorProto& copy = *graph.add_initializer() = *original;
     copy.set_name(node.output(0));
     graph.mutable_node()->DeleteSubrange(i--, 1);

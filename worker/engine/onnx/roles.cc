@@ -130,6 +130,12 @@ class RoleFinder {
 
   // Version 1 does not say which parameters the model leaves unused, but the file lacks those.
   void WarnOfUntrained() {
+    const auto is_copy = [](const Parameter& each) {
+      return each.statistic && each.name.starts_with("getitem");
+    };
+    if (record_.version == 1 && std::ranges::any_of(roles_.parameters, is_copy))
+      roles_.warnings.emplace_back(
+          "a BatchNorm's second call will not reach its statistics. Export the model again.");
     std::vector<std::string> untrained;
     for (const auto& [name, aliases] : record_.parameters) {
       const bool used = record_.version >= 2 || FindInitializer(model_.graph(), name) != nullptr;

@@ -70,12 +70,8 @@ absl::Status Recover(const Workload& workload, Device& device, StepExecutor& exe
     plan.set_first_step(state.steps());
     plan.set_generation(session.generation());
     plan.set_mixed_history(state.progress().mixed);
-    for (const v1::Reschedule& change : state.progress().reschedules) {
+    for (const v1::Reschedule& change : state.progress().reschedules)
       *plan.add_reschedules() = change;
-      if (change.step() != state.steps()) continue;
-      session.recorder().Log(absl::StrCat("rescheduled after step ", change.step(), ": ",
-                                          absl::StrJoin(change.changes(), "; ")));
-    }
     plan.set_strategy(executor.sharding().strategy().Name());
     plan.set_strategy_reason(choice.reason);
     for (const std::string& name : executor.sharding().StageStarts())

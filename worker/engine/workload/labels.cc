@@ -16,9 +16,12 @@ const Node* WriterOf(const Graph& graph, ValueId value) {
 // Whether `axis` holds the features of the model's last layer, as classes nearly always do.
 bool IsLastLayersAxis(const Graph& graph, const Tensor& logits, int64_t axis) {
   const Node* node = WriterOf(graph, logits.value);
-  while (node != nullptr && node->op == Op::kMap && !node->inputs.empty() &&
-         graph.ReadsFlat(*node, 0))
-    node = WriterOf(graph, node->inputs[0]);
+  while (node != nullptr && node->op == Op::kMap) {
+    const Node& map = *std::exchange(node, nullptr);
+    for (size_t i = 0; node == nullptr && i < map.inputs.size(); ++i) {
+      if (graph.ReadsFlat(map, i)) node = WriterOf(graph, map.inputs[i]);
+    }
+  }
   if (node == nullptr || (node->op != Op::kLinear && node->op != Op::kConv)) return false;
   const bool innermost = node->op == Op::kLinear || node->window.channels_last;
   return logits.at.strides[axis] == (innermost ? 1 : node->window.out_area());
