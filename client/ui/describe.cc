@@ -152,14 +152,13 @@ std::string DescribeSplit(const v1::TrainingPlan& plan) {
 
 std::string DescribePlan(const v1::Job& job) {
   const v1::TrainingPlan& plan = job.plan();
-  std::string warnings;
-  for (const v1::Reschedule& change : plan.reschedules()) {
-    absl::StrAppend(&text, "rescheduled after step ", change.step(), ": ",
-                    Printable(absl::StrJoin(change.changes(), "; ")), "\n");
-  }
-  for (const std::string& warning : plan.warnings()) warnings += Line("warning: ", warning);
+  std::string notes;
+  for (const v1::Reschedule& change : plan.reschedules())
+    notes +=
+        Line("rescheduled after step ", change.step(), ": ", absl::StrJoin(change.changes(), "; "));
+  for (const std::string& warning : plan.warnings()) notes += Line("warning: ", warning);
   const int64_t frozen = plan.frozen_parameters();
-  return warnings +
+  return notes +
          Line(job.spec().name(), ": ", Count(plan.parameters(), "parameter"),
               frozen > 0 ? " (" + WithCommas(frozen) + " frozen), " : ", ",
               plan.train_samples() > 0 ? Count(plan.train_samples(), "training sample")

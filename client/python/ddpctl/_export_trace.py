@@ -20,7 +20,8 @@ def trace(model: nn.Module, example: tuple[Tensor, ...]) -> ExportedProgram:
         shapes = (tuple({0: batch} for _ in example),) if batch else None
         # The search for einsum's best order would take the batch size as a plain number.
         with substitutes, torch.backends.opt_einsum.flags(enabled=False):
-            return torch.export.export(model, example, dynamic_shapes=shapes, strict=strict)
+            inputs = tuple(map(torch.clone, example))  # An attempt leaves marks on them.
+            return torch.export.export(model, inputs, dynamic_shapes=shapes, strict=strict)
 
     with suppress(Exception):
         return export(Dim.DYNAMIC)
