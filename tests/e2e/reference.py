@@ -73,6 +73,8 @@ def backward_in_pieces(model, pieces, loss):
     """Leaves the batch's mean gradient, and the mean of its pieces' running statistics."""
     statistics = {name: value for name, value in model.named_buffers() if "running_" in name}
     before = {name: value.clone() for name, value in statistics.items()}
+    counters = [value for name, value in model.named_buffers() if "num_batches" in name]
+    counts = [value.clone() for value in counters]
     after = dict.fromkeys(statistics, 0)
     total = weight = 0
     for *inputs, labels in pieces:
@@ -84,6 +86,8 @@ def backward_in_pieces(model, pieces, loss):
             value.copy_(before[name])
     for name, value in statistics.items():
         value.copy_(after[name] / sum(len(piece[-1]) for piece in pieces))
+    for value, count in zip(counters, counts, strict=True):  # The pieces make one batch.
+        value.copy_(count + (value - count) // len(pieces))
     for parameter in model.parameters():
         if parameter.grad is not None:
             parameter.grad /= weight
@@ -136,5 +140,5 @@ def assert_step_is_close(job, model, inputs, labels, spec, tolerance, loss=cross
     ours, theirs = weights_of(job), model.state_dict()
     assert len(ours) >= sum(each.grad is not None for each in model.parameters())
     for name, weights in ours.items():
-        error, change = (weights - theirs[name]).norm(), (before[name] - theirs[name]).norm()
+        error, change = ((each - theirs[name]).float().norm() for each in (weights, before[name]))
         assert error <= tolerance * change, name

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load, save_file
+from safetensors.torch import load_file, save_file
 
 from ddpctl._cli import PROGRAMS
 from ddpctl._core import Error
@@ -40,7 +40,7 @@ def try_in_engine(
             said = done.stderr.strip().removeprefix(f"model: {file}: ")
             raise Error(said or f"it ended with the status {done.returncode}.")
         training, evaluation, gradients = (
-            load((folder / f"{part}.safetensors").read_bytes())
+            load_file(folder / f"{part}.safetensors")
             for part in ("training", "evaluation", "gradients")
         )
     return EngineStep(training, evaluation, gradients, done.stdout.split())

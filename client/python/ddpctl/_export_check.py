@@ -3,6 +3,7 @@
 import random
 import re
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,9 +82,13 @@ class _Check:
             ) from None
 
     def difference(self) -> str | None:
-        if not self.caller.tapped and (found := self._unsteadiness()):
-            return found
-        self.ours = try_in_engine(self.file, self.inputs, self.theirs.factors, self.weights)
+        with ThreadPoolExecutor() as pool:
+            trial = pool.submit(
+                try_in_engine, self.file, self.inputs, self.theirs.factors, self.weights
+            )
+            if not self.caller.tapped and (found := self._unsteadiness()):
+                return found
+        self.ours = trial.result()
         for name in self.theirs.written:
             if name not in self.ours.gradients or name in dict(
                 self.caller.model.named_parameters()
@@ -106,8 +111,9 @@ class _Check:
                     if name in self.weights:
                         each.data.copy_(self.weights[name])
                     if jitter_seed and each.is_floating_point():
-                        noise = torch.randn(each.shape, generator=generator).to(each.device)
-                        each.data.mul_(1 + [*JITTERS, *WIDER_JITTERS][jitter_seed - 1] * noise)
+                        reach = 2 * [*JITTERS, *WIDER_JITTERS][jitter_seed - 1]
+                        noise = torch.empty(each.shape).uniform_(-reach, reach, generator=generator)
+                        each.data.addcmul_(each.data, noise.to(each))
                 yield before
         finally:
             torch.backends.mha.set_fastpath_enabled(fast_path)

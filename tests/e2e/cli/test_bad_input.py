@@ -98,11 +98,11 @@ def test_wrong_number_of_means(job):
 
 def test_lists_all_unsupported_operators(job, tmp_path):
     model = nn.Sequential(
-        nn.Flatten(), Applying(torch.atan), nn.Linear(784, 10), Applying(torch.tan)
+        nn.Flatten(), Applying(torch.atan), nn.Linear(784, 10), Applying(torch.asin)
     )
     oracle.export(model, torch.zeros(1, 1, 28, 28), tmp_path / "lenet.onnx")
     listed = refusal(job).split("unsupported operators: ")[1].split(".")[0].split(", ")
-    assert listed == ["Atan", "Tan"]
+    assert listed == ["Asin", "Atan"]
 
 
 def test_weights_saved_by_torch_save(job, tmp_path):

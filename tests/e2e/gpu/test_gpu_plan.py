@@ -130,7 +130,7 @@ def test_with_a_driver_cudnn_compiles_our_attention(tmp_path, monkeypatch, kind,
         inputs, labels = torch.randn(3, 197, 48), torch.zeros(3, 197, dtype=torch.long)
     else:
         model = SmallGpt(layers=1)
-        inputs = labels = torch.zeros(3, CONTEXT, dtype=torch.long)
+        inputs, labels = torch.randint(9, (2, 3, CONTEXT))
     export_with("helper", model, [inputs], tmp_path / "model.onnx")
     job = write_job(tmp_path, [inputs], labels, global_batch=3, micro_batch=3, steps=1)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(STAND_IN / "driver"), prepend=":")

@@ -33,7 +33,7 @@ def test_a_resume_changes_the_rates_on_request_and_records_it(tmp_path, parts):
     assert "seed was 0" in job.run(1, longer | {"seed": 1}, ["--reschedule"]).stderr
     assert "rescheduled after step 4" in job.run(2, longer, ["--reschedule"]).stdout
     idle = job.run(1, longer | {"steps": 9, "schedule.steps": 8}, ["--resume"])
-    assert "the last 1 step would train at a rate of 0" in idle.stderr
+    assert "the last 1 step would train at a rate of 0" in idle.stdout
 
     job.output = output
     (change,) = job.result()["plan"]["reschedules"]

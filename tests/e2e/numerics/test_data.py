@@ -143,7 +143,7 @@ def test_a_misspelt_class_is_shown_among_the_others(tmp_path):
     (tmp_path / "a.csv").write_text("a,b,label\n1,2,cat\n3,4,dog\n5,6,Cat\n")
     refusal = echo_job(tmp_path, (2,), {"inputs": "a.csv"}).refusal()
     assert "a.csv has 3 classes, but the model has 2" in refusal
-    assert '"Cat" "cat" "dog"' in refusal
+    assert '"Cat", "cat", "dog"' in refusal
 
 
 @pytest.mark.parametrize("label_bytes", [1, 2], ids=["cifar10", "cifar100"])

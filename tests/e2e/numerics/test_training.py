@@ -173,7 +173,7 @@ def test_a_loss_that_the_model_outputs_is_weighted_by_its_count(tmp_path, device
         lambda out, y: cross_entropy(out["logits"], y),
     )
     assert_agrees(job, model, losses)
-    assert set(weights_of(job)) == {"embedding.weight", "head.weight"}
+    assert set(weights_of(job)) == set(model.state_dict())
 
 
 def test_frozen_layers_keep_their_weights_and_statistics(make_job, model, x, y):

@@ -37,7 +37,8 @@ void PutChannelsFirst(Array& array, const Shape& wanted) {
 // A size below 0 is open.
 bool HasChannelsLast(const Shape& shape) {
   return shape.size() == 3 && (shape[2] == 1 || shape[2] == 3 || shape[2] == 4) &&
-         (shape[0] < 0 || (shape[0] > shape[2] && shape[0] != 3));
+         (shape[0] < 0 || (shape[0] > shape[2] && shape[0] != 3)) &&
+         (shape[1] < 0 || shape[1] > shape[2]);
 }
 
 // Bytes that are all 0 or 1 are a mask, and scaling would wipe that out.

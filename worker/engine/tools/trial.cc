@@ -1,5 +1,7 @@
 #include "worker/engine/tools/trial.h"
 
+#include <fstream>
+#include <future>
 #include <iostream>
 
 #include "common/base/text.h"
@@ -34,7 +36,7 @@ class Trial {
     data_ = Must(Dataset::Load(files, "the example", request, SlotsFor(model_), false));
   }
 
-  void WriteOutputs(bool training) {
+  void WriteOutputs(bool training) const {
     Graph graph = NewGraph();
     std::vector<Tensor> outputs = Outputs(graph, model_, data_, training);
     std::vector<Parameter> places;
@@ -45,13 +47,13 @@ class Trial {
     const char* mode = training ? "training" : "evaluation";
     if (graph.random_streams > 0) std::cout << mode << '\n';
     FinishForward(graph, Flattened(outputs));
-    Write(mode, places, Run(graph));
+    Write(mode, places, Run(graph, model_.weights()));
   }
 
   // Of the sum of the outputs' products with the given factors, which lie behind the weights.
-  void WriteGradients() {
+  void WriteGradients() const {
     Graph graph = NewGraph();
-    std::vector<float>& weights = model_.weights();
+    std::vector<float> weights = model_.weights();
     const std::vector<Tensor> outputs = Outputs(graph, model_, data_, true);
     Tensor loss = 0;
     for (size_t i = 0; i < outputs.size(); ++i) {
@@ -69,36 +71,36 @@ class Trial {
     FinishWithGradients(graph, OwnLoss(loss, 1), model_.trained_size());
     std::vector<Parameter> changing = model_.parameters();
     std::erase_if(changing, [](const Parameter& each) { return each.frozen; });
-    Write("gradients", changing, Run(graph));
+    Write("gradients", changing, Run(graph, weights));
   }
 
  private:
   Graph NewGraph() const { return {.samples = data_.size(), .fixed_draw = kFixedDraw}; }
 
-  std::vector<float> Run(const Graph& graph) const {
-    return RunOnce(*device_, graph, model_.weights(), data_, Sequence(data_.size()));
+  std::vector<float> Run(const Graph& graph, std::span<const float> weights) const {
+    return RunOnce(*Must(OpenCpuDevice(1)), graph, weights, data_, Sequence(data_.size()));
   }
 
   void Write(const char* name, const std::vector<Parameter>& places,
              std::span<const float> values) const {
     const std::string path = absl::StrCat(folder_, "/", name, ".safetensors");
-    const std::string content = ToSafetensors(places, values, {});
-    Must(WriteFileAtomically(path, path + ".draft", std::vector<absl::string_view>{content}));
+    std::ofstream file(path, std::ios::binary);  // Not worth a sync.
+    Require((file << ToSafetensors(places, values, {})).flush().good(), "cannot write ", path, ".");
   }
 
   std::string folder_;
   Model model_;
   Dataset data_;
-  std::unique_ptr<Device> device_ = Must(OpenCpuDevice(1));
 };
 
 }  // namespace
 
 absl::Status RunTrial(const std::string& model_path, const std::string& folder) {
   return Catching([&] {
-    Trial trial(model_path, folder);
+    const Trial trial(model_path, folder);
+    auto gradients = std::async(std::launch::async, &Trial::WriteGradients, &trial);
     for (const bool training : {true, false}) trial.WriteOutputs(training);
-    trial.WriteGradients();
+    gradients.get();
   });
 }
 

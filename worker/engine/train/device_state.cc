@@ -51,7 +51,7 @@ absl::Status DeviceState::ForEachOwned(
 
 absl::Status DeviceState::Read(Range range, std::span<std::byte> into) {
   if (!parked_.empty()) {
-    std::ranges::copy(parked_.At(range), into.begin());
+    std::copy_n(parked_.At(range).data(), range.size(), into.data());
     return absl::OkStatus();
   }
   return ForEachOwned({range}, [&](Address address, Range part) {

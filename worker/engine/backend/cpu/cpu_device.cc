@@ -273,7 +273,7 @@ class CpuDevice : public Device {
   }
 
   absl::Status WriteBytes(Address to, std::span<const std::byte> bytes) override {
-    std::ranges::copy(bytes, machine_.At(to));
+    std::copy_n(bytes.data(), bytes.size(), machine_.At(to));  // GCC 12's ranges go byte by byte.
     return absl::OkStatus();
   }
 
