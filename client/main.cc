@@ -268,6 +268,19 @@ class Parser {
     AddInferenceFlags(predict.app, predict.options);
     predict.app.add_flag("--raw", predict.options.raw_outputs,
                          "Print the model's outputs, not the likeliest classes");
+    const auto [reproduce, options] =
+        Add("reproduce", "Replay a part of a finished run on this host, and compare the bits",
+            Reproduce);
+    reproduce.add_option("OUTPUT", options.output, "The run's output folder")->required();
+    reproduce
+        .add_option("--from", options.from,
+                    "0 or a checkpoint's step (default: the last that another follows)")
+        ->type_name("STEP")
+        ->check(CLI::NonNegativeNumber);
+    reproduce
+        .add_option("--job", options.job.path,
+                    "A job file that says where the model and the data are now")
+        ->type_name("FILE");
   }
 
   void AddAdministration() {

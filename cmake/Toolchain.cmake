@@ -22,7 +22,7 @@ if(CCACHE)
 endif()
 
 # Only the source may decide where a multiply and an add fuse: that changes the result's bits.
-add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+add_compile_options(-ffp-contract=off -fsigned-char -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options(-Wno-restrict)  # GCC 12 raises it falsely inside std::string.
 endif()

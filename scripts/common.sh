@@ -18,13 +18,14 @@ need_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
 }
 
+LIBRARIES=(libabsl-dev libboost-context-dev libcli11-dev libdlpack-dev libgmock-dev libgrpc++-dev
+  libgtest-dev libhwy-dev libjpeg-dev libminizip-dev libonnx-dev libpng-dev libprotobuf-dev
+  libspdlog-dev libsqlite3-dev libssl-dev libsystemd-dev libwebp-dev libxxhash-dev libyaml-cpp-dev
+  nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev)
+
 need_build_packages() {
-  need_packages g++ cmake ninja-build ccache pkg-config dataset-fashion-mnist \
-    libabsl-dev libboost-context-dev libcli11-dev libdlpack-dev libgmock-dev libgrpc++-dev \
-    libgtest-dev libhwy-dev libjpeg-dev libminizip-dev libonnx-dev libpng-dev libprotobuf-dev \
-    libspdlog-dev libsqlite3-dev libssl-dev libsystemd-dev libwebp-dev libxxhash-dev \
-    libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc \
-    zlib1g-dev
+  need_packages g++ cmake ninja-build ccache pkg-config dataset-fashion-mnist protobuf-compiler \
+    protobuf-compiler-grpc "${LIBRARIES[@]}"
 }
 
 need_python() {

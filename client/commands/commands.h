@@ -154,6 +154,13 @@ struct InferenceOptions {
 ExitStatus Evaluate(const Context& context, const InferenceOptions& options);
 ExitStatus Predict(const Context& context, const InferenceOptions& options);
 
+struct ReproduceOptions {
+  std::string output;
+  int64_t from = -1;
+  JobFile job;
+};
+ExitStatus Reproduce(const Context& context, const ReproduceOptions& options);
+
 // Securing a cluster.
 
 struct InitOptions {

@@ -51,11 +51,8 @@ ExitStatus PlanForGpu(const Context& context, const DoctorOptions& options) {
   if (spec.model().empty())
     return BadInput(options.job.path,
                     " has no model. --plan is for the engine's jobs, not scripts.");
-  DDP_ASSIGN_OR_RETURN(
-      const std::string answer,
-      Subprocess::Output({TrainerPath(), "gpu-plan", options.gpu}, spec.SerializeAsString()));
-  v1::GpuPlanReport report;
-  if (!report.ParseFromString(answer)) return BadInput(TrainerPath(), " gave no plan.");
+  DDP_ASSIGN_OR_RETURN(const auto report, AskTrainer<v1::GpuPlanReport>({"gpu-plan", options.gpu},
+                                                                        spec.SerializeAsString()));
   context.Print(report, DescribeGpuPlan(report));
   const auto refused = [](const auto& conv) { return conv.engine().empty(); };
   return std::ranges::any_of(report.convolutions(), refused) ? 1 : 0;

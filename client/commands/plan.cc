@@ -146,10 +146,8 @@ ExitStatus Plan(const Context& context, const PlanOptions& options) {
   DDP_RETURN_IF_ERROR(AddSetups(context, options, forecast));
   DDP_ASSIGN_OR_RETURN(std::string device, DeviceFor(forecast.spec()));
   if (forecast.setups().rbegin()->hardware().cores() > 0) device = "cpu";
-  DDP_ASSIGN_OR_RETURN(const std::string answer, Subprocess::Output({TrainerPath(), "plan", device},
-                                                                    forecast.SerializeAsString()));
-  if (!forecast.ParseFromString(answer))
-    return BadInput(TrainerPath(), " does not belong to this version. Install both again.");
+  DDP_ASSIGN_OR_RETURN(forecast,
+                       AskTrainer<v1::Forecast>({"plan", device}, forecast.SerializeAsString()));
 
   const v1::TrainingPlan& plan = forecast.plan();
   std::string text =

@@ -49,6 +49,7 @@ absl::StatusOr<v1::Job> Follow(const CoordinatorClient& client, const std::strin
     }
     view.Show(job, shown);
     // Nobody will start another worker for a private cluster.
+    if (local && job.state() == v1::Job::queued) return job.waiting_for().empty();
     return !local || job.state() != v1::Job::waiting || EnoughWorkers(client, job);
   });
 }
@@ -98,6 +99,7 @@ ExitStatus SubmitAndFollow(const Context& context, const LaunchOptions& options,
   if (!local) narration << "submitted job " << job.id() << "; Ctrl-C cancels it" << std::endl;
   DDP_ASSIGN_OR_RETURN(job, Follow(client, job.id(), context.json ? STDERR_FILENO : STDOUT_FILENO,
                                    plan.why_cpu, local != nullptr, logs));
+  if (job.state() == v1::Job::queued) return BadInput("the job needs ", job.waiting_for(), ".");
   if (job.state() == v1::Job::waiting)
     return BadInput("too few local workers are left. Continue with --resume.");
 

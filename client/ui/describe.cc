@@ -69,7 +69,9 @@ std::string DescribeDevices(const v1::Job& job) {
         "not exact: ",
         spec.reduction() == "fast" ? "reduction is fast"
         : is_script ? "see the script's warnings, exact=, reduction= and its history's fingerprints"
-                    : "the workers' fingerprints differ");
+        : job.plan().mixed_history()
+            ? "its history is mixed, as earlier steps ran on another fingerprint"
+            : "the workers' fingerprints differ");
   }
   return text;
 }

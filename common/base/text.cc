@@ -150,7 +150,7 @@ std::optional<int64_t> ParseBytes(absl::string_view text) {
   if (unit == 1) absl::ConsumeSuffix(&rest, "b");
   const double base = absl::ConsumeSuffix(&rest, "i") ? 1024 : 1000;
   if (const size_t power = rest.empty() ? 0 : absl::string_view("kmgt").find(rest.back()) + 1) {
-    unit *= std::pow(base, static_cast<double>(power));
+    for (size_t i = 0; i < power; ++i) unit *= base;
     rest.remove_suffix(1);
   }
   double number = 0;

@@ -1,27 +1,13 @@
 #include "common/job/gpu_probe.h"
 
 #include "common/base/text.h"
-#include "common/os/subprocess.h"
 
 namespace ddp {
-namespace {
-
-template <typename Answer>
-absl::StatusOr<Answer> AskTrainer(std::vector<std::string> question, int ruleset = -1) {
-  question.insert(question.begin(), TrainerPath());
-  DDP_ASSIGN_OR_RETURN(const std::string bytes, Subprocess::Output(question, "", ruleset));
-  Answer answer;
-  if (answer.ParseFromString(bytes)) return answer;
-  return absl::InternalError(TrainerPath() +
-                             " does not belong to this version. Install both again.");
-}
-
-}  // namespace
 
 std::string TrainerPath() { return BesideProgram("ddp-trainer"); }
 
 absl::StatusOr<v1::Device> DescribeDevice(const std::string& device, int ruleset) {
-  return AskTrainer<v1::Device>({"describe", device}, ruleset);
+  return AskTrainer<v1::Device>({"describe", device}, "", ruleset);
 }
 
 v1::GpuInventory ProbeGpus() {

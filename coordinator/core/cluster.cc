@@ -139,6 +139,13 @@ void Cluster::OnReport(Worker& worker, const v1::Report& report, EventContext& c
   Job* run = worker.job;
   if (run == nullptr || report.ticket() != worker.info.ticket) return;
   const v1::TrainerEvent& event = report.event();
+  v1::Device& device = *worker.info.hello.mutable_device();
+  if (event.has_device() && event.device().fingerprint() != device.fingerprint()) {
+    device.set_fingerprint(Printable(event.device().fingerprint().substr(0, kLargestHello)));
+    device.set_failed_probe(event.device().failed_probe());
+    Tell(v1::Event::changed, worker.info.hello.name(),
+         "now has the fingerprint " + device.fingerprint(), context);
+  }
   for (const ConnectionId culprit : run->OnEvent(worker.info.connection, event, context)) {
     Cordon(workers_.at(culprit), v1::Worker::quarantined, context);
   }

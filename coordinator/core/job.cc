@@ -14,6 +14,11 @@ namespace {
 constexpr Seconds kTimeForTheCause = 1;
 constexpr Seconds kTimeForPythonToExit = 10;
 
+// The engine's digest of its files is followed by a comma and that of their pixels.
+bool DiffersOnlyInDecoding(const std::string& digest, const std::string& other) {
+  return digest.substr(0, digest.find(',')) == other.substr(0, other.find(','));
+}
+
 }  // namespace
 
 Job::Job(v1::StoredJob stored, Seconds deadline)
@@ -26,6 +31,7 @@ bool Job::Suits(const v1::Hello& hello) const {
   if (!members().empty() && members().begin()->second.info->hello.protocol() != hello.protocol())
     return false;
   const v1::Device& device = hello.device();
+  if (device.failed_probe() && !IsCommand() && !job().spec().mix_fingerprints()) return false;
   if (!stored().has_placement())
     return job().spec().device() == "auto" || job().spec().device() == device.kind();
   if (device.kind() != stored().placement().kind()) return false;
@@ -49,6 +55,25 @@ bool Job::Accepts(const WorkerInfo& info) const {
          (!ships_a_folder || info.hello.protocol() >= kProtocolWithFolderArtifacts);
 }
 
+std::string Job::WhyUnlike(const v1::Hello& hello) const {
+  const v1::Device& device = hello.device();
+  const v1::Placement& placement = stored().placement();
+  if (IsCommand() || job().spec().mix_fingerprints()) return "";
+  if (device.failed_probe()) {
+    return absl::StrCat("worker ", hello.name(), " computes other bits than it should (",
+                        device.fingerprint(), ")");
+  }
+  if (device.kind() != placement.kind() || ComputesAlike(device)) return "";
+  return absl::StrCat("worker ", hello.name(), " has the fingerprint \"", device.fingerprint(),
+                      "\", and the job has \"", placement.fingerprint(), "\"");
+}
+
+void Job::NoteIfUnlike(const v1::Hello& hello, EventContext& context) {
+  const std::string why = WhyUnlike(hello);
+  if (why.empty() || !refusals_.insert(why).second) return;
+  record_.Announce(v1::Event::fault, hello.name(), "turned away: " + why, context);
+}
+
 TakenGpus Job::Gpus() const {
   TakenGpus gpus;
   for (const auto& [connection, member] : members()) {
@@ -69,6 +94,12 @@ Member& Job::Enrol(const WorkerInfo& info) {
   if (!ComputesAlike(device)) record_.mutable_job().set_exact(false);
   record_.MarkUnstored();
   return rendezvous_.Enrol(info);
+}
+
+void Job::Remove(ConnectionId connection) {
+  rendezvous_.Remove(connection);
+  // Nothing has been computed yet, so any workers will do.
+  if (job().generation() == 0 && members().empty()) record_.mutable_stored().clear_placement();
 }
 
 void Job::Add(WorkerInfo& info, EventContext& context) {
@@ -213,12 +244,20 @@ void Job::OnRankEvent(const Member& member, const v1::TrainerEvent& event, Event
 
 void Job::OnReady(Member& member, const std::string& digest, EventContext& context) {
   if (member.ready || member.leaving) return;
+  if (!WhyUnlike(member.info->hello)
+           .empty()) {  // Its trainer is not the one that it was chosen for.
+    NoteIfUnlike(member.info->hello, context);
+    return Dismiss(member.info->connection, context);
+  }
+  if (!ComputesAlike(member.info->hello.device())) record_.mutable_job().set_exact(false);
   if (stored().content_digest().empty()) record_.mutable_stored().set_content_digest(digest);
   if (digest == stored().content_digest()) return rendezvous_.MarkReady(member);
-  const std::string problem =
-      absl::StrCat(member.Describe(),
-                   " has other model or data files under the job's paths than the job began with. ",
-                   "Copy the same files to every host.");
+  const std::string problem = absl::StrCat(
+      member.Describe(), DiffersOnlyInDecoding(digest, stored().content_digest())
+                             ? " decodes the job's images to other pixels than the job began with. "
+                               "Install the same libjpeg and libwebp on every host."
+                             : " has other model or data files under the job's paths than the job "
+                               "began with. Copy the same files to every host.");
   if (job().generation() == 0) return Fail(problem, context);
   Bar(member, problem, context);
   Dismiss(member.info->connection, context);
@@ -230,7 +269,7 @@ void Job::OnLost(ConnectionId connection, const std::string& how, EventContext& 
   const bool breaks = RestartsAll(job()) && member.rank && !rendezvous_.is_broken();
   if (!member.leaving || member.died_as)
     record_.Announce(v1::Event::lost, member.name(), cause, context);
-  rendezvous_.Remove(connection);
+  Remove(connection);
   if (breaks) RestartAll(cause, context);
 }
 
@@ -240,7 +279,7 @@ void Job::OnExit(ConnectionId connection, const v1::TrainerExit& exit, EventCont
   const bool comes_first =
       (!member.leaving || member.died_as) &&
       (!RestartsAll(job()) || !member.ready || (member.rank && !rendezvous_.is_broken()));
-  rendezvous_.Remove(connection);
+  Remove(connection);
   for (int i = 0; comes_first && i < exit.traceback_size(); ++i)
     record_.Log(exit.has_rank() ? exit.rank() : member.rank, exit.traceback(i), context, true);
   if (exit.has_result()) *record_.mutable_job().mutable_result() = exit.result();

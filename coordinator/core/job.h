@@ -33,6 +33,10 @@ class Job {
   bool IsLeaving(ConnectionId connection) const { return members().at(connection).leaving; }
   // Whether that worker could start a trainer for it.
   bool Accepts(const WorkerInfo& info) const;
+  // Names a worker whose fingerprint keeps it from the job, and says why. Otherwise empty.
+  std::string WhyUnlike(const v1::Hello& hello) const;
+  // Logs that, once.
+  void NoteIfUnlike(const v1::Hello& hello, EventContext& context);
   // Those of the workers that stay.
   TakenGpus Gpus() const;
 
@@ -67,6 +71,7 @@ class Job {
   bool Suits(const v1::Hello& hello) const;
   bool ComputesAlike(const v1::Device& device) const;
   Member& Enrol(const WorkerInfo& info);
+  void Remove(ConnectionId connection);
 
   void OnReady(Member& member, const std::string& digest, EventContext& context);
   void OnCommandEvent(Member& member, const v1::TrainerEvent& event, EventContext& context);
@@ -86,6 +91,7 @@ class Job {
   Rendezvous rendezvous_;
   RestartPolicy restarts_;
   bool interrupted_ = false;
+  std::set<std::string> refusals_;
   std::set<std::string>
       expected_;  // Workers that had its trainers before the coordinator's restart.
   Seconds expected_until_ = 0;

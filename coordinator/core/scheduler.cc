@@ -35,7 +35,7 @@ class Scheduler {
               differ && !run.job().spec().command().empty() ? ", started with --allow-commands"
                                                             : "",
               "; the cluster has ", possible, shares_gpus ? kMigCountsOnce : "",
-              shares_gpus ? ". Ask for fewer workers, or add a GPU" : ""),
+              shares_gpus ? ". Ask for fewer workers, or add a GPU" : "", FirstRefusal(run)),
           true, context_);
     }
     const int missing = least - run.size();
@@ -66,6 +66,13 @@ class Scheduler {
  private:
   bool IsFree(const Offer& offer) const {
     return *offer.job == nullptr && !held_.contains(offer.info);
+  }
+
+  std::string FirstRefusal(const Job& run) const {
+    for (const Offer& offer : offers_) {
+      if (const std::string why = run.WhyUnlike(offer.info->hello); !why.empty()) return "; " + why;
+    }
+    return "";
   }
 
   WorkerList Accepted(const Job& run) const {
@@ -158,6 +165,13 @@ void ScheduleJobs(std::vector<Job*> jobs, const std::vector<Offer>& offers, Even
   for (Job* run : jobs) scheduler.SecureMinimum(*run);
   for (Job* run : jobs) {
     if (run->active()) scheduler.Grow(*run);
+  }
+  for (const Offer& offer : offers) {
+    if (*offer.job != nullptr) continue;
+    for (Job* run : jobs) {
+      if (run->active() && run->size() < run->max_workers())
+        run->NoteIfUnlike(offer.info->hello, context);
+    }
   }
 }
 

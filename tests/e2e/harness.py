@@ -119,14 +119,14 @@ class Job:
         assert done.returncode == 0, done.stderr
         return self.result()
 
-    def try_alone(self, settings=None, device="cpu:1"):
+    def try_alone(self, settings=None, device="cpu:1", trainer=BIN / "ddp-trainer"):
         """The engine without a cluster, which starts in a fraction of the time."""
         overrides = self.arguments(settings)[3::2]
-        command = [BIN / "ddp-trainer", "run", device, self.path, *overrides]
+        command = [trainer, "run", device, self.path, *overrides]
         return subprocess.run(command, capture_output=True, text=True, timeout=280 * PATIENCE)
 
-    def train_alone(self, settings=None, device="cpu:1"):
-        done = self.try_alone(settings, device)
+    def train_alone(self, *arguments, **options):
+        done = self.try_alone(*arguments, **options)
         assert done.returncode == 0, done.stderr
         return self.result()
 
@@ -174,8 +174,8 @@ class Cluster:
         addresses = json.loads(self.coordinator.stdout.readline())
         self.address, self.http, self.prefix = addresses["grpc"], addresses["http"], prefix
 
-    def start_worker(self, name, *flags, prefix=(), wait=True, **options):
-        command = [*prefix, BIN / "ddp-worker", "--coordinator", self.address, "--name", name]
+    def start_worker(self, name, *flags, prefix=(), wait=True, programs=BIN, **options):
+        command = [*prefix, programs / "ddp-worker", "--coordinator", self.address, "--name", name]
         self.workers[name] = self.spawn([*command, *flags], **options)
         return self.await_worker(name) if wait else None
 

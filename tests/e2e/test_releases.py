@@ -86,6 +86,7 @@ def test_the_engine_continues_its_checkpoint(release):
     output = f"--set=output={folder}/interrupted"
     done = ddpctl("submit", folder / "job.yaml", "--local=1", "--resume", output)
     assert done.returncode == 0, done.stderr
+    assert "not exact: its history is mixed" in done.stdout
     assert_ends_as_it_did(folder)
 
 

@@ -97,6 +97,12 @@ absl::Status RunDaemon(const WorkerOptions& options) {
   if (options.device == "auto" && identity.hello.device().kind() == "cpu") {
     spdlog::info("no GPU: {}", identity.hello.device().why_cpu());
   }
+  if (identity.hello.device().failed_probe()) {
+    spdlog::warn(
+        "this worker computes other bits than it should ({}), so it gets no ONNX job. Check the "
+        "processor, and libraries in LD_PRELOAD.",
+        identity.hello.device().fingerprint());
+  }
   if (!options.advertise.empty()) {
     if (const absl::Status usable = CheckCanListen({options.advertise, 0}); !usable.ok()) {
       spdlog::warn("--advertise: {}. Jobs that span hosts will fail on this worker.",

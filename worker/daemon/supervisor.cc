@@ -15,6 +15,10 @@ constexpr auto kTimeToAnswer = std::chrono::seconds(2);
 void Supervisor::Connect(v1::Hello hello, Send send) {
   const std::lock_guard lock(mutex_);
   if (!incumbent_.run_id().empty()) *hello.mutable_incumbent() = incumbent_;
+  if (probed_) {
+    hello.mutable_device()->set_fingerprint(probed_->fingerprint());
+    hello.mutable_device()->set_failed_probe(probed_->failed_probe());
+  }
   v1::WorkerMessage message;
   *message.mutable_hello() = std::move(hello);
   send_ = std::move(send);
@@ -59,7 +63,8 @@ void Supervisor::Start(const v1::TrainerCommand& command) {
   incumbent_.set_ticket(command.prepare().ticket());
   running_ = true;
   told_to_stop_ = false;
-  const auto& program = command.prepare().spec().command().empty() ? engine_ : launcher_;
+  runs_command_ = !command.prepare().spec().command().empty();
+  const auto& program = runs_command_ ? launcher_ : engine_;
   const auto sandbox = JobSandbox::Create(command.prepare(), roots_, keep_days_);
   sandbox_ = sandbox.value_or(nullptr);
   auto started =
@@ -114,6 +119,10 @@ void Supervisor::OnEvent(v1::TrainerEvent event) {
   if (event.has_exit() && sandbox_ != nullptr) sandbox_->HandIn(event.exit(), artifacts_);
   if (event.has_exit()) event.mutable_exit()->clear_written();
   if (event.has_exit() && sandbox_ != nullptr) sandbox_->RemoveScratch();
+  if (event.has_ready() && !event.has_device() && !runs_command_)
+    event.mutable_device()->set_fingerprint("an earlier release");
+  if (event.has_device() && !runs_command_) probed_ = event.device();
+  if (runs_command_) event.clear_device();
   if (event.has_ready()) incumbent_.set_ready(event.ready());
   if (event.attached()) incumbent_.set_attached(true);
   if (event.has_exit()) {

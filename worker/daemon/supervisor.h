@@ -58,7 +58,9 @@ class Supervisor {
   std::condition_variable changed_;
   Send send_;
   v1::Incumbent incumbent_;
+  std::optional<v1::Device> probed_;  // By the latest trainer that said so.
   bool running_ = false;
+  bool runs_command_ = false;
   bool told_to_stop_ = false;
   bool leaving_ = false;
   bool welcomed_ = false;

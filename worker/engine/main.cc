@@ -14,6 +14,8 @@
 #include "worker/engine/tools/inspect.h"
 #include "worker/engine/tools/plan.h"
 #include "worker/engine/tools/predict.h"
+#include "worker/engine/tools/probe.h"
+#include "worker/engine/tools/reproduce.h"
 #include "worker/engine/tools/self_test.h"
 #include "worker/engine/tools/trial.h"
 #include "worker/engine/train/own_loss.h"
@@ -34,6 +36,7 @@ constexpr char kUsage[] = R"(To train, use ddpctl submit. DEVICE is cpu:THREADS 
   ddp-trainer inspect FORM MODEL SIZE...   FORM is text or json
   ddp-trainer evaluate DEVICE FORM FILE    these two read a ddp.v1.JobSpec from standard input
   ddp-trainer predict DEVICE FORM FILE [raw]
+  ddp-trainer reproduce DEVICE             read a ddp.v1.ReproduceRequest, and write a Reproduction
   ddp-trainer trial MODEL FOLDER           compute a step for ddpctl.export's check
   ddp-trainer files MODEL INIT             list their other files, each followed by a zero byte
   ddp-trainer plan DEVICE                  read a ddp.v1.Forecast, and write it filled in
@@ -52,16 +55,6 @@ absl::StatusOr<Message> Question() {
   return message;
 }
 
-absl::Status Describe(Device& device) {
-  v1::Device description;
-  description.set_kind(device.traits().kind);
-  description.set_description(Printable(device.traits().description));
-  description.set_fingerprint(Printable(FullFingerprint(device)));
-  description.set_streams(device.traits().streams);
-  description.set_memory_bytes(device.FreeBytes().value_or(0));
-  return Answer(description);
-}
-
 absl::Status ReportNcclTest(const std::string& device_name) {
   DDP_ASSIGN_OR_RETURN(const std::string line, TestNccl(device_name));
   std::cout << line << '\n';
@@ -73,7 +66,10 @@ absl::Status RunAlone(Device& device, const std::string& job_file,
   DDP_ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobFile(job_file, overrides));
   DDP_ASSIGN_OR_RETURN(const Workload workload, LoadAndTry(spec, device));
   runtime::SoloLink link;
-  Trainer trainer(workload, device, link, absl::StrCat(RandomBits()));
+  DDP_ASSIGN_OR_RETURN(const v1::Device probed, ProbeDevice(device));
+  v1::Prepare job;
+  job.set_run_id(absl::StrCat(RandomBits()));
+  Trainer trainer(workload, device, probed.fingerprint(), link, job);
   trainer.session().AwaitGeneration();
   absl::Status status = trainer.Run();
   trainer.session().recorder().End(v1::Job::failed, Printable(status.message()));
@@ -82,7 +78,7 @@ absl::Status RunAlone(Device& device, const std::string& job_file,
 
 absl::Status Main(const std::vector<std::string>& words) {
   if (words.size() == 1 && words[0] == "gpus") return Answer(TakeGpuInventory());
-  if (words.size() == 2 && words[0] == "train") return TrainForDaemon(words[1]);
+  if (words.size() == 2 && words[0] == "train") return TrainForDaemon(words[1], ProbeDevice);
   if (words.size() == 3 && words[0] == "trial") return RunTrial(words[1], words[2]);
   if (words.size() == 3 && words[0] == "files") {
     for (const std::string& path : FilesBesideWeights(words[2])) std::cout << path << '\0';
@@ -103,7 +99,15 @@ absl::Status Main(const std::vector<std::string>& words) {
     return Inspect(words[2], {words.begin() + 3, words.end()}, words[1] == "json", std::cout);
   if (words.size() >= 2) {
     DDP_ASSIGN_OR_RETURN(const std::unique_ptr<Device> device, OpenDevice(words[1]));
-    if (words[0] == "describe") return Describe(*device);
+    if (words[0] == "describe") {
+      DDP_ASSIGN_OR_RETURN(const v1::Device probed, ProbeDevice(*device));
+      return Answer(probed);
+    }
+    if (words[0] == "reproduce") {
+      DDP_ASSIGN_OR_RETURN(const auto request, Question<v1::ReproduceRequest>());
+      DDP_ASSIGN_OR_RETURN(const v1::Reproduction found, Reproduce(*device, request));
+      return Answer(found);
+    }
     if (words[0] == "nccl-test") return ReportNcclTest(words[1]);
     if (words[0] == "self-test") {
       DDP_RETURN_IF_ERROR(SelfTest(*device, std::cout));

@@ -188,9 +188,7 @@ def test_silent_corruption_is_traced_to_its_worker_and_undone(cluster, job, tmp_
 def test_micro_batches_move_away_from_a_slow_worker(cluster, job):
     cluster.start_workers("fast")
     cluster.start_worker("slow", "--threads", 1, env={"DDP_CPU_ISA": "scalar"})
-    job_id = cluster.submit(
-        job, {**FOREVER, "workers": 2, "mix_fingerprints": True, "micro_batch": 8}
-    )
+    job_id = cluster.submit(job, {**FOREVER, "workers": 2, "micro_batch": 8})
 
     def shares(state):
         return {m["worker"]: m.get("times", {}).get("micro_batches", 0) for m in state["members"]}

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import oracle
 from export import LeNet
 from fashion import load_split
-from harness import LENET, summary
+from harness import LENET, ROOT, summary
 
 
 def test_trains_to_88_percent_and_pytorch_agrees_on_the_score(lenet):
@@ -24,7 +24,9 @@ def test_trains_to_88_percent_and_pytorch_agrees_on_the_score(lenet):
         "global batch 256 = 2 workers \N{MULTIPLICATION SIGN} 4 micro-batches "
         "\N{MULTIPLICATION SIGN} 32; 235 steps an epoch, the last with 96 samples\n"
     ) in done.stdout
-    assert result["weights_digest"] in done.stdout
+    printed = f"weights digest {result['weights_digest']}\n"
+    assert printed in done.stdout
+    assert printed in (ROOT / "README.md").read_text()
 
     model = LeNet()
     model.load_state_dict(load_file(lenet.output / "model.safetensors"))

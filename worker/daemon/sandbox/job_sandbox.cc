@@ -89,6 +89,7 @@ absl::StatusOr<v1::Prepare> JobSandbox::Provision(const ArtifactClient& artifact
   v1::JobSpec theirs = job_.spec();  // Only the paths that stay as the job has them.
   v1::Prepare job = job_;
   v1::JobSpec& spec = *job.mutable_spec();
+  if (spec.command().empty()) *job.mutable_submitted() = spec;
   if (upload_) {
     DDP_RETURN_IF_ERROR(Within("cannot fetch the job's files",
                                artifacts.Fetch(job_.upload_id(), upload_->path(), stop)));

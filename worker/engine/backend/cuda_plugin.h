@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "worker/engine/backend/device.h"
+#include "worker/engine/backend/numerics.h"
 
 namespace ddp::engine {
 
@@ -46,6 +47,8 @@ struct GpuPlan {
 
 // A job's graphs for a device with these traits.
 using GraphsFor = std::function<absl::StatusOr<std::vector<Graph>>(const DeviceTraits&)>;
+
+inline constexpr char kCudaPluginVersion[] = DDP_VERSION " with " DDP_NUMERICS;
 
 // What libddp_cuda.so exports, as `ddp_cuda_plugin`. It passes C++ types, so the library and the
 // trainer must come from one version.

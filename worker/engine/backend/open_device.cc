@@ -9,7 +9,6 @@
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
-#include "common/base/digest.h"
 #include "common/base/text.h"
 #include "common/os/files.h"
 #include "worker/engine/backend/cpu/cpu_device.h"
@@ -34,8 +33,9 @@ absl::StatusOr<const CudaPlugin*> LoadPlugin() {
   if (library == nullptr)
     return BadInput(dlerror(), ". Install that library, or add its folder to LD_LIBRARY_PATH");
   const auto* plugin = static_cast<const CudaPlugin*>(dlsym(library, "ddp_cuda_plugin"));
-  if (plugin == nullptr || plugin->version != std::string(DDP_VERSION)) {
-    return BadInput(path, " does not belong to version " DDP_VERSION ". Install both again");
+  if (plugin == nullptr || plugin->version != std::string(kCudaPluginVersion)) {
+    return BadInput(path, " does not belong to version ", kCudaPluginVersion,
+                    ". Install both again");
   }
   return plugin;
 }
@@ -95,15 +95,6 @@ v1::GpuInventory TakeGpuInventory() {
     gpu.set_problem(Printable(info.problem));
   }
   return inventory;
-}
-
-std::string FullFingerprint(const Device& device) {
-  constexpr int64_t kLargestProgram = int64_t{1} << 31;
-  Digest build;
-  build.Add(ReadFile("/proc/self/exe", kLargestProgram).value_or(""));
-  if (device.traits().kind == "cuda")
-    build.Add(ReadFile(CudaLibraryPath(), kLargestProgram).value_or(""));
-  return absl::StrCat(device.traits().fingerprint, ", build ", build.Hex().substr(0, 12));
 }
 
 }  // namespace ddp::engine

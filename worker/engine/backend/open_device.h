@@ -21,7 +21,4 @@ absl::StatusOr<GpuPlan> PlanForGpu(const std::string& gpu, const GraphsFor& grap
 
 v1::GpuInventory TakeGpuInventory();
 
-// The device's numerics fingerprint, with this build of the engine.
-std::string FullFingerprint(const Device& device);
-
 }  // namespace ddp::engine

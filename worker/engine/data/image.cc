@@ -181,6 +181,8 @@ bool IsImage(absl::string_view content) {
   return IsJpeg(content) || IsPng(content) || IsWebp(content);
 }
 
+bool IsLossy(absl::string_view content) { return IsJpeg(content) || IsWebp(content); }
+
 void CheckImage(absl::string_view content) {
   Decode(content, 8, [](Size size) { return Extent{{0, size.height}, {0, size.width}}; });
 }

@@ -25,6 +25,9 @@ bool IsImage(absl::string_view content);
 // Throws InputError unless all of the data is sound. Quicker than decoding it.
 void CheckImage(absl::string_view content);
 
+// Whether its pixels depend on the decoder: JPEG and WebP leave some rounding to that.
+bool IsLossy(absl::string_view content);
+
 // Names the part that the caller will read of an image of this size.
 using ExtentChooser = absl::FunctionRef<Extent(Size)>;
 

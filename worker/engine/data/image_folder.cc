@@ -71,6 +71,13 @@ std::string ReadImageFile(const std::string& path) {
   return Must(ReadFile(path, kLargestImageFile));
 }
 
+std::string DigestOfPixels(absl::string_view content) {
+  const Image image = DecodeImage(content, [](Size size) {
+    return Extent{{0, size.height}, {0, size.width}};
+  });
+  return Digest().Add(std::as_bytes(std::span(image.pixels))).Hex();
+}
+
 class Scanner {
  public:
   explicit Scanner(const Request& request) : request_(request) {}
@@ -107,7 +114,8 @@ class Scanner {
             request_.labelled ? " in a subfolder. Put each class's images in a folder of its own. "
                               : ". ",
             source_.first_skipped);
-    source_.images = std::make_shared<ImageFolder>(paths_.Finish(), ends_.Finish(), digest_.Hex());
+    source_.images = std::make_shared<ImageFolder>(paths_.Finish(), ends_.Finish(), digest_.Hex(),
+                                                   has_pixels_ ? pixels_.Hex() : "");
     source_.labels = Array::Within(name, labels_.Finish(), 0, kFloatType, {count});
     return std::move(source_);
   }
@@ -117,14 +125,21 @@ class Scanner {
     std::string path;
     float label = 0;
     absl::StatusOr<std::string> digest = std::string();
+    std::string pixels;
   };
 
   void Check() {
+    // Decoding costs several times as much as checking, so a sample stands for the decoder.
+    constexpr int64_t kFirstDecoded = 32;
+    const int64_t earlier = labels_.size() / int64_t{sizeof(float)};
     InParallel(std::ssize(pending_), UsableCores(), [&](int64_t i) {
       pending_[i].digest = Catching([&] {
         const std::string content = ReadImageFile(pending_[i].path);
         CheckImage(content);
-        return Digest().Add(content).Hex();
+        std::string digest = Digest().Add(content).Hex();
+        if (IsLossy(content) && (earlier + i < kFirstDecoded || digest.starts_with("00")))
+          pending_[i].pixels = DigestOfPixels(content);
+        return digest;
       });
     });
     for (const Entry& entry : std::exchange(pending_, {})) {
@@ -136,6 +151,7 @@ class Scanner {
         continue;
       }
       digest_.Add(*entry.digest);
+      if (!entry.pixels.empty()) pixels_.Add(entry.pixels), has_pixels_ = true;
       paths_.Append(entry.path);
       const int64_t end = paths_.size();
       ends_.Append(std::span(&end, 1));
@@ -150,6 +166,8 @@ class Scanner {
   Spill ends_;
   Spill labels_;
   Digest digest_;
+  Digest pixels_;
+  bool has_pixels_ = false;
   Source source_;
 };
 

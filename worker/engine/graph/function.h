@@ -67,22 +67,15 @@ DDP_EVERYWHERE int OperandsOf(Fn fn) {
 
 DDP_EVERYWHERE bool Compares(Fn fn) { return fn >= Fn::kLess && fn <= Fn::kNotEqual; }
 
-// NaN passes through, as in PyTorch, so that a diverged job shows in its loss.
+// The functions whose results IEEE 754 fixes. NaN passes through, as in PyTorch, so that a diverged
+// job shows in its loss.
 template <typename T>
-DDP_EVERYWHERE T Evaluate(Fn fn, T a, T b, T c) {
+DDP_EVERYWHERE T EvaluateBasic(Fn fn, T a, T b, T c) {
   // clang-format off
   switch (fn) {
     case Fn::kRelu: return a <= 0 ? 0 : a;
     case Fn::kAbs: return fabs(a);
     case Fn::kSqrt: return sqrt(a);
-    case Fn::kExp: return exp(a);
-    case Fn::kLog: return log(a);
-    case Fn::kLog1p: return log1p(a);
-    case Fn::kTanh: return tanh(a);
-    case Fn::kErf: return erf(a);
-    case Fn::kSigmoid: return 1 / (1 + exp(-a));
-    case Fn::kSin: return sin(a);
-    case Fn::kCos: return cos(a);
     case Fn::kFloor: return floor(a);
     case Fn::kRound: return rint(a);
     case Fn::kTrunc: return trunc(a);
@@ -92,7 +85,6 @@ DDP_EVERYWHERE T Evaluate(Fn fn, T a, T b, T c) {
     case Fn::kDiv: return a / b;
     case Fn::kMax: return a < b || isnan(b) ? b : a;
     case Fn::kMin: return a > b || isnan(b) ? b : a;
-    case Fn::kPow: return pow(a, b);
     case Fn::kFmod: return fmod(a, b);
     case Fn::kLess: return a < b;
     case Fn::kLessOrEqual: return a <= b;
@@ -103,6 +95,25 @@ DDP_EVERYWHERE T Evaluate(Fn fn, T a, T b, T c) {
     case Fn::kWhere: return a != 0 ? b : c;
     case Fn::kClamp: return a > c || b > c ? c : a < b ? b : a;
     default: return a;
+  }
+  // clang-format on
+}
+
+// For GPUs. The host has EvaluatePortably.
+template <typename T>
+DDP_EVERYWHERE T Evaluate(Fn fn, T a, T b, T c) {
+  // clang-format off
+  switch (fn) {
+    case Fn::kExp: return exp(a);
+    case Fn::kLog: return log(a);
+    case Fn::kLog1p: return log1p(a);
+    case Fn::kTanh: return tanh(a);
+    case Fn::kErf: return erf(a);
+    case Fn::kSigmoid: return 1 / (1 + exp(-a));
+    case Fn::kSin: return sin(a);
+    case Fn::kCos: return cos(a);
+    case Fn::kPow: return pow(a, b);
+    default: return EvaluateBasic(fn, a, b, c);
   }
   // clang-format on
 }

@@ -19,8 +19,9 @@ void CheckSizes(const Graph& graph) {
 }
 
 ValueId Simplify(Graph& graph, const Tensor& result) {
-  const ValueId value = Packed(graph, result);
+  ValueId value = Packed(graph, result);
   RemoveUnusedNodes(graph, value);
+  value = OrderCanonically(graph, value);
   if (graph.fuses_attention) FuseAttention(graph, value);
   CheckSizes(graph);
   FuseIntoLayers(graph, value);

@@ -13,6 +13,9 @@ void FinishWithGradients(Graph& graph, const Tensor& result, int64_t trained_siz
 
 // The parts of those. `result` is a value that must survive, besides the sums.
 void RemoveUnusedNodes(Graph& graph, ValueId result);
+// C++ leaves it to the compiler which side of `a * b + c * d` appends its nodes first, and their
+// order decides how gradients are added. This removes that choice. Returns `result`'s new number.
+ValueId OrderCanonically(Graph& graph, ValueId result);
 // Replaces softmax(q k^T * scale) v, plain or causal, with kAttention. It must come before
 // FuseMaps.
 void FuseAttention(Graph& graph, ValueId result);

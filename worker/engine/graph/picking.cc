@@ -80,7 +80,7 @@ Tensor Spread(const Tensor& updates, int64_t axis, const Tensor& indices, int64_
       const int64_t outer = i / (picks.size() / slab.outer);
       double& to =
           table[(outer * length + Position(rows[i], length)) * slab.inner + i % slab.inner];
-      to = static_cast<float>(Evaluate(combine, to, terms[i], 0.0));
+      to = static_cast<float>(EvaluateBasic(combine, to, terms[i], 0.0));
     }
     return Tensor::Known(shape, std::move(table), Element::kFloat);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/text.h"
+#include "worker/engine/graph/elementary.h"
 #include "worker/engine/graph/integers.h"
 
 namespace ddp::engine {
@@ -37,7 +38,7 @@ Tensor Fold(Fn fn, const std::vector<Tensor>& operands) {
   const std::vector<double>& b = numbers[operands.size() > 1 ? 1 : 0];
   const std::vector<double>& c = numbers[operands.size() - 1];
   for (size_t i = 0; i < b.size(); ++i) {
-    const double result = Evaluate(fn, numbers[0][i], b[i], c[i]);
+    const double result = EvaluatePortably(fn, numbers[0][i], b[i], c[i]);
     numbers[0][i] = type == Element::kFloat ? static_cast<float>(result) : result;
   }
   return Tensor::Known(operands[0].shape(), std::move(numbers[0]), type);

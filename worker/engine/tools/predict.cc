@@ -1,6 +1,5 @@
 #include "worker/engine/tools/predict.h"
 
-#include <cmath>
 #include <iostream>
 
 #include "common/base/text.h"
@@ -8,6 +7,7 @@
 #include "common/job/json.h"
 #include "common/os/files.h"
 #include "ddp/v1/model_tools.pb.h"
+#include "worker/engine/graph/elementary.h"
 #include "worker/engine/train/step_executor.h"
 #include "worker/engine/workload/objective.h"
 
@@ -25,9 +25,7 @@ void AddGuesses(std::span<const float> logits, const Workload& workload,
   Shape order = Sequence(std::ssize(logits));
   std::stable_sort(order.begin(), order.end(),
                    [&](int64_t a, int64_t b) { return logits[a] > logits[b]; });
-  const auto odds = [&](int64_t index) {
-    return std::exp(double{logits[index]} - logits[order[0]]);
-  };
+  const auto odds = [&](int64_t index) { return Exp(double{logits[index]} - logits[order[0]]); };
   double sum = 0;
   for (const int64_t index : order) sum += odds(index);
   const std::vector<std::string>& names = workload.schema.classes;

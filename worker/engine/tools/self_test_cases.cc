@@ -68,8 +68,9 @@ Tensor WideConvolutions(TestNetwork& n, const Tensor& x) {
 // Only at such sizes do the libraries choose the engines that real models get.
 Tensor ResidualBlock(TestNetwork& n, const Tensor& x) {
   const Tensor stem = ConvLayer(n, x, 64, {1}, {1});
+  const Tensor wide = ConvLayer(n, stem, 64, {3, 1, 1}, {3, 1, 1}, false);
   const Tensor normal = BatchNorm(
-      n.graph, ConvLayer(n, stem, 64, {3, 1, 1}, {3, 1, 1}, false),
+      n.graph, wide,
       {n.Weight({64}, 1), n.Weight({64}, 1), n.Weight({64}, 1, true), n.Weight({64}, 1, true)},
       {.epsilon = 1e-5F, .momentum = 0.1F});
   return Mean(Relu(normal + stem), {2, 3});
@@ -80,8 +81,9 @@ Tensor Attention(TestNetwork& n, const Tensor& x) {
   const Tensor tokens = Apply(Fn::kFloor, {Apply(Fn::kClamp, {x * 3 + 5, 0, 10})});
   const Tensor embedded = Gather(n.Weight({11, 12}, 1), 0, tokens);
   const Tensor start = Broadcast(n.Weight({1, 12}, 1), {samples, 1, 12});
-  const Tensor normal = LayerNorm(n.graph, Concat({start, embedded}, 1), 2, n.Weight({12}, 1),
-                                  n.Weight({12}, 1), {1e-5F});
+  const Tensor scale = n.Weight({12}, 1);
+  const Tensor normal =
+      LayerNorm(n.graph, Concat({start, embedded}, 1), 2, scale, n.Weight({12}, 1), {1e-5F});
   const Tensor all = Reshape(MatMul(n.graph, normal, n.Weight({12, 36}, 4)), {samples, 6, 3, 2, 6});
   const auto heads = [&](double which) { return MoveAxis(Gather(all, 2, which), 2, 1); };
   const Tensor scores = Where(Positions(6, 0, 2) < Positions(6, 1, 2), -1e9,
@@ -131,8 +133,10 @@ Tensor Indices(TestNetwork& n, const Tensor& x) {
   const Tensor hashed = top * Tensor::List({6364136223846793005}) + 12345;
   const Tensor places = Apply(Fn::kFmod, {Apply(Fn::kShiftRight, {hashed, 33}), 7});
   std::vector<Tensor> parts;
-  for (const Fn fn : {Fn::kReplace, Fn::kAdd, Fn::kMul})
-    parts.push_back(ScatterElements(Linear(n, x, 7), 1, places, Linear(n, x, 5), fn));
+  for (const Fn fn : {Fn::kReplace, Fn::kAdd, Fn::kMul}) {
+    const Tensor table = Linear(n, x, 7);
+    parts.push_back(ScatterElements(table, 1, places, Linear(n, x, 5), fn));
+  }
   parts.push_back(
       ScatterElements(Slice(x, 1, 0, 7), 1, places, GatherElements(x, 1, top), Fn::kMax));
   return Concat(parts, 1);
@@ -143,9 +147,8 @@ Tensor Indices(TestNetwork& n, const Tensor& x) {
 Tensor TestNetwork::Weight(const Shape& shape, int64_t fan_in, bool statistic) {
   const Parameter& added = parameters.emplace_back(
       Parameter{.shape = shape, .offset = std::ssize(weights), .statistic = statistic});
-  std::uniform_real_distribution<float> uniform(-1, 1);
   for (int64_t i = 0; i < Volume(shape); ++i)
-    weights.push_back(uniform(random) / std::sqrt(static_cast<float>(fan_in)));
+    weights.push_back((2 * Uniform(random) - 1) / std::sqrt(static_cast<float>(fan_in)));
   weights.resize(RoundUp(std::ssize(weights), kAlignment));
   return {graph, graph.AddValue({Volume(shape), Storage::kWeights, added.offset}), added.layout()};
 }
@@ -154,7 +157,7 @@ std::vector<TestCase> TestCases() {
   return {{"linear", {37}, false, Optimizer::kAdam, Perceptron},
           {"convolution", {3, 11, 9}, true, Optimizer::kSgd, NarrowConvolutions},
           {"wide convolution", {16, 5, 4}, false, Optimizer::kSgd, WideConvolutions},
-          {"residual block", {3, 56, 56}, false, Optimizer::kSgd, ResidualBlock, {5, 4}},
+          {"residual block", {3, 56, 56}, false, Optimizer::kSgd, ResidualBlock, {5, 4}, true},
           {"attention", {5}, true, Optimizer::kAdamW, Attention},
           {"causal attention", {13, 5}, false, Optimizer::kSgd, CausalAttention},
           {"cross attention", {11, 5}, false, Optimizer::kSgd, CrossAttention},

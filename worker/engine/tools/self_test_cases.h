@@ -9,7 +9,11 @@
 
 namespace ddp::engine {
 
-// A graph under construction, with seeded weights.
+// In [0, 1). The standard library's distributions differ between its versions.
+inline float Uniform(std::mt19937& random) { return static_cast<float>(random() >> 8) * 0x1p-24F; }
+
+// A graph under construction, with seeded weights. Of two calls in one list of arguments, compilers
+// disagree on which comes first, so at most one may draw weights.
 struct TestNetwork {
   Tensor Weight(const Shape& shape, int64_t fan_in, bool statistic = false);
 
@@ -28,6 +32,8 @@ struct TestCase {
   // From the input to the features that the classifier reads.
   Tensor (*layers)(TestNetwork&, const Tensor&);
   BatchSplit split = {.samples = 19, .micro_batch = 8};
+  bool is_large = false;  // Too slow for the probe.
+  uint32_t steps = 2;
 };
 
 inline constexpr int64_t kTestClasses = 301;

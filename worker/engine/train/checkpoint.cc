@@ -1,6 +1,7 @@
 #include "worker/engine/train/checkpoint.h"
 
 #include "worker/engine/workload/rates.h"
+#include "worker/engine/workload/stored_weights.h"
 
 namespace ddp::engine {
 namespace {
@@ -15,19 +16,6 @@ bool Take(absl::string_view& bytes, std::span<T> values) {
   if (bytes.size() < values.size_bytes()) return false;
   bytes.remove_prefix(bytes.copy(reinterpret_cast<char*>(values.data()), values.size_bytes()));
   return true;
-}
-
-// Calls visit(floats) for each tensor's weights, and then for each of the optimizer's vectors
-// that `values` holds.
-template <typename Floats, typename Visit>
-void ForEachTensor(const Model& model, std::span<Floats> values, const Visit& visit) {
-  for (size_t start = 0; start < values.size();
-       start += start == 0 ? model.weights().size() : model.trained_size()) {
-    for (const Parameter& parameter : model.parameters()) {
-      if (start == 0 || !parameter.frozen)
-        visit(values.subspan(start + parameter.offset, Volume(parameter.shape)));
-    }
-  }
 }
 
 bool HasLayoutOf(const Model& model, const v1::CheckpointHeader& manifest) {
@@ -77,6 +65,21 @@ absl::StatusOr<TrainingState> DecodeState(const Workload& workload,
   if (const auto change = RescheduleSince(header, workload)) state.reschedules.push_back(*change);
   if (!best.empty()) state.best_weights = std::make_shared<std::vector<float>>(std::move(best));
   return state;
+}
+
+absl::StatusOr<std::vector<float>> ReadStoredValues(const Workload& workload,
+                                                    const std::string& path) {
+  DDP_ASSIGN_OR_RETURN(const runtime::SavedState saved,
+                       Within(path, runtime::ReadCheckpointFile(path)));
+  const bool is_whole = !saved.header.is_manifest();
+  DDP_ASSIGN_OR_RETURN(TrainingState state,
+                       Within(path, DecodeState(workload, saved, "", is_whole)));
+  if (is_whole) return std::move(state.values);
+  std::vector<float> values = workload.model.weights();  // Shards leave out the frozen ones.
+  values.resize(workload.state_size());
+  DDP_RETURN_IF_ERROR(
+      Catching([&] { ReadShards(path, saved.header, std::as_writable_bytes(std::span(values))); }));
+  return values;
 }
 
 runtime::SavedState EncodeState(const Workload& workload,

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "worker/engine/graph/elementary.h"
+
 namespace ddp::engine {
 
 void EvalMetrics::Add(const BatchStats& batch) {
@@ -27,8 +29,7 @@ v1::Evaluation Describe(const EvalMetrics& score, const v1::JobSpec& spec, int64
   if (score.guesses > 0 && spec.loss() == "cross_entropy") {
     evaluation.set_top_k(spec.evaluation().top_k());
     evaluation.set_top_k_accuracy(score.within_top_k / score.guesses);
-    evaluation.set_perplexity(
-        std::exp(std::min(score.mean_loss(), 700.0)));  // JSON has no infinity.
+    evaluation.set_perplexity(Exp(std::min(score.mean_loss(), 700.0)));  // JSON has no infinity.
   }
   return evaluation;
 }

@@ -22,7 +22,7 @@ constexpr double kHangSeconds = 120;  // Well beyond what compiling a large mode
 
 class SupervisedRun {
  public:
-  absl::Status Serve(const std::string& device_name) {
+  absl::Status Serve(const std::string& device_name, Prober probe) {
     link_.StartHeartbeat();
     const absl::StatusOr<v1::Prepare> given = link_.AwaitJob();
     if (!given.ok()) Obey({});  // It was stopped while its daemon fetched the model.
@@ -31,12 +31,15 @@ class SupervisedRun {
 
     const absl::StatusOr<std::unique_ptr<Device>> device = OpenDevice(device_name);
     if (!device.ok()) Fail(absl::InternalError(device.status().message()));
+    const absl::StatusOr<v1::Device> probed = probe(**device);
+    if (!probed.ok()) Fail(absl::InternalError(probed.status().message()));
     const absl::StatusOr<Workload> workload = LoadAndTry(job.spec(), **device);
     if (!workload.ok()) Fail(workload.status());
-    Trainer trainer(*workload, **device, link_, job.run_id());
+    Trainer trainer(*workload, **device, probed->fingerprint(), link_, job);
     session_ = &trainer.session();
     v1::TrainerEvent ready;
     ready.set_ready(workload->ContentDigest());
+    *ready.mutable_device() = *probed;
     link_.Report(ready);
     while (true) FollowNextOrder(trainer, (*device)->traits().kind == "cuda");
   }
@@ -106,8 +109,8 @@ class SupervisedRun {
 
 }  // namespace
 
-absl::Status TrainForDaemon(const std::string& device_name) {
-  return SupervisedRun().Serve(device_name);
+absl::Status TrainForDaemon(const std::string& device_name, Prober probe) {
+  return SupervisedRun().Serve(device_name, probe);
 }
 
 }  // namespace ddp::engine

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "worker/engine/backend/open_device.h"
 #include "worker/engine/train/metrics.h"
 #include "worker/engine/train/recovery.h"
 #include "worker/engine/workload/rates.h"
@@ -23,19 +22,26 @@ void AddProfile(const Profile& profile, v1::JobResult& result) {
             [](const auto& a, const auto& b) { return a.seconds() > b.seconds(); });
 }
 
+v1::JobResult ProvenanceOf(const Workload& workload, const v1::Prepare& job) {
+  v1::JobResult result = workload.Provenance();
+  *result.mutable_job() = job.has_submitted() ? job.submitted() : workload.spec;
+  return result;
+}
+
 }  // namespace
 
-Trainer::Trainer(const Workload& workload, Device& device, runtime::SupervisorLink& link,
-                 std::string run_id)
+Trainer::Trainer(const Workload& workload, Device& device, const std::string& fingerprint,
+                 runtime::SupervisorLink& link, const v1::Prepare& job)
     : workload_(workload),
       device_(device),
-      session_(link, {.run_id = std::move(run_id),
+      session_(link, {.run_id = job.run_id(),
                       .output = workload.spec.output(),
                       .resume = workload.spec.resume(),
                       .checkpoint = workload.spec.checkpoint(),
                       .math = workload.Math(),
-                      .fingerprint = FullFingerprint(device),
-                      .rates = {RateKeys(workload), workload.spec.reschedule()}}) {
+                      .fingerprint = workload.FingerprintOn(fingerprint),
+                      .rates = {RateKeys(workload), workload.spec.reschedule()},
+                      .provenance = ProvenanceOf(workload, job)}) {
   if (workload.spec.trace())
     device_.Trace([this](const Activity& activity) { trace_.Add(activity); });
 }

@@ -10,8 +10,9 @@ namespace ddp::engine {
 // One worker's part in an ONNX job, through all of its generations.
 class Trainer {
  public:
-  Trainer(const Workload& workload, Device& device, runtime::SupervisorLink& link,
-          std::string run_id);
+  // `fingerprint` is the device's, as probed.
+  Trainer(const Workload& workload, Device& device, const std::string& fingerprint,
+          runtime::SupervisorLink& link, const v1::Prepare& job);
   ~Trainer() { device_.Trace(nullptr); }
 
   runtime::ElasticSession& session() { return session_; }

@@ -5,6 +5,7 @@
 
 #include "common/base/sampler.h"
 #include "common/base/text.h"
+#include "worker/engine/graph/elementary.h"
 
 namespace ddp::engine {
 namespace {
@@ -84,14 +85,14 @@ double RateFactor(const v1::ScheduleSpec& rates, const Schedule& schedule, int64
     const int64_t drops = rates.every_steps() > 0
                               ? step / rates.every_steps()
                               : step / schedule.steps_per_epoch() / rates.every_epochs();
-    return std::pow(rates.gamma(), static_cast<double>(drops));
+    return Pow(rates.gamma(), static_cast<double>(drops));
   }
   if (rates.type() == "constant") return 1;
   const int64_t length = std::max<int64_t>(DecaySteps(rates, schedule) - warmup, 1);
   const double progress =
       std::min(static_cast<double>(step - warmup) / static_cast<double>(length), 1.0);
   const double left =
-      rates.type() == "linear" ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2;
+      rates.type() == "linear" ? 1 - progress : (1 + Cos(std::numbers::pi * progress)) / 2;
   return rates.final_factor() + (1 - rates.final_factor()) * left;
 }
 
@@ -102,8 +103,9 @@ StepValues ValuesForStep(const v1::JobSpec& spec, const Schedule& schedule, int6
                        1,
                        1};
   if (const auto& betas = spec.optimizer().betas(); !betas.empty()) {
-    values.first_correction = static_cast<float>(1 - std::pow(betas[0], step + 1));
-    values.second_correction = static_cast<float>(std::sqrt(1 - std::pow(betas[1], step + 1)));
+    const auto updates = static_cast<double>(step + 1);
+    values.first_correction = static_cast<float>(1 - Pow(betas[0], updates));
+    values.second_correction = static_cast<float>(std::sqrt(1 - Pow(betas[1], updates)));
   }
   return values;
 }

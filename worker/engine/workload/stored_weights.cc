@@ -16,18 +16,7 @@ std::string ShardFolderOf(const std::string& path, const v1::CheckpointHeader& h
 std::string JoinShards(const std::string& path, const v1::CheckpointHeader& manifest) {
   Require(Range{0, Model::kLargestFile}.contains(manifest.weights_size()), "it is malformed.");
   std::string weights(manifest.weights_size() * sizeof(float), 0);
-  const std::string folder = ShardFolderOf(path, manifest);
-  for (const v1::ShardFile& file : manifest.shards()) {
-    const std::optional<Pages> content = runtime::MapShardIfSound(folder, file);
-    Require(content.has_value(), folder, "/", file.name(),
-            " is missing or damaged. Copy that folder along with the checkpoint.");
-    absl::string_view rest = content->text();
-    for (const Range range : runtime::RangesOf(file)) {
-      if (Range{0, std::ssize(weights)}.contains(range.first))
-        rest.copy(&weights[range.first], std::min(range.end, std::ssize(weights)) - range.first);
-      rest = absl::ClippedSubstr(rest, range.size());
-    }
-  }
+  ReadShards(path, manifest, std::as_writable_bytes(std::span(weights)));
   return weights;
 }
 
@@ -79,6 +68,23 @@ LoadedWeights Load(const std::string& path, Model& model) {
 }
 
 }  // namespace
+
+void ReadShards(const std::string& path, const v1::CheckpointHeader& manifest,
+                std::span<std::byte> state) {
+  const std::string folder = ShardFolderOf(path, manifest);
+  for (const v1::ShardFile& file : manifest.shards()) {
+    const std::optional<Pages> content = runtime::MapShardIfSound(folder, file);
+    Require(content.has_value(), folder, "/", file.name(),
+            " is missing or damaged. Copy that folder along with the checkpoint.");
+    absl::string_view rest = content->text();
+    for (const Range range : runtime::RangesOf(file)) {
+      if (Range{0, std::ssize(state)}.contains(range.first))
+        rest.copy(reinterpret_cast<char*>(&state[range.first]),
+                  std::min(range.end, std::ssize(state)) - range.first);
+      rest = absl::ClippedSubstr(rest, range.size());
+    }
+  }
+}
 
 absl::StatusOr<LoadedWeights> LoadWeights(const std::string& path, Model& model) {
   return Catching([&] { return Load(path, model); });

@@ -2,6 +2,8 @@
 
 #include "common/base/digest.h"
 #include "common/base/text.h"
+#include "worker/engine/backend/numerics.h"
+#include "worker/engine/data/image_folder.h"
 #include "worker/engine/graph/loss.h"
 #include "worker/engine/graph/passes.h"
 #include "worker/engine/workload/labels.h"
@@ -201,7 +203,24 @@ std::vector<int64_t> Workload::BatchSizes(Phase phase) const {
 std::string Workload::ContentDigest() const {
   std::string digest = model_digest;
   for (const auto& [phase, samples] : data) digest += samples.digest();
-  return digest;
+  return digest + FingerprintOn("");
+}
+
+std::string Workload::FingerprintOn(const std::string& device) const {
+  const auto& images = train().source().images;
+  if (images == nullptr || images->decoded().empty()) return device;
+  return absl::StrCat(device, ", decoded images ", images->decoded().substr(0, 8));
+}
+
+v1::JobResult Workload::Provenance() const {
+  v1::JobResult result;
+  result.set_model_digest(model_digest);
+  result.set_numerics_version(NumericsVersion());
+  v1::DataDigests& digests = *result.mutable_data_digests();
+  digests.set_train(train().digest());
+  if (spec.data().has_validation()) digests.set_validation(data.at(Phase::kValidation).digest());
+  if (spec.data().has_test()) digests.set_test(data.at(Phase::kTest).digest());
+  return result;
 }
 
 v1::TrainingPlan Workload::Plan() const {

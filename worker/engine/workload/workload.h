@@ -37,6 +37,10 @@ struct Workload {
   std::map<std::string, std::string> Math() const;
   // Equal on two workers if they read the same model and data.
   std::string ContentDigest() const;
+  // A device's fingerprint, and how this host decodes the job's images if that can vary.
+  std::string FingerprintOn(const std::string& device) const;
+  // What a result records of the model and the data.
+  v1::JobResult Provenance() const;
   // Without what depends on the workers.
   v1::TrainingPlan Plan() const;
 

@@ -33,8 +33,10 @@ void ElasticSession::Reopen(RunSettings settings) {
   mirrored_generation_.reset();
   checkpoints_ = nullptr;  // Its thread uses the recorder.
   settings_ = std::move(settings);
+  v1::JobResult provenance = settings_.provenance;
+  provenance.set_fingerprint(settings_.fingerprint);
   recorder_ = std::make_unique<RunRecorder>(
-      [this](const v1::TrainerEvent& event) { link_.Report(event); }, settings_.fingerprint,
+      [this](const v1::TrainerEvent& event) { link_.Report(event); }, std::move(provenance),
       settings_.commit_rule == CommitRule::kBarrier && !settings_.output.empty());
   checkpoints_ = std::make_unique<CheckpointManager>(
       settings_.output, settings_.checkpoint, settings_.math, settings_.rates,

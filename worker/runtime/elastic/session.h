@@ -20,6 +20,7 @@ struct RunSettings {
   Math math;
   std::string fingerprint;
   RateChanges rates;
+  v1::JobResult provenance;  // What each result starts from.
 };
 
 // One rank's part in a job, through all of its generations. The engine and PyTorch scripts both

@@ -13,9 +13,9 @@ constexpr auto kFlushInterval = std::chrono::milliseconds(200);
 
 }  // namespace
 
-RunRecorder::RunRecorder(Send send, std::string fingerprint, bool keeps_lines)
+RunRecorder::RunRecorder(Send send, v1::JobResult provenance, bool keeps_lines)
     : send_(std::move(send)),
-      fingerprint_(std::move(fingerprint)),
+      provenance_(std::move(provenance)),
       keeps_lines_(keeps_lines),
       thread_([this](const std::stop_token& closing) { Serve(closing); }) {}
 
@@ -196,10 +196,9 @@ std::optional<v1::JobResult> RunRecorder::End(v1::Job::State outcome, const std:
 }
 
 v1::JobResult RunRecorder::Summary(v1::Job::State outcome) const {
-  v1::JobResult result;
+  v1::JobResult result = provenance_;
   result.set_format_version(kResultFormat);
   result.set_state(outcome);
-  result.set_fingerprint(fingerprint_);
   result.set_steps(history_.latest.step);
   result.set_samples(history_.samples);
   result.set_train_seconds(history_.seconds);

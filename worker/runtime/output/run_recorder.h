@@ -21,7 +21,7 @@ class RunRecorder {
   using WriteModel = std::function<absl::Status(const OutputFolder&)>;
 
   // With `keeps_lines`, the history has all of its lines, and not only those still to be written.
-  RunRecorder(Send send, std::string fingerprint, bool keeps_lines);
+  RunRecorder(Send send, v1::JobResult provenance, bool keeps_lines);
 
   // Makes this rank the leading one. `folder` is null for a job without an output.
   void Lead(int64_t generation, std::shared_ptr<OutputFolder> folder);
@@ -60,7 +60,7 @@ class RunRecorder {
   absl::Status WriteResult(const v1::JobResult& result) const;
 
   const Send send_;
-  const std::string fingerprint_;
+  const v1::JobResult provenance_;
   const bool keeps_lines_;
 
   std::mutex queue_mutex_;  // Never held during I/O.

@@ -1,7 +1,5 @@
 #include "worker/engine/backend/cpu/cpu_device.h"
 
-#include <gnu/libc-version.h>
-
 #include <cstdlib>
 #include <cstring>
 #include <numeric>
@@ -15,6 +13,7 @@
 #include "worker/engine/backend/cpu/lower.h"
 #include "worker/engine/backend/cpu/thread_team.h"
 #include "worker/engine/backend/cpu/timed.h"
+#include "worker/engine/backend/numerics.h"
 
 namespace ddp::engine {
 namespace cpu {
@@ -245,8 +244,7 @@ class CpuDevice : public Device {
         traits_{.kind = "cpu",
                 .description =
                     absl::StrCat("CPU (", InstructionSet(), ", ", Count(threads, "thread"), ")"),
-                .fingerprint =
-                    absl::StrCat("cpu, ", InstructionSet(), ", glibc ", gnu_get_libc_version()),
+                .fingerprint = "cpu, " DDP_NUMERICS,
                 .streams = threads,
                 .sum_window = 64 * int64_t{1024}} {}
 

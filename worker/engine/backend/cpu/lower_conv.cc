@@ -1,7 +1,9 @@
 #include "worker/engine/backend/cpu/kernels/conv.h"
 #include "worker/engine/backend/cpu/kernels/depthwise.h"
 #include "worker/engine/backend/cpu/kernels/layout.h"
+#include "worker/engine/backend/cpu/kernels/linear.h"
 #include "worker/engine/backend/cpu/kernels/moves.h"
+#include "worker/engine/backend/cpu/kernels/vector_unit.h"
 #include "worker/engine/backend/cpu/kernels/winograd.h"
 #include "worker/engine/backend/cpu/lower.h"
 
@@ -182,16 +184,20 @@ void LowerConvWeightGradient(ProgramBuilder& builder, const Node& node) {
   const int input = PaddedInput(builder, node, conv);
   const int64_t weights = node.window.weights();
   const int64_t lanes = builder.lanes();
+  // The groups take turns at as many sets of partial sums as make up the widest vector.
+  const int64_t sets = std::min(kWidestLanes / lanes, builder.groups());
+  const int64_t pitch = (weights + conv.out_channels) * lanes;
   builder.ForEachGroup(
-      [conv, weights, lanes](const Context& context, const float* x, const float* dy,
-                             float* partial, float* dw, float* db) {
-        ConvWeightGradient(conv, x, dy, context.first_turn, partial);
+      [=](const Context& context, const float* x, const float* dy, float* partial, float* dw,
+          float* db) {
+        const int64_t group = context.first_sample / lanes;
+        ConvWeightGradient(conv, x, dy, group < sets, partial + group % sets * pitch);
         if (!context.last_turn) return;
-        SumLanes(partial, weights, dw);
-        if (db != nullptr) SumLanes(partial + weights * lanes, conv.out_channels, db);
+        SumSamples(sets, pitch, partial, weights, dw);
+        if (db != nullptr)
+          SumSamples(sets, pitch, partial + weights * lanes, conv.out_channels, db);
       },
-      input, gradient, builder.SharedScratch((weights + conv.out_channels) * lanes),
-      weight_gradient, bias_gradient);
+      input, gradient, builder.SharedScratch(sets * pitch), weight_gradient, bias_gradient);
 }
 
 }  // namespace ddp::engine::cpu

@@ -93,7 +93,7 @@ void LowerLinearWeightGradient(ProgramBuilder& builder, const Node& node) {
             LanesToRows(b + group * lanes * width, lanes, width, pitch,
                         rows + group * lanes * pitch);
           }
-          SumOuterProducts(groups, a, height, rows, width, dw);
+          SumOuterProducts(dense.rows, a, height, rows, width, dw);
         },
         left, right, builder.GroupScratch(lanes * pitch), builder.Out(node.outputs[0]));
   } else {
@@ -106,7 +106,7 @@ void LowerLinearWeightGradient(ProgramBuilder& builder, const Node& node) {
   if (node.outputs[1] == kNoValue) return;
   builder.Once(
       [=](const Context&, const float* dy, float* db) {
-        layout == Layout::kLanes ? SumSamples(groups, dy, dense.out, db)
+        layout == Layout::kLanes ? SumSamples(groups, lanes * dense.out, dy, dense.out, db)
                                  : SumSlab({1, dense.rows, dense.out}, dy, db);
       },
       gradient, builder.Out(node.outputs[1]));

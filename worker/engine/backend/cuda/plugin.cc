@@ -103,7 +103,7 @@ absl::StatusOr<std::unique_ptr<Device>> Open(int index) {
   std::string fingerprint = absl::StrCat(
       "cuda, ", properties.name, ", sm_", properties.major, properties.minor, " x ",
       properties.multiProcessorCount, ", CUDA ", inventory.toolkit, ", cuDNN ", inventory.cudnn,
-      ", cuBLASLt ", inventory.cublas, ", NVRTC ", nvrtc[0], ".", nvrtc[1]);
+      ", cuBLASLt ", inventory.cublas, ", NVRTC ", nvrtc[0], ".", nvrtc[1], ", " DDP_NUMERICS);
   if (const char* forced = std::getenv("NVIDIA_TF32_OVERRIDE"))
     absl::StrAppend(&fingerprint, ", TF32 override ", forced);
   return OpenCudaDevice(index, 10 * properties.major + properties.minor,
@@ -123,5 +123,5 @@ absl::StatusOr<GpuPlan> Plan(const std::string& gpu, const GraphsFor& graphs) {
 }  // namespace ddp::engine::cuda
 
 extern "C" [[gnu::visibility("default")]] const ddp::engine::CudaPlugin ddp_cuda_plugin = {
-    DDP_VERSION, ddp::engine::cuda::TakeInventory, ddp::engine::cuda::Open,
+    ddp::engine::kCudaPluginVersion, ddp::engine::cuda::TakeInventory, ddp::engine::cuda::Open,
     ddp::engine::cuda::TestNccl, ddp::engine::cuda::Plan};

@@ -27,13 +27,13 @@ struct Channels {
   HWY_INLINE static V Read(const float* at) { return hn::LoadU(Tag(), at); }
 
   HWY_INLINE V Result(V distance) const {
-    const V result = hn::MulAdd(distance, gain, bias);
+    const V result = Fma(distance, gain, bias);
     return relu ? hn::IfThenElse(result > ceiling, ceiling, Relu(result)) : result;
   }
 
   HWY_INLINE V LetThrough(V gradient, V distance) const {
     if (!relu) return gradient;
-    const V result = hn::MulAdd(distance, gain, bias);
+    const V result = Fma(distance, gain, bias);
     return hn::IfThenZeroElse(hn::Or(result <= hn::Zero(Tag()), result >= ceiling), gradient);
   }
 
@@ -88,7 +88,7 @@ void SumForBatchNorm(const BatchNorm& norm, const float* x, const float* pivot, 
                for (const auto origin = hn::LoadU(tag, pivot + c); at < end; at += norm.channels) {
                  const auto distance = Stream(tag, x + at) - origin;
                  a = a + distance;
-                 b = hn::MulAdd(distance, distance, b);
+                 b = Fma(distance, distance, b);
                }
              });
 }
@@ -110,24 +110,24 @@ void SumForBatchNormGradient(const BatchNorm& norm, const float* dy, const float
                  const auto distance = Stream(tag, x + at) - own.mean;
                  const auto given = own.LetThrough(Stream(tag, dy + at), distance);
                  a = a + given;
-                 b = hn::MulAdd(given, distance, b);
+                 b = Fma(given, distance, b);
                }
              });
 }
 
 void ApplyBatchNormGradient(const BatchNorm& norm, const float* dy, const float* x,
                             const float* trend, float* dx) {
-  ForEachBlock(
-      norm.channels, {0, norm.rows}, [=](auto tag, int64_t c, int64_t at, int64_t end) HWY_ATTR {
-        const auto level = hn::LoadU(tag, trend + c);
-        const auto slope = hn::LoadU(tag, trend + norm.channels + c);
-        for (const Channels own(tag, norm, c); at < end; at += norm.channels) {
-          const auto distance = Stream(tag, x + at) - own.mean;
-          const auto given = own.LetThrough(Stream(tag, dy + at), distance);
-          __builtin_prefetch(dx + at + kAhead, 1);
-          hn::StoreU(hn::NegMulAdd(distance, slope, given - level) * own.gain, tag, dx + at);
-        }
-      });
+  ForEachBlock(norm.channels, {0, norm.rows},
+               [=](auto tag, int64_t c, int64_t at, int64_t end) HWY_ATTR {
+                 const auto level = hn::LoadU(tag, trend + c);
+                 const auto slope = hn::LoadU(tag, trend + norm.channels + c);
+                 for (const Channels own(tag, norm, c); at < end; at += norm.channels) {
+                   const auto distance = Stream(tag, x + at) - own.mean;
+                   const auto given = own.LetThrough(Stream(tag, dy + at), distance);
+                   __builtin_prefetch(dx + at + kAhead, 1);
+                   hn::StoreU(NegFma(distance, slope, given - level) * own.gain, tag, dx + at);
+                 }
+               });
 }
 
 }  // namespace ddp::engine::cpu::HWY_NAMESPACE

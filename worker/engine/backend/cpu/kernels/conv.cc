@@ -75,11 +75,11 @@ void SumVectors(const float* vectors, int64_t count, bool fresh, float* total) {
   Store(hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3])), total);
 }
 
-void ConvWeightGradient(const LaneConv& conv, const float* x, const float* dy, bool first_group,
+void ConvWeightGradient(const LaneConv& conv, const float* x, const float* dy, bool starts,
                         float* partial_sums) {
   constexpr int kRows = TileRows(kTileColumns);
-  // A tile's channels at this many positions take a third of a small first-level cache.
-  constexpr int64_t kPositionsAtOnce = 3072 / kRows / kLanes;
+  // The widest tile's channels at this many positions still fit the first-level cache.
+  constexpr int64_t kPositionsAtOnce = 64;
   const int64_t taps = std::ssize(conv.taps);
   const int64_t positions = std::ssize(conv.origins);
   const int64_t runs = DivideUp(positions, kPositionsAtOnce);
@@ -87,7 +87,7 @@ void ConvWeightGradient(const LaneConv& conv, const float* x, const float* dy, b
     const Range run = EvenShare({0, positions}, runs, index);
     const int32_t* origins = conv.origins.data() + run.first;
     const int64_t length = run.size();
-    const bool fresh = first_group && index == 0;
+    const bool fresh = starts && index == 0;
     ForEachTile<kRows>(0, conv.out_channels, [&](auto rows, int64_t channel) HWY_ATTR {
       constexpr int R = decltype(rows)::value;
       const float* gradients = dy + (channel * positions + run.first) * kLanes;
@@ -116,10 +116,6 @@ void ConvWeightGradient(const LaneConv& conv, const float* x, const float* dy, b
   }
 }
 
-void SumLanes(const float* vectors, int64_t count, float* out) {
-  for (int64_t i = 0; i < count; ++i) out[i] = SumOfLanes(Load(vectors + i * kLanes));
-}
-
 }  // namespace ddp::engine::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -129,7 +125,6 @@ namespace ddp::engine::cpu {
 HWY_EXPORT(ConvForward);
 HWY_EXPORT(ConvInputGradient);
 HWY_EXPORT(ConvWeightGradient);
-HWY_EXPORT(SumLanes);
 
 LaneConv::LaneConv(const Window& window) : out_channels(window.out_channels) {
   const Axis& rows = window.rows;
@@ -159,13 +154,9 @@ void ConvInputGradient(const LaneConv& conv, const float* dy, const float* weigh
   HWY_DYNAMIC_DISPATCH(ConvInputGradient)(conv, dy, weight, scratch, dx);
 }
 
-void ConvWeightGradient(const LaneConv& conv, const float* x, const float* dy, bool first_group,
+void ConvWeightGradient(const LaneConv& conv, const float* x, const float* dy, bool starts,
                         float* partial_sums) {
-  HWY_DYNAMIC_DISPATCH(ConvWeightGradient)(conv, x, dy, first_group, partial_sums);
-}
-
-void SumLanes(const float* vectors, int64_t count, float* out) {
-  HWY_DYNAMIC_DISPATCH(SumLanes)(vectors, count, out);
+  HWY_DYNAMIC_DISPATCH(ConvWeightGradient)(conv, x, dy, starts, partial_sums);
 }
 
 }  // namespace ddp::engine::cpu

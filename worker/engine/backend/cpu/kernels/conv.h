@@ -28,12 +28,9 @@ inline constexpr int64_t kConvScratchVectors = 4;
 void ConvInputGradient(const LaneConv& conv, const float* dy, const float* weight, float* scratch,
                        float* dx);
 
-// Keeps a vector of partial sums for each weight, then for each bias. The first group of a
-// micro-batch sets them and the others add to them.
-void ConvWeightGradient(const LaneConv& conv, const float* x, const float* dy, bool first_group,
+// Keeps a vector of partial sums for each weight, then for each bias. It sets them if it `starts`,
+// and otherwise adds to them.
+void ConvWeightGradient(const LaneConv& conv, const float* x, const float* dy, bool starts,
                         float* partial_sums);
-
-// out[i] = the sum of the lanes of vector i.
-void SumLanes(const float* vectors, int64_t count, float* out);
 
 }  // namespace ddp::engine::cpu

@@ -65,7 +65,7 @@ void MultiplyDepthwise(const Patches& patches, const float* input, int64_t chann
             __builtin_prefetch(from[T - 1] + at + kAhead);
             DDP_UNROLL for (int t = 0; t < T; ++t) {
               auto& sum = t % 2 == 0 ? even : odd;
-              sum = hn::MulAdd(held[t], hn::LoadU(tag, from[t] + at), sum);
+              sum = Fma(held[t], hn::LoadU(tag, from[t] + at), sum);
             }
             hn::StoreU(relu ? Relu(even + odd) : even + odd, tag, to + targets[row]);
             __builtin_prefetch(to + targets[row] + kAhead, 1);
@@ -94,7 +94,7 @@ void CorrelateDepthwise(const Patches& patches, const float* input, const float*
                          __builtin_prefetch(from[T - 1] + at + kAhead);
                          __builtin_prefetch(other + targets[row] + c + kAhead);
                          DDP_UNROLL for (int t = 0; t < T; ++t) sums[t] =
-                             hn::MulAdd(factor, hn::LoadU(tag, from[t] + at), sums[t]);
+                             Fma(factor, hn::LoadU(tag, from[t] + at), sums[t]);
                        }
                        DDP_UNROLL for (int t = 0; t < T; ++t) {
                          float* total = scratch + runs[t].column * channels + c;

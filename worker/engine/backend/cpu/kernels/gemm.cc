@@ -158,7 +158,8 @@ void MultiplyRegion(const Patches::Region& region, const float* input, float* ou
 void MultiplyPatches(const Patches& patches, const float* input, const Factor& factor,
                      const float* weights, Ending ending, float* scratch, float* out) {
   const int64_t width = BlockFor(factor.columns, 256, kPanel);
-  const int64_t depth = BlockFor(patches.columns, std::min(kPackedFloats / width, kDeepest), 4);
+  const int64_t deepest = std::min(kPackedFloats / RoundUp(width, kWidestPanel), kDeepest);
+  const int64_t depth = BlockFor(patches.columns, deepest, 4);
   Run runs[kMaxRuns];
   for (int64_t strip = 0; strip * width < factor.columns; ++strip) {
     const Range columns = Piece({0, factor.columns}, width, strip);
@@ -213,7 +214,7 @@ void CorrelatePatches(const Patches& patches, const float* input, const float* o
                       bool adds, float* scratch, float* out) {
   constexpr int64_t kWidest = 256;
   constexpr int64_t kDepth = 256;
-  const int64_t width = BlockFor(patches.columns, kWidest, kPanel);
+  const int64_t width = BlockFor(patches.columns, kWidest, kWidestPanel);
   Run runs[kWidest];
   float gathered[kWidest];
   const float* others[kDepth];

@@ -3,7 +3,7 @@
 #include "worker/engine/backend/cpu/kernels/patches.h"
 
 // Matrix products with channels in the vector lanes. Blocks have fixed sizes, so the order of a sum
-// depends on the shapes alone, not on the processor's caches.
+// depends on the shapes alone, not on the processor's caches or vectors.
 namespace ddp::engine::cpu {
 
 inline constexpr int64_t kGemmScratchFloats = 80 * int64_t{1024};

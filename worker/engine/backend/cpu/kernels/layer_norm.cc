@@ -5,7 +5,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "worker/engine/backend/cpu/kernels/vectors-inl.h"
+#include "worker/engine/backend/cpu/kernels/sums-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::engine::cpu::HWY_NAMESPACE {
@@ -30,8 +30,8 @@ void LayerNormRows(const Node& node, float* const* buffers) {
     buffers[4][2 * row] = mean;
     buffers[4][2 * row + 1] = inverse;
     ForEachFloat(count, [=](auto tag, int64_t i) HWY_ATTR {
-      hn::StoreU(hn::MulAdd(distance(tag, i) * hn::Set(tag, inverse), LoadOr(tag, scale, i, 1),
-                            LoadOr(tag, bias, i, 0)),
+      hn::StoreU(Fma(distance(tag, i) * hn::Set(tag, inverse), LoadOr(tag, scale, i, 1),
+                     LoadOr(tag, bias, i, 0)),
                  tag, y + i);
     });
   }
@@ -63,11 +63,11 @@ void LayerNormGradient(const Node& node, float* const* buffers) {
     ForEachFloat(count, [=](auto tag, int64_t i) HWY_ATTR {
       const auto given = hn::LoadU(tag, dy + i);
       const auto unit = normal(tag, i);
-      hn::StoreU(hn::NegMulAdd(unit, hn::Set(tag, slope), scaled(tag, i) - hn::Set(tag, level)) *
+      hn::StoreU(NegFma(unit, hn::Set(tag, slope), scaled(tag, i) - hn::Set(tag, level)) *
                      hn::Set(tag, inverse),
                  tag, dx + i);
       if (dscale != nullptr)
-        hn::StoreU(hn::MulAdd(given, unit, hn::LoadU(tag, dscale + i)), tag, dscale + i);
+        hn::StoreU(Fma(given, unit, hn::LoadU(tag, dscale + i)), tag, dscale + i);
       if (dbias != nullptr) hn::StoreU(given + hn::LoadU(tag, dbias + i), tag, dbias + i);
     });
   }

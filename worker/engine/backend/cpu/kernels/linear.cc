@@ -5,7 +5,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "worker/engine/backend/cpu/kernels/vectors-inl.h"
+#include "worker/engine/backend/cpu/kernels/sums-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::engine::cpu::HWY_NAMESPACE {
@@ -32,15 +32,16 @@ void LinearForward(const Dense& dense, int64_t groups, const float* x, const flo
   });
 }
 
-void SumOuterProducts(int64_t groups, const float* a, int64_t a_size, const float* b,
+void SumOuterProducts(int64_t samples, const float* a, int64_t a_size, const float* b,
                       int64_t b_size, float* out) {
   const int64_t vectors = DivideUp(b_size, kLanes);
   ForEachMatrixTile(a_size, vectors, [&]<int R, int C>(int64_t i, int64_t vector) HWY_ATTR {
     Tile<R, C> tile([](int, int) HWY_ATTR { return Zeros(); });
     const float* right = b + vector * kLanes;
-    for (int64_t group = 0; group < groups; ++group) {
-      const float* left = a + (group * a_size + i) * kLanes;
-      for (int64_t lane = 0; lane < kLanes; ++lane, right += vectors * kLanes) {
+    for (int64_t first = 0; first < samples; first += kLanes) {
+      const float* left = a + first * a_size + i * kLanes;
+      const int64_t lanes = std::min(kLanes, samples - first);
+      for (int64_t lane = 0; lane < lanes; ++lane, right += vectors * kLanes) {
         tile.MultiplyAdd([&](int r) HWY_ATTR { return Splat(left[r * kLanes + lane]); },
                          [&](int c) HWY_ATTR { return Load(right + c * kLanes); });
       }
@@ -58,14 +59,8 @@ void SumOuterProducts(int64_t groups, const float* a, int64_t a_size, const floa
   });
 }
 
-void SumSamples(int64_t groups, const float* a, int64_t size, float* out) {
-  for (int64_t i = 0; i < size; ++i) {
-    Vector sum = Zeros();
-    for (int64_t group = 0; group < groups; ++group) {
-      sum = hn::Add(sum, Load(a + (group * size + i) * kLanes));
-    }
-    out[i] = SumOfLanes(sum);
-  }
+void SumSamples(int64_t groups, int64_t pitch, const float* a, int64_t size, float* out) {
+  for (int64_t i = 0; i < size; ++i) out[i] = SumOfGroups(a + i * kLanes, groups, pitch);
 }
 
 }  // namespace ddp::engine::cpu::HWY_NAMESPACE
@@ -83,13 +78,13 @@ void LinearForward(const Dense& dense, int64_t groups, const float* x, const flo
   HWY_DYNAMIC_DISPATCH(LinearForward)(dense, groups, x, weight, bias, relu, y);
 }
 
-void SumOuterProducts(int64_t groups, const float* a, int64_t a_size, const float* b,
+void SumOuterProducts(int64_t samples, const float* a, int64_t a_size, const float* b,
                       int64_t b_size, float* out) {
-  HWY_DYNAMIC_DISPATCH(SumOuterProducts)(groups, a, a_size, b, b_size, out);
+  HWY_DYNAMIC_DISPATCH(SumOuterProducts)(samples, a, a_size, b, b_size, out);
 }
 
-void SumSamples(int64_t groups, const float* a, int64_t size, float* out) {
-  HWY_DYNAMIC_DISPATCH(SumSamples)(groups, a, size, out);
+void SumSamples(int64_t groups, int64_t pitch, const float* a, int64_t size, float* out) {
+  HWY_DYNAMIC_DISPATCH(SumSamples)(groups, pitch, a, size, out);
 }
 
 }  // namespace ddp::engine::cpu

@@ -18,10 +18,10 @@ inline Dense Reversed(const Dense& dense) {
 
 // out[i][j] = the sum over samples of a[sample][i] * b[sample][j]. `a` has its samples in lanes;
 // `b` has a row a sample, padded to whole vectors.
-void SumOuterProducts(int64_t groups, const float* a, int64_t a_size, const float* b,
+void SumOuterProducts(int64_t samples, const float* a, int64_t a_size, const float* b,
                       int64_t b_size, float* out);
 
-// out[i] = the sum over samples of a[sample][i].
-void SumSamples(int64_t groups, const float* a, int64_t size, float* out);
+// out[i] = the sum over samples of a[sample][i]. The groups lie `pitch` floats apart.
+void SumSamples(int64_t groups, int64_t pitch, const float* a, int64_t size, float* out);
 
 }  // namespace ddp::engine::cpu

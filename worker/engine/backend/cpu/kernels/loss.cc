@@ -1,11 +1,13 @@
 #include "worker/engine/backend/cpu/kernels/loss.h"
 
+#include "worker/engine/graph/elementary.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/engine/backend/cpu/kernels/loss.cc"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "worker/engine/backend/cpu/kernels/vectors-inl.h"
+#include "worker/engine/backend/cpu/kernels/sums-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::engine::cpu::HWY_NAMESPACE {
@@ -16,7 +18,7 @@ float Largest(const float* x, int64_t count) {
   for (; i + kLanes <= count; i += kLanes) largest = hn::Max(largest, Load(x + i));
   float result = hn::GetLane(hn::MaxOfLanes(Floats(), largest));
   for (; i < count; ++i) result = std::max(result, x[i]);
-  return result;
+  return result + 0.0F;  // Processors disagree on which zero is the larger.
 }
 
 // The sum of exp(x - shift), whose terms go to `out` unless that is null.
@@ -33,7 +35,7 @@ void SoftmaxRows(const Slab& slab, bool logarithm, const float* x, float* y) {
   for (int64_t row = 0; row < slab.outer; ++row, x += count, y += count) {
     const float largest = Largest(x, count);
     const float sum = Exponentiate(x, count, largest, y);
-    const float amount = logarithm ? std::log(sum) : 1 / sum;
+    const float amount = logarithm ? static_cast<float>(Log(sum)) : 1 / sum;
     ForEachFloat(count, [=](auto tag, int64_t i) HWY_ATTR {
       hn::StoreU(logarithm ? hn::LoadU(tag, x + i) - hn::Set(tag, largest) - hn::Set(tag, amount)
                            : hn::LoadU(tag, y + i) * hn::Set(tag, amount),
@@ -101,7 +103,7 @@ BatchStats CrossEntropy(const Slab& slab, const CrossEntropyOptions& options, co
     const float peak = (1 - options.label_smoothing) * weight;
     const float largest = Largest(x, classes);
     const float sum = Exponentiate(x, classes, largest, dx);
-    const float log_sum = std::log(sum);
+    const auto log_sum = static_cast<float>(Log(sum));
     loss += peak * (log_sum - (x[label] - largest));
     if (spread > 0) {
       loss += spread * SumOver(classes, [&](auto tag, int64_t i) HWY_ATTR {

@@ -1,5 +1,6 @@
 #include "worker/engine/backend/cpu/kernels/map.h"
 
+#include "worker/engine/graph/elementary.h"
 #include "worker/engine/graph/tensor.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -60,7 +61,7 @@ HWY_INLINE Vector Polynomial(Vector x, float lowest, Rest... higher) {
   if constexpr (sizeof...(higher) == 0) {
     return Splat(lowest);
   } else {
-    return hn::MulAdd(Polynomial(x, higher...), x, Splat(lowest));
+    return Fma(Polynomial(x, higher...), x, Splat(lowest));
   }
 }
 
@@ -135,7 +136,8 @@ void Compute(Fn fn, const float* as, const float* bs, const float* cs, int64_t c
     DDP_CASE(kWhere, hn::IfThenElse(a == zero, c, b));
     DDP_CASE(kClamp, hn::IfThenElse(hn::Or(a > c, b > c), c, hn::IfThenElse(a < b, b, a)));
     default:  // Rare enough to go one by one.
-      for (int64_t i = 0; i < count; ++i) out[i] = Evaluate(fn, as[i], bs[i], cs[i]);
+      for (int64_t i = 0; i < count; ++i)
+        out[i] = static_cast<float>(EvaluatePortably(fn, as[i], bs[i], cs[i]));
   }
 #undef DDP_CASE
 }

@@ -5,7 +5,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "worker/engine/backend/cpu/kernels/vectors-inl.h"
+#include "worker/engine/backend/cpu/kernels/sums-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::engine::cpu::HWY_NAMESPACE {
@@ -70,8 +70,7 @@ void ResampleSlab(const Slab& slab, const Taps& taps, const float* x, float* y) 
       ForEachFloat(inner, [&](auto tag, int64_t i) HWY_ATTR {
         auto sum = hn::Zero(tag);
         for (const Tap& tap : window)
-          sum =
-              hn::MulAdd(hn::Set(tag, tap.weight), hn::LoadU(tag, x + tap.source * inner + i), sum);
+          sum = Fma(hn::Set(tag, tap.weight), hn::LoadU(tag, x + tap.source * inner + i), sum);
         hn::StoreU(sum, tag, y + i);
       });
       y += inner;
@@ -112,7 +111,7 @@ void ScatterSlab(const Slab& slab, const Strided& picks, Fn combine, const float
     if (to < 0) return;
     if (combine == Fn::kAdd) return Add(table + to, updates + at, count, table + to);
     for (int64_t i = 0; i < count; ++i)
-      table[to + i] = Evaluate(combine, table[to + i], updates[at + i], 0.0F);
+      table[to + i] = EvaluateBasic(combine, table[to + i], updates[at + i], 0.0F);
   });
 }
 

@@ -12,8 +12,15 @@
 HWY_BEFORE_NAMESPACE();
 namespace ddp::engine::cpu::HWY_NAMESPACE {
 
+// What decays to the edge of underflow would stay for one more step on x86, which rounds before it
+// flushes, than on Arm, which flushes first.
+template <typename V>
+HWY_INLINE V Settled(V x) {
+  return hn::IfThenZeroElse(hn::Abs(x) < hn::Set(hn::DFromV<V>(), 0x1p-125F), x);
+}
+
 float SumOfSquares(const float* sums, const UpdateChunk& chunk, float divisor) {
-  constexpr int64_t kSums = 16;  // The widest vector's lanes.
+  constexpr int64_t kSums = kWidestLanes;
   if (chunk.is_statistic != 0) return 0;
   sums += chunk.offset;
   float partial[kSums] = {};
@@ -45,7 +52,8 @@ void UpdateWeights(const Update& update, const UpdateChunk& chunk, const StepVal
       const auto weight = hn::LoadU(tag, weights + i);
       const auto gradient = hn::LoadU(tag, sums + i) / hn::Set(tag, divisor) * hn::Set(tag, clip) +
                             hn::Set(tag, decay) * weight;
-      hn::StoreU(weight * hn::Set(tag, shrink) - change(tag, i, gradient), tag, weights + i);
+      hn::StoreU(Settled(weight * hn::Set(tag, shrink) - change(tag, i, gradient)), tag,
+                 weights + i);
     });
   };
   if (rule.optimizer == Optimizer::kSgd) {
@@ -53,7 +61,7 @@ void UpdateWeights(const Update& update, const UpdateChunk& chunk, const StepVal
       if (rule.momentum == 0) return hn::Set(tag, rate) * gradient;
       const auto momentum = hn::Set(tag, rule.momentum);
       const auto velocity = momentum * hn::LoadU(tag, firsts + i) + gradient;
-      hn::StoreU(velocity, tag, firsts + i);
+      hn::StoreU(Settled(velocity), tag, firsts + i);
       return hn::Set(tag, rate) * (rule.nesterov != 0 ? gradient + momentum * velocity : velocity);
     });
   }
@@ -63,8 +71,8 @@ void UpdateWeights(const Update& update, const UpdateChunk& chunk, const StepVal
                        hn::Set(tag, rule.one_minus_momentum) * gradient;
     const auto second = hn::Set(tag, rule.beta) * hn::LoadU(tag, seconds + i) +
                         hn::Set(tag, rule.one_minus_beta) * gradient * gradient;
-    hn::StoreU(first, tag, firsts + i);
-    hn::StoreU(second, tag, seconds + i);
+    hn::StoreU(Settled(first), tag, firsts + i);
+    hn::StoreU(Settled(second), tag, seconds + i);
     return hn::Set(tag, size) * first /
            (hn::Sqrt(second) * hn::Set(tag, boost) + hn::Set(tag, rule.epsilon));
   });

@@ -10,6 +10,9 @@
 
 namespace ddp::engine::cpu {
 
+// Every sum across lanes is taken as if vectors had this many, so that no bit depends on Lanes().
+inline constexpr int64_t kWidestLanes = 16;
+
 // Floats in a vector of the instruction set in use.
 int64_t Lanes();
 

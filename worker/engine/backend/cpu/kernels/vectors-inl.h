@@ -7,12 +7,15 @@
 #endif
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <type_traits>
 #include <utility>
 
 #include <hwy/highway.h>
+
+#include "worker/engine/backend/cpu/kernels/vector_unit.h"
 
 #define DDP_UNROLL _Pragma("GCC unroll 16")
 
@@ -30,7 +33,38 @@ HWY_INLINE Vector Splat(float value) { return hn::Set(Floats(), value); }
 HWY_INLINE Vector Load(const float* from) { return hn::LoadU(Floats(), from); }
 HWY_INLINE void Store(Vector vector, float* to) { hn::StoreU(vector, Floats(), to); }
 HWY_INLINE void AddTo(Vector vector, float* to) { Store(hn::Add(Load(to), vector), to); }
-HWY_INLINE float SumOfLanes(Vector vector) { return hn::GetLane(hn::SumOfLanes(Floats(), vector)); }
+
+// a * b + c, rounded once. Highway's own rounds twice on a processor that lacks the instruction.
+#if HWY_NATIVE_FMA
+template <typename V>
+HWY_INLINE V Fma(V a, V b, V c) {
+  return hn::MulAdd(a, b, c);
+}
+template <typename V>
+HWY_INLINE V NegFma(V a, V b, V c) {
+  return hn::NegMulAdd(a, b, c);
+}
+#else
+template <typename V>
+HWY_NOINLINE V Fma(V a, V b, V c) {
+  constexpr hn::DFromV<V> kTag;
+  float as[kLanes];
+  float bs[kLanes];
+  float cs[kLanes];
+  hn::StoreU(a, kTag, as), hn::StoreU(b, kTag, bs), hn::StoreU(c, kTag, cs);
+  for (size_t i = 0; i < hn::MaxLanes(kTag); ++i) {
+    // The product is exact. Rounding the sum twice can only go wrong half-way between two floats.
+    const double sum = double{as[i]} * bs[i] + cs[i];
+    const bool is_tie = std::bit_cast<uint64_t>(sum) << 35 == uint64_t{1} << 63;
+    cs[i] = is_tie ? std::fma(as[i], bs[i], cs[i]) : static_cast<float>(sum);
+  }
+  return hn::LoadU(kTag, cs);
+}
+template <typename V>
+HWY_INLINE V NegFma(V a, V b, V c) {
+  return Fma(hn::Neg(a), b, c);
+}
+#endif
 
 template <typename Tag>
 HWY_INLINE hn::Vec<Tag> LoadOr(Tag tag, const float* row, int64_t i, float otherwise) {
@@ -57,23 +91,6 @@ HWY_INLINE void ForEachFloat(int64_t count, const Body& body) {
   for (; index < count; ++index) body(hn::CappedTag<float, 1>(), index);
 }
 
-// The sum of term(tag, index) over [0, count).
-template <typename Term>
-HWY_INLINE float SumOver(int64_t count, const Term& term) {
-  Vector even = Zeros();
-  Vector odd = Zeros();
-  int64_t index = 0;
-  for (; index + 2 * kLanes <= count; index += 2 * kLanes) {
-    even = hn::Add(even, term(Floats(), index));
-    odd = hn::Add(odd, term(Floats(), index + kLanes));
-  }
-  if (index + kLanes <= count)
-    even = hn::Add(even, term(Floats(), std::exchange(index, index + kLanes)));
-  float sum = SumOfLanes(hn::Add(even, odd));
-  for (; index < count; ++index) sum += hn::GetLane(term(hn::CappedTag<float, 1>(), index));
-  return sum;
-}
-
 HWY_INLINE void Copy(const float* from, int64_t count, float* to) {
   ForEachFloat(count, [=](auto tag, int64_t i)
                           HWY_ATTR { hn::StoreU(hn::LoadU(tag, from + i), tag, to + i); });
@@ -91,13 +108,12 @@ HWY_INLINE hn::Vec<Tag> Exponential(Tag tag, hn::Vec<Tag> x) {
   const auto number = [&](float value) HWY_ATTR { return hn::Set(tag, value); };
   // Adding this rounds to a whole number, and leaves the exponent of 2^n in the lowest bits.
   const auto rounder = number(0x1.8p23F + 127);
-  const auto shifted = hn::MulAdd(x, number(1.44269504F), rounder);
+  const auto shifted = Fma(x, number(1.44269504F), rounder);
   const auto n = shifted - rounder;
-  const auto r =
-      hn::NegMulAdd(n, number(-2.12194440e-4F), hn::NegMulAdd(n, number(0.693359375F), x));
-  auto series = hn::MulAdd(number(1.0F / 720), r, number(1.0F / 120));
-  series = hn::MulAdd(hn::MulAdd(series, r, number(1.0F / 24)), r, number(1.0F / 6));
-  series = hn::MulAdd(hn::MulAdd(hn::MulAdd(series, r, number(0.5F)), r, number(1)), r, number(1));
+  const auto r = NegFma(n, number(-2.12194440e-4F), NegFma(n, number(0.693359375F), x));
+  auto series = Fma(number(1.0F / 720), r, number(1.0F / 120));
+  series = Fma(Fma(series, r, number(1.0F / 24)), r, number(1.0F / 6));
+  series = Fma(Fma(Fma(series, r, number(0.5F)), r, number(1)), r, number(1));
   const auto result = series * hn::BitCast(tag, hn::ShiftLeft<23>(hn::BitCast(ints, shifted)));
   return hn::IfThenZeroElse(x < number(-87.3F),
                             hn::IfThenElse(x > number(88.37F), number(INFINITY), result));
@@ -129,6 +145,7 @@ constexpr int TileRows(int columns) { return std::min(kTileSums / columns, 6); }
 inline constexpr int kWideRows = 6;
 inline constexpr int kWideVectors = kTileSums / kWideRows;
 inline constexpr int64_t kPanel = kWideVectors * kLanes;
+inline constexpr int64_t kWidestPanel = 4 * kWidestLanes;
 
 // A block of a matrix product, held in registers.
 template <int kRows, int kColumns>
@@ -147,7 +164,7 @@ struct Tile {
       DDP_UNROLL for (int c = 0; c < kColumns; ++c) {
         const Vector passing = right(c);
         DDP_UNROLL for (int r = 0; r < kRows; ++r) {
-          sums[r][c] = hn::MulAdd(held[r], passing, sums[r][c]);
+          sums[r][c] = Fma(held[r], passing, sums[r][c]);
         }
       }
     } else {
@@ -156,7 +173,7 @@ struct Tile {
       DDP_UNROLL for (int r = 0; r < kRows; ++r) {
         const Vector passing = left(r);
         DDP_UNROLL for (int c = 0; c < kColumns; ++c) {
-          sums[r][c] = hn::MulAdd(passing, held[c], sums[r][c]);
+          sums[r][c] = Fma(passing, held[c], sums[r][c]);
         }
       }
     }

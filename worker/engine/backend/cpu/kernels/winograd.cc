@@ -25,7 +25,7 @@ HWY_INLINE Vector Combine(const Vector* line, Vector sum = Zeros()) {
   if constexpr (kFactor != 0 && kFirst) {
     sum = kFactor == 1 ? line[kColumn] : line[kColumn] * Splat(kFactor);
   } else if constexpr (kFactor != 0) {
-    sum = hn::MulAdd(line[kColumn], Splat(kFactor), sum);
+    sum = Fma(line[kColumn], Splat(kFactor), sum);
   }
   if constexpr (kColumn == 0) {
     return sum;
