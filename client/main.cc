@@ -35,6 +35,19 @@ void AddJobId(CLI::App& command, std::string& id) {
   command.add_option("JOB", id, "A job's id")->required();
 }
 
+void AddForce(CLI::App& command, bool& force) {
+  command.add_flag("--force", force, "Go ahead even if steps are lost");
+}
+
+void AddJobFilter(CLI::App& command, JobFilter& filter) {
+  AsList(command.add_option("--state", filter.states, "Only the jobs in these states"))
+      ->transform(CLI::IsMember({"queued", "starting", "running", "waiting", "paused", "stopping",
+                                 "succeeded", "failed", "cancelled"},
+                                CLI::ignore_case));
+  command.add_option("--owner", filter.owner, "Only those of the token with this name");
+  command.add_option("--name", filter.name, "Only those whose names fit, such as 'sweep-*'");
+}
+
 CLI::Option* AddOverrides(CLI::App& command, std::vector<std::string>& overrides) {
   return command
       .add_option("--set", overrides, "Override a key, such as optimizer.lr=0.1; may be repeated")
@@ -292,6 +305,9 @@ class Parser {
     AsList(init.app.add_option(
         "--host", init.options.hosts,
         "A name or address of the coordinator; may be repeated (default: this host's name)"));
+    const auto backup =
+        Add("backup", "Copy a running coordinator's jobs, tokens and files", BackUp);
+    backup.app.add_option("FOLDER", backup.options.folder, "A new folder")->required();
     CLI::App* token =
         app_.add_subcommand("token", "Manage a secured cluster's tokens")->require_subcommand(1);
     const auto create = Add("create", "Print a new token", CreateToken, token);
@@ -299,6 +315,10 @@ class Parser {
     create.app.add_option("--role", create.options.role)
         ->transform(CLI::IsMember({"viewer", "user", "worker", "admin"}, CLI::ignore_case))
         ->capture_default_str();
+    create.app.add_option("--max-priority", create.options.max_priority,
+                          "The highest that a user's job may have");
+    create.app.add_option("--max-workers", create.options.max_workers,
+                          "The most that a user's jobs may have together");
     Add("list", "List the tokens' names and roles", ListTokens, token);
     const auto revoke = Add("revoke", "End a token, and its open connections", RevokeToken, token);
     revoke.app.add_option("NAME", revoke.options.name, "Whose it is")->required();
@@ -307,7 +327,13 @@ class Parser {
   void AddWatching() {
     const auto status = Add("status", "Show the cluster, or one job", ShowStatus);
     status.app.add_option("JOB", status.options.job_id, "A job's id");
-    Add("jobs", "List the jobs", ShowJobs);
+    const auto jobs = Add("jobs", "List the jobs", ShowJobs);
+    AddJobFilter(jobs.app, jobs.options);
+    jobs.app.add_option("--last", jobs.options.last, "Only the latest N of those")
+        ->type_name("N")
+        ->check(CLI::Range(1, 1'000'000));
+    const auto stacks = Add("stacks", "Show where each of a job's ranks is now", ShowStacks);
+    AddJobId(stacks.app, stacks.options.job_id);
     Add("workers", "List the workers", ShowWorkers);
     const auto top = Add("top", "Watch the cluster", Top);
     top.app.add_flag("--once", top.options.once, "Print it once");
@@ -325,14 +351,23 @@ class Parser {
     AddJobId(scale.app, scale.options.job_id);
     scale.app.add_option("WORKERS", scale.options.workers, "A number, or a range such as 2-8")
         ->required();
+    AddForce(scale.app, scale.options.force);
     for (const auto& command :
          {Add("pause", "Checkpoint a job and free its workers", Pause),
-          Add("resume", "Continue a paused job", Resume), Add("cancel", "Stop a job", Cancel)})
+          Add("resume", "Continue a paused job", Resume),
+          Add("migrate", "Move a job to workers that compute other bits, as after an upgrade",
+              Migrate)}) {
       AddJobId(command.app, command.options.job_id);
+      AddForce(command.app, command.options.force);
+    }
+    const auto cancel = Add("cancel", "Stop jobs", Cancel);
+    cancel.app.add_option("JOB", cancel.options.job_ids, "The jobs' ids");
+    AddJobFilter(cancel.app, cancel.options.filter);
     const auto drain = Add("drain", "Move work off a worker, and keep it off", Drain);
     drain.app.add_option("WORKER", drain.options.worker_name, "A worker's name")->required();
     drain.app.add_flag("--undo", drain.options.undo,
                        "Let a drained or quarantined worker work again");
+    AddForce(drain.app, drain.options.force);
   }
 
   void AddDoctor() {

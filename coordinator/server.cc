@@ -12,6 +12,7 @@
 #include <spdlog/spdlog.h>
 
 #include "common/base/text.h"
+#include "common/job/job_check.h"
 #include "common/job/json.h"
 #include "common/job/shipped_folder.h"
 #include "common/os/files.h"
@@ -71,8 +72,15 @@ ArtifactStore::Judge JudgeOfArtifacts(std::optional<ClusterHost>& cluster_host) 
   return [&cluster_host](const std::string& id, const std::string& job) {
     if (!cluster_host) return Need::kMust;
     return cluster_host->Ask([&](const Cluster& cluster) {
-      if (job.empty()) return cluster.NeedsUpload(id) ? Need::kMust : Need::kNone;
-      return cluster.Find(job).ok() ? Need::kNice : Need::kNone;
+      if (cluster.NeedsUpload(id)) return Need::kMust;
+      const absl::StatusOr<const Job*> run = cluster.Find(job);
+      if (!run.ok()) return Need::kNone;
+      // A worker hands its files in before it reports what they are.
+      const bool is_open = !IsFinal((*run)->job().state());
+      if (is_open && (!IsCheckpointArtifact(id) || (*run)->HasLeavers())) return Need::kMust;
+      return !IsCheckpointArtifact(id) || (*run)->stored().checkpoint().artifact() == id
+                 ? Need::kNice
+                 : Need::kNone;
     });
   };
 }
@@ -169,7 +177,7 @@ absl::Status RunCoordinator(const CoordinatorOptions& options) {
       listeners.tokens
           ? Authorizer(*listeners.tokens, std::bind_front(&ClusterHost::SaveToken, &cluster_host))
           : Authorizer();
-  Backend backend = {cluster_host, authorizer, *artifacts};
+  Backend backend = {cluster_host, authorizer, *artifacts, state == kNoState ? "" : state};
   return Serve(listeners, backend);
 }
 

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <unistd.h>
-
-#include <csignal>
+#include <condition_variable>
 #include <mutex>
 
 #include "client/api/coordinator_client.h"
@@ -13,35 +11,27 @@ namespace ddp {
 inline constexpr int kSignalExitBase = 128;
 
 // The first stop signal cancels the job. A second one, or one before there is a job, ends this
-// process at once; a local cluster dies with it.
+// process at once; a local cluster dies with it. A cluster's job outlives a dropped terminal.
 class Interruption {
  public:
-  int signal() {
-    const std::lock_guard lock(mutex_);
-    return signal_;
-  }
+  explicit Interruption(bool is_local) : is_local_(is_local) {}
+
+  int signal() const { return signal_; }
 
   absl::StatusOr<v1::Job> Submit(const CoordinatorClient& client,
-                                 const v1::SubmitJobRequest& request) {
-    const std::lock_guard lock(mutex_);
-    DDP_ASSIGN_OR_RETURN(v1::Job job, client.Submit(request));
-    cancel_ = [client, id = job.id()](int signal) {
-      client.Cancel(id, signal == SIGINT).IgnoreError();
-    };
-    return job;
-  }
+                                 const v1::SubmitJobRequest& request);
 
  private:
-  void OnSignal(int signal) {
-    const std::lock_guard lock(mutex_);
-    if (!cancel_ || signal_ != 0) _exit(kSignalExitBase + signal);
-    signal_ = signal;
-    cancel_(signal);
-  }
+  void OnSignal(int signal);
+  void Cancel(int signal);
 
+  const bool is_local_;
+  std::atomic<int> signal_ = 0;
   std::mutex mutex_;
-  int signal_ = 0;
-  std::function<void(int)> cancel_;
+  std::condition_variable submitted_;
+  std::optional<CoordinatorClient> client_;  // Once a job is on its way.
+  std::string job_id_;
+  std::jthread cancelling_;
   StopSignals signals_{[this](int signal) { OnSignal(signal); }};
 };
 

@@ -1,4 +1,6 @@
-// The commands that look at a cluster, or steer one of its jobs or workers.
+// The commands that look at a cluster.
+
+#include <fnmatch.h>
 
 #include <iostream>
 
@@ -8,17 +10,6 @@
 #include "common/job/json.h"
 
 namespace ddp {
-namespace {
-
-int PrintState(const Context& context, const v1::Job& job) {
-  context.Print(job, Printable(absl::StrCat("job ", job.id(), " ", v1::Job::State_Name(job.state()),
-                                            job.waiting_for().empty() ? "" : ": it needs ",
-                                            job.waiting_for())) +
-                         "\n");
-  return 0;
-}
-
-}  // namespace
 
 ExitStatus ShowStatus(const Context& context, const JobOptions& options) {
   DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, context.Connect());
@@ -32,9 +23,29 @@ ExitStatus ShowStatus(const Context& context, const JobOptions& options) {
   return 0;
 }
 
-ExitStatus ShowJobs(const Context& context, const NoOptions& /*options*/) {
+absl::StatusOr<v1::ListJobsResponse> FindJobs(const CoordinatorClient& client,
+                                              const JobFilter& filter) {
+  v1::ListJobsRequest request;
+  request.set_owner(Printable(filter.owner));
+  request.set_name(Printable(filter.name));
+  DDP_ASSIGN_OR_RETURN(v1::ListJobsResponse list, client.List(request));
+  // An older coordinator ignores the request's filters, and `cancel` must not.
+  const auto is_unwanted = [&](const v1::Job& job) {
+    return (!filter.states.empty() &&
+            std::ranges::count(filter.states, v1::Job::State_Name(job.state())) == 0) ||
+           (!filter.owner.empty() && job.owner() != filter.owner) ||
+           (!filter.name.empty() &&
+            fnmatch(filter.name.c_str(), job.spec().name().c_str(), 0) != 0);
+  };
+  auto& jobs = *list.mutable_jobs();
+  jobs.erase(std::remove_if(jobs.begin(), jobs.end(), is_unwanted), jobs.end());
+  if (filter.last > 0) jobs.DeleteSubrange(0, std::max(jobs.size() - filter.last, 0));
+  return list;
+}
+
+ExitStatus ShowJobs(const Context& context, const JobFilter& filter) {
   DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, context.Connect());
-  DDP_ASSIGN_OR_RETURN(const v1::ListJobsResponse list, client.List());
+  DDP_ASSIGN_OR_RETURN(const v1::ListJobsResponse list, FindJobs(client, filter));
   context.Print(list, JobTable(list.jobs()));
   return 0;
 }
@@ -61,43 +72,10 @@ ExitStatus ShowLogs(const Context& context, const LogsOptions& options) {
   return 0;
 }
 
-ExitStatus Cancel(const Context& context, const JobOptions& options) {
+ExitStatus ShowStacks(const Context& context, const JobOptions& options) {
   DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, context.Connect());
-  DDP_RETURN_IF_ERROR(client.Cancel(options.job_id).status());
-  DDP_ASSIGN_OR_RETURN(const v1::Job job,
-                       client.Watch(options.job_id, [](const v1::JobUpdate&) { return true; }));
-  return PrintState(context, job);
-}
-
-ExitStatus Scale(const Context& context, const ScaleOptions& options) {
-  DDP_ASSIGN_OR_RETURN(const auto range, ParseWorkerRange(options.workers));
-  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, context.Connect());
-  DDP_ASSIGN_OR_RETURN(const v1::Job job, client.Scale(options.job_id, range.first, range.second));
-  return PrintState(context, job);
-}
-
-ExitStatus Pause(const Context& context, const JobOptions& options) {
-  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, context.Connect());
-  DDP_RETURN_IF_ERROR(client.Pause(options.job_id).status());
-  const auto until_paused = [](const v1::JobUpdate& update) {
-    return update.job().state() != v1::Job::paused;
-  };
-  DDP_ASSIGN_OR_RETURN(const v1::Job job, client.Watch(options.job_id, until_paused));
-  return PrintState(context, job);
-}
-
-ExitStatus Resume(const Context& context, const JobOptions& options) {
-  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, context.Connect());
-  DDP_ASSIGN_OR_RETURN(const v1::Job job, client.Resume(options.job_id));
-  return PrintState(context, job);
-}
-
-ExitStatus Drain(const Context& context, const DrainOptions& options) {
-  DDP_ASSIGN_OR_RETURN(const CoordinatorClient client, context.Connect());
-  DDP_ASSIGN_OR_RETURN(const v1::Worker worker, client.Drain(options.worker_name, options.undo));
-  context.Print(worker, Printable(absl::StrCat("worker ", worker.name(), " ",
-                                               v1::Worker::State_Name(worker.state()))) +
-                            "\n");
+  DDP_ASSIGN_OR_RETURN(const v1::GetStacksResponse all, client.Stacks(options.job_id));
+  context.Print(all, DescribeStacks(all));
   return 0;
 }
 

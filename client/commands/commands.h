@@ -63,17 +63,36 @@ ExitStatus Check(const Context& context, const CheckOptions& options);
 // Watching and steering a cluster.
 
 struct NoOptions {};
-ExitStatus ShowJobs(const Context& context, const NoOptions& options);
 ExitStatus ShowWorkers(const Context& context, const NoOptions& options);
 
 struct JobOptions {
   std::string job_id;
+  bool force = false;
 };
 // Without an id, of the whole cluster.
 ExitStatus ShowStatus(const Context& context, const JobOptions& options);
-ExitStatus Cancel(const Context& context, const JobOptions& options);
+ExitStatus ShowStacks(const Context& context, const JobOptions& options);
 ExitStatus Pause(const Context& context, const JobOptions& options);
 ExitStatus Resume(const Context& context, const JobOptions& options);
+ExitStatus Migrate(const Context& context, const JobOptions& options);
+
+struct JobFilter {
+  bool IsEmpty() const { return states.empty() && owner.empty() && name.empty(); }
+
+  std::vector<std::string> states;
+  std::string owner;
+  std::string name;
+  int last = 0;
+};
+absl::StatusOr<v1::ListJobsResponse> FindJobs(const CoordinatorClient& client,
+                                              const JobFilter& filter);
+ExitStatus ShowJobs(const Context& context, const JobFilter& filter);
+
+struct CancelOptions {
+  std::vector<std::string> job_ids;
+  JobFilter filter;
+};
+ExitStatus Cancel(const Context& context, const CancelOptions& options);
 
 struct LogsOptions {
   std::string job_id;
@@ -84,12 +103,14 @@ ExitStatus ShowLogs(const Context& context, const LogsOptions& options);
 struct ScaleOptions {
   std::string job_id;
   std::string workers;
+  bool force = false;
 };
 ExitStatus Scale(const Context& context, const ScaleOptions& options);
 
 struct DrainOptions {
   std::string worker_name;
   bool undo = false;
+  bool force = false;
 };
 ExitStatus Drain(const Context& context, const DrainOptions& options);
 
@@ -98,6 +119,11 @@ struct DownloadOptions {
   std::string folder;
 };
 ExitStatus Download(const Context& context, const DownloadOptions& options);
+
+struct BackupOptions {
+  std::string folder;
+};
+ExitStatus BackUp(const Context& context, const BackupOptions& options);
 
 struct TopOptions {
   bool once = false;
@@ -171,7 +197,10 @@ ExitStatus Init(const Context& context, const InitOptions& options);
 
 struct TokenOptions {
   std::string name;
-  std::string role = "user";  // Only for a new one.
+  // Only for a new one.
+  std::string role = "user";
+  std::optional<int> max_priority;
+  std::optional<int> max_workers;
 };
 ExitStatus CreateToken(const Context& context, const TokenOptions& options);
 ExitStatus ListTokens(const Context& context, const NoOptions& options);

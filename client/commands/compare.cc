@@ -172,7 +172,7 @@ class Comparer {
   const Context& context_;
   const CompareOptions& options_;
   const v1::JobSpec spec_;
-  Interruption interruption_;
+  Interruption interruption_{/*is_local=*/true};  // A trial is of no use without this process.
   std::unique_ptr<LocalCluster> local_;
   std::optional<CoordinatorClient> client_;
   int64_t steps_ = 0;

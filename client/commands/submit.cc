@@ -71,7 +71,7 @@ ExitStatus SubmitAndFollow(const Context& context, const LaunchOptions& options,
   DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, load(overrides));
   DDP_ASSIGN_OR_RETURN(RankLogs logs, RankLogs::Open(options.logs));
   BlockStopSignals();
-  Interruption interruption;
+  Interruption interruption(!options.local.workers.empty());
   std::unique_ptr<LocalCluster> local;
   LocalPlan plan;
   if (!options.local.workers.empty()) {

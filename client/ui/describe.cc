@@ -6,6 +6,7 @@
 
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
 #include <absl/time/time.h>
 
 #include "client/ui/table.h"
@@ -179,7 +180,9 @@ std::string ProgressLine(const v1::Job& job) {
   const std::string left =
       job.plan().total_steps() > 0 ? "  " + FormatSeconds(progress.seconds_left()) + " left" : "";
   return absl::StrFormat("step %s  epoch %d  loss %.4f  %s%s%s", StepOf(job), progress.epoch(),
-                         progress.loss(), Rate(progress.samples_per_second()), left, own);
+                         progress.loss(),
+                         job.stall().empty() ? Rate(progress.samples_per_second()) : "stalled",
+                         job.stall().empty() ? left : "", own);
 }
 
 std::string DescribeResult(const v1::Job& job) {
@@ -220,6 +223,11 @@ std::string DescribeJob(const v1::Job& job) {
   if (job.has_progress() && (!succeeded || !job.progress().metrics().empty()))
     text += Line(ProgressLine(job));
   if (succeeded) return text + DescribeResult(job);
+  if (!job.stall().empty()) {
+    text += Line(job.stall());
+  } else if (job.has_seconds_since_progress()) {
+    text += Line("last progress ", FormatSeconds(job.seconds_since_progress()), " ago");
+  }
   if (!job.bottleneck().empty()) text += Line("bottleneck: ", job.bottleneck());
   if (!job.error().empty()) text += Line("error: ", job.error());
   return text;
@@ -238,6 +246,8 @@ std::string JobTable(const google::protobuf::RepeatedPtrField<v1::Job>& jobs) {
       row.push_back(WithCommas(std::llround(job.progress().samples_per_second())));
     }
     row.resize(rows[0].size());
+    if (!job.stall().empty())
+      row.rbegin()[1] = "stalled " + FormatSeconds(job.seconds_since_progress());
     row.back() = job.owner();
   }
   return FormatTable(std::move(rows));
@@ -245,11 +255,13 @@ std::string JobTable(const google::protobuf::RepeatedPtrField<v1::Job>& jobs) {
 
 std::string WorkerTable(const google::protobuf::RepeatedPtrField<v1::Worker>& workers) {
   if (workers.empty()) return "no workers; start one with ddp-worker\n";
-  std::vector<Row> rows = {{"NAME", "STATE", "JOB", "HOST", "ADDRESS", "DEVICE", "GPU HEALTH"}};
+  std::vector<Row> rows = {
+      {"NAME", "STATE", "JOB", "HOST", "ADDRESS", "DEVICE", "BUILD", "FINGERPRINT", "GPU HEALTH"}};
   for (const v1::Worker& worker : workers) {
     rows.push_back({worker.name(), v1::Worker::State_Name(worker.state()), worker.job_id(),
                     worker.host(), worker.address(), worker.device().description(),
-                    DescribeHealth(worker.gpu_health())});
+                    worker.build().empty() ? "older" : worker.build(),
+                    worker.device().fingerprint(), DescribeHealth(worker.gpu_health())});
   }
   return FormatTable(std::move(rows));
 }
@@ -271,6 +283,20 @@ std::string DescribeCluster(const v1::ClusterStatus& status) {
   return Line("coordinator ", status.version()) + Line("workers: ", tally(workers)) +
          Line("jobs: ", tally({status.job_counts().begin(), status.job_counts().end()})) +
          (active.empty() ? "" : "\n" + JobTable(active));
+}
+
+std::string DescribeStacks(const v1::GetStacksResponse& all) {
+  std::string text = all.stacks().empty() ? "the job has no workers now\n" : "";
+  for (const v1::Stack& stack : all.stacks()) {
+    text +=
+        Line(stack.has_rank() ? absl::StrCat("rank ", stack.rank()) : "no rank yet", ", worker ",
+             stack.worker(),
+             stack.has_collectives() ? ", after " + Count(stack.collectives(), "collective") : "",
+             ": ", stack.place());
+    for (const absl::string_view line : absl::StrSplit(stack.text(), '\n', absl::SkipEmpty()))
+      text += Line("  ", line);
+  }
+  return text;
 }
 
 std::string DescribeLogLine(const v1::LogLine& line) {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "ddp/v1/cluster.pb.h"
+#include "ddp/v1/job_service.pb.h"
 
 // The API's messages in words. Results are safe to print, and all but ProgressLine and
 // DescribeSplit end with a newline.
@@ -30,6 +30,7 @@ std::string DescribeJob(const v1::Job& job);
 std::string JobTable(const google::protobuf::RepeatedPtrField<v1::Job>& jobs);
 std::string WorkerTable(const google::protobuf::RepeatedPtrField<v1::Worker>& workers);
 std::string DescribeCluster(const v1::ClusterStatus& status);
+std::string DescribeStacks(const v1::GetStacksResponse& all);
 std::string DescribeLogLine(const v1::LogLine& line);
 
 }  // namespace ddp

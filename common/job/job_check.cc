@@ -54,6 +54,9 @@ void CheckFaultTolerance(Checker& check, v1::JobSpec& spec) {
   check.NotNegative("checkpoint.every_seconds", checkpoint.every_seconds());
   check.Between("checkpoint.keep", checkpoint.keep(), 1, kMany);
   check.Between("max_restarts", spec.max_restarts(), 0, kMany);
+  check.Require(
+      !spec.has_stall_timeout() || (spec.stall_timeout() >= 1 && spec.stall_timeout() <= 1e9),
+      "stall_timeout", "is ", spec.stall_timeout(), ". Give 1 second or more, or remove it.");
   check.Require(spec.verify() >= 0 && spec.verify() <= 1, "verify", "is ", spec.verify(),
                 ". Use a share from 0 to 1, such as 0.01.");
   check.Require(spec.verify() == 0 || !spec.mix_fingerprints(), "verify",

@@ -40,6 +40,7 @@ void CheckCommand(Checker& check, v1::JobSpec& spec) {
                                               "priority",
                                               "mix_fingerprints",
                                               "max_restarts",
+                                              "stall_timeout",
                                               "checkpoint",
                                               "memory_limit",
                                               "exact",

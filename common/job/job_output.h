@@ -8,6 +8,18 @@
 
 namespace ddp {
 
+// In an output, it has the name of the token whose job wrote there.
+inline constexpr char kOwnerFile[] = ".owner";
+
+// These two are relative to the output. The second is the folder of the files that a manifest
+// lists.
+inline std::string CheckpointName(int64_t steps) {
+  return absl::StrCat("checkpoints/step-", absl::Dec(steps, absl::kZeroPad9), ".ckpt");
+}
+inline std::string ShardsName(int64_t steps) {
+  return absl::StrCat("checkpoints/step-", absl::Dec(steps, absl::kZeroPad9), ".shards");
+}
+
 // Within the output, that of a script's second or later ddpctl.Job.
 inline std::string FolderOfJob(int number) { return absl::StrCat("job-", number); }
 

@@ -10,13 +10,15 @@ inline constexpr int kDefaultRpcPort = 7470;
 inline constexpr int kDefaultHttpPort = 7471;
 
 // Between a coordinator and its workers. It rises when either must understand something new.
-inline constexpr int kWorkerProtocol = 3;
+inline constexpr int kWorkerProtocol = 4;
 // A coordinator still takes these, so that running jobs go on while it is upgraded first.
 inline constexpr int kOldestWorkerProtocol = 1;
 // Older workers cannot fetch a script's folder.
 inline constexpr int kProtocolWithFolderArtifacts = 2;
 // Older workers would ignore `exact`, `world_size` and `shard`.
 inline constexpr int kProtocolWithWorldSize = 3;
+// Older workers neither hand in checkpoints nor say where their trainers are.
+inline constexpr int kProtocolWithStacks = 4;
 
 struct Endpoint {
   std::string host;

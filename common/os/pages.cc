@@ -59,6 +59,21 @@ int64_t PeakResidentBytes() {
   return usage.ru_maxrss * 1024;
 }
 
+int64_t OutOfMemoryKills() {
+  std::vector<std::string> files;
+  for (const std::string& folder : CgroupFolders("memory"))
+    files.insert(files.end(), {folder + "/memory.events", folder + "/memory.oom_control"});
+  files.emplace_back("/proc/vmstat");
+  for (const std::string& file : files) {
+    std::istringstream counts(ReadSystemFile(file));
+    std::string name;
+    for (int64_t count = 0; counts >> name >> count;) {
+      if (name == "oom_kill") return count;
+    }
+  }
+  return 0;
+}
+
 int64_t MemoryLimitBytes() {
   int64_t limit = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
   for (const std::string& folder : CgroupFolders("memory")) {

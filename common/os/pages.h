@@ -27,6 +27,9 @@ class Pages {
   // Keeps the whole mapping alive.
   Pages Part(size_t offset, size_t size) const;
 
+  // It expires with the mapping.
+  std::weak_ptr<void> Observer() const { return memory_; }
+
   template <typename T>
   T* as() const {
     return static_cast<T*>(memory_.get());
@@ -43,6 +46,9 @@ class Pages {
 
 // The machine's memory, or the cgroup's limit if that is lower.
 int64_t MemoryLimitBytes();
+
+// How many processes the kernel has killed for want of memory, in this cgroup if it says.
+int64_t OutOfMemoryKills();
 
 // This process's resident memory: now, and at its most so far.
 int64_t ResidentBytes();

@@ -17,9 +17,7 @@
 
 namespace ddp {
 
-namespace {
-
-std::vector<pid_t> Descendants() {
+std::vector<pid_t> DescendantsOf(pid_t ancestor) {
   std::multimap<pid_t, pid_t> children;
   for (const std::string& name : ListFolder("/proc")) {
     pid_t pid = 0;
@@ -30,14 +28,12 @@ std::vector<pid_t> Descendants() {
     char state = 0;
     if (pid_t parent = 0; rest >> state >> parent) children.emplace(parent, pid);
   }
-  std::vector<pid_t> found = {getpid()};
+  std::vector<pid_t> found = {ancestor};
   for (size_t next = 0; next < found.size(); ++next) {
     while (const auto child = children.extract(found[next])) found.push_back(child.mapped());
   }
   return {found.begin() + 1, found.end()};
 }
-
-}  // namespace
 
 void AdoptOrphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
@@ -50,6 +46,13 @@ bool IsDying(pid_t pid) {
   for (int field = 0; field < kFieldsBeforeFlags; ++field) rest >> skipped;
   uint64_t flags = 0;
   return rest >> flags && (flags & kSignaled) != 0;
+}
+
+bool IsHeld(pid_t thread) {
+  const std::string stat = ReadSystemFile(absl::StrCat("/proc/", thread, "/stat"));
+  char state = 0;
+  std::istringstream(stat.substr(stat.rfind(')') + 1)) >> state;
+  return state == 't' || state == 'T' || state == 'D';
 }
 
 bool Handles(pid_t pid, int signal) {
@@ -67,7 +70,7 @@ void KillDescendants() {
     while ((reaped = waitpid(-1, nullptr, WNOHANG)) > 0) {
     }
     if (reaped < 0) return;
-    for (const pid_t pid : Descendants()) kill(pid, SIGKILL);
+    for (const pid_t pid : DescendantsOf(getpid())) kill(pid, SIGKILL);
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }

@@ -1,6 +1,7 @@
 #include "common/os/signals.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <csignal>
 
@@ -18,7 +19,37 @@ sigset_t StopSignalSet() {
   return set;
 }
 
+struct sigaction displaced = {};
+std::atomic<pid_t> obeyed = 0;
+std::atomic<bool> diverted = false;
+
+void OnSigterm(int number, siginfo_t* sender, void* context) {
+  if (sender->si_pid != getpid() && (obeyed == 0 || sender->si_pid != obeyed)) {
+    diverted = true;
+  } else if ((displaced.sa_flags & SA_SIGINFO) != 0) {
+    displaced.sa_sigaction(number, sender, context);
+  } else if (displaced.sa_handler == SIG_DFL) {
+    signal(number, SIG_DFL);
+    raise(number);
+  } else if (displaced.sa_handler != SIG_IGN) {
+    displaced.sa_handler(number);
+  }
+}
+
 }  // namespace
+
+void DivertForeignSigterm(pid_t master) {
+  obeyed = master;
+  struct sigaction action = {};
+  sigaction(SIGTERM, nullptr, &action);
+  if (action.sa_sigaction == OnSigterm) return;
+  displaced = action;
+  action.sa_sigaction = OnSigterm;
+  action.sa_flags = SA_SIGINFO;
+  sigaction(SIGTERM, &action, nullptr);
+}
+
+bool TakeForeignSigterm() { return diverted.exchange(false); }
 
 void BlockStopSignals() {
   const sigset_t set = StopSignalSet();

@@ -11,7 +11,7 @@
 namespace ddp::coordinator {
 namespace {
 
-constexpr size_t kMaxUnfinishedJobs = 1000;
+constexpr int64_t kMaxBytesOfAllLogs = 40 << 20;
 constexpr Seconds kDay = 86'400;
 constexpr size_t kMaxLostWorkers = 100;
 constexpr size_t kLargestHello = 4096;
@@ -43,15 +43,6 @@ absl::Status CheckHello(const v1::Hello& hello) {
                   hello.protocol() < kWorkerProtocol ? "worker." : "coordinator.");
 }
 
-// A key that only a later release knows must not be dropped silently.
-absl::Status CheckAllKnown(v1::JobSpec& spec) {
-  const size_t bytes = spec.ByteSizeLong();
-  spec.DiscardUnknownFields();
-  if (spec.ByteSizeLong() == bytes) return absl::OkStatus();
-  return absl::FailedPreconditionError("the job has a key that this coordinator (" DDP_VERSION
-                                       ") does not know. Upgrade the coordinator.");
-}
-
 }  // namespace
 
 Cluster::Cluster(Seconds heartbeat_timeout, StoredCluster stored, Seconds now, Retention retention)
@@ -61,7 +52,7 @@ Cluster::Cluster(Seconds heartbeat_timeout, StoredCluster stored, Seconds now, R
       newcomers_(true) {
   for (v1::StoredJob& row : stored.jobs) {
     const int64_t number = std::atoll(row.job().id().c_str());
-    Job& run = jobs_.try_emplace(number, std::move(row), now + heartbeat_timeout).first->second;
+    Job& run = jobs_.try_emplace(number, std::move(row), now, heartbeat_timeout).first->second;
     if (!IsFinal(run.job().state())) unfinished_.push_back(&run);
     run.record().ArchiveIfOld(std::numeric_limits<Seconds>::max());
   }
@@ -76,12 +67,12 @@ void Cluster::OnMessage(ConnectionId connection, const v1::WorkerMessage& messag
     return;
   }
   Worker& worker = found->second;
-  worker.last_seen = context.now;
+  worker.info.last_seen = context.now;
   if (message.has_gpu_health()) worker.gpu_health = message.gpu_health();
   if (message.has_report()) OnReport(worker, message.report(), context);
   if (message.leaving()) {
     worker.leaving = true;
-    if (worker.job != nullptr) worker.job->Dismiss(connection, context);
+    if (worker.job != nullptr) worker.job->Dismiss(connection, /*force=*/true, context);
     Reschedule(context);
   }
 }
@@ -97,7 +88,7 @@ absl::Status Cluster::Admit(ConnectionId connection, const v1::Hello& hello,
           "another worker is called ", Quoted(hello.name()), ". Choose another --name"));
     }
     context.effects.closes.push_back({old, absl::AbortedError("the worker connected again")});
-    Drop(old, "its connection broke", context);
+    Drop(old, "its connection broke", context, /*may_return=*/true);
   }
   for (const auto& [id, other] : workers_) {
     // Containers on one host do not see each other's locks.
@@ -107,8 +98,8 @@ absl::Status Cluster::Admit(ConnectionId connection, const v1::Hello& hello,
                                                  " already owns ", hello.device().uuid(),
                                                  ". Run one worker a GPU"));
   }
-  Worker& worker = workers_[connection] = {.info = {connection, hello, hello.incumbent().ticket()},
-                                           .last_seen = context.now};
+  Worker& worker =
+      workers_[connection] = {.info = {connection, hello, hello.incumbent().ticket(), context.now}};
   by_name_[hello.name()] = connection;
   std::erase_if(lost_, [&](const v1::Worker& lost) { return lost.name() == hello.name(); });
   v1::CoordinatorMessage welcome;
@@ -147,36 +138,53 @@ void Cluster::OnReport(Worker& worker, const v1::Report& report, EventContext& c
          "now has the fingerprint " + device.fingerprint(), context);
   }
   for (const ConnectionId culprit : run->OnEvent(worker.info.connection, event, context)) {
-    Cordon(workers_.at(culprit), v1::Worker::quarantined, context);
+    Cordon(workers_.at(culprit), v1::Worker::quarantined, /*force=*/true, context);
+  }
+  if (event.has_refusal() && !IsUsable(worker) && !run->IsLeaving(worker.info.connection) &&
+      !worker.leaving) {
+    worker.refusal = run->job().refusal();
+    Uncordon(worker.info.hello.name(), context);
   }
   if (event.has_exit()) worker.job = nullptr;
   // An elastic job should get all of an ending job's workers, not just the first to leave it.
   const bool frees_a_worker = event.has_exit() && run->stored().outcome() == v1::Job::unknown;
-  if (frees_a_worker || event.has_dispute()) return Reschedule(context);
+  if (frees_a_worker || event.has_dispute() || event.has_refusal() || event.lacks_checkpoint())
+    return Reschedule(context);
   run->Reconcile(context);
   if (IsFinal(run->job().state())) Reschedule(context);
 }
 
-void Cluster::Cordon(Worker& worker, v1::Worker::State state, EventContext& context) {
+void Cluster::Cordon(Worker& worker, v1::Worker::State state, bool force, EventContext& context) {
   cordoned_[worker.info.hello.name()] = state;
   context.effects.cordons.emplace_back(worker.info.hello.name(), state);
   Tell(v1::Event::changed, worker.info.hello.name(), "is " + v1::Worker::State_Name(state),
        context);
-  if (worker.job != nullptr) worker.job->Dismiss(worker.info.connection, context);
+  if (worker.job != nullptr) worker.job->Dismiss(worker.info.connection, force, context);
+}
+
+void Cluster::Uncordon(const std::string& name, EventContext& context) {
+  cordoned_.erase(name);
+  context.effects.cordons.emplace_back(name, v1::Worker::idle);
+}
+
+bool Cluster::WasSuspended(Seconds now) const {
+  return (last_tick_ > 0 && now - last_tick_ > kLongestTick) ||
+         (woke_at_ && now - *woke_at_ < kLongestTick);
 }
 
 void Cluster::OnDisconnect(ConnectionId connection, EventContext& context) {
   if (!workers_.contains(connection)) return;
-  Drop(connection, "its connection closed", context);
+  Drop(connection, "its connection closed", context, WasSuspended(context.now));
   Reschedule(context);
 }
 
 void Cluster::OnTick(EventContext& context) {
-  const bool was_suspended = context.now - std::exchange(last_tick_, context.now) > kLongestTick;
+  const bool was_suspended = context.now - last_tick_ > kLongestTick;
+  if (std::exchange(last_tick_, context.now) > 0 && was_suspended) woke_at_ = context.now;
   std::vector<ConnectionId> silent;
   for (auto& [connection, worker] : workers_) {
-    if (was_suspended) worker.last_seen = context.now;
-    if (context.now - worker.last_seen > heartbeat_timeout_) silent.push_back(connection);
+    if (was_suspended) worker.info.last_seen = context.now;
+    if (context.now - worker.info.last_seen > heartbeat_timeout_) silent.push_back(connection);
   }
   for (const ConnectionId connection : silent) {
     const std::string how = "it sent no heartbeat for " + FormatSeconds(heartbeat_timeout_);
@@ -186,13 +194,16 @@ void Cluster::OnTick(EventContext& context) {
   }
   for (Job* run : unfinished_) {
     newcomers_ |= run->awaits_its_workers();
-    run->OnTick(context);
+    if (was_suspended) run->OnWake(context.now);
+    newcomers_ |= run->OnTick(context);
   }
+  LimitLogs();
   !silent.empty() || newcomers_ ? Reschedule(context) : Reconcile(context);
   if (context.now - last_sweep_ >= 1) ForgetOldJobs(context);
 }
 
-void Cluster::Drop(ConnectionId connection, const std::string& how, EventContext& context) {
+void Cluster::Drop(ConnectionId connection, const std::string& how, EventContext& context,
+                   bool may_return) {
   const Worker& worker = workers_.at(connection);
   by_name_.erase(worker.info.hello.name());
   if (!worker.leaving) {
@@ -204,122 +215,10 @@ void Cluster::Drop(ConnectionId connection, const std::string& how, EventContext
 
   Tell(worker.leaving ? v1::Event::left : v1::Event::lost, worker.info.hello.name(),
        worker.leaving ? "has left" : "is lost: " + how, context);
-  if (worker.job != nullptr) worker.job->OnLost(connection, how, context);
+  if (worker.job != nullptr)
+    may_return ? worker.job->OnDetached(connection, how, context)
+               : worker.job->OnLost(connection, how, context);
   workers_.erase(connection);
-}
-
-absl::Status Cluster::CheckRoomFor(const v1::JobSpec& spec) const {
-  const auto has_gpu = [](const auto& entry) {
-    return entry.second.info.hello.device().kind() == "cuda";
-  };
-  if (spec.device() == "cuda" && std::none_of(workers_.begin(), workers_.end(), has_gpu)) {
-    return absl::FailedPreconditionError(
-        "device is cuda, but no worker has a GPU. Start a worker on one, or set device to auto or "
-        "cpu.");
-  }
-  const auto allows = [](const auto& entry) { return entry.second.info.hello.allows_commands(); };
-  if (!spec.command().empty() && !workers_.empty() &&
-      std::none_of(workers_.begin(), workers_.end(), allows)) {
-    return absl::FailedPreconditionError(
-        "no worker runs commands. Start one with --allow-commands, or run with --local N.");
-  }
-  for (const Job* run : unfinished_) {
-    if (!spec.resume() || spec.output().empty() || run->job().spec().output() != spec.output())
-      continue;
-    return absl::FailedPreconditionError(absl::StrCat("output: job ", run->job().id(),
-                                                      " is still using ", spec.output(),
-                                                      ". Cancel it first, or let it finish."));
-  }
-  if (unfinished_.size() < kMaxUnfinishedJobs) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrCat(
-      "the queue is full at ", WithCommas(kMaxUnfinishedJobs), " jobs. Cancel some, or wait."));
-}
-
-absl::StatusOr<v1::Job> Cluster::Submit(const v1::SubmitJobRequest& request, EventContext& context,
-                                        const std::string& owner, const std::string& folder_id) {
-  if (request.request_id().size() > kLargestHello)
-    return BadInput("request_id is longer than ", kLargestHello, " bytes.");
-  if (const Job* earlier = FindRepeated(request, owner)) return earlier->job();
-  v1::StoredJob row;
-  v1::Job& job = *row.mutable_job();
-  v1::JobSpec& spec = *job.mutable_spec() = request.spec();
-  DDP_RETURN_IF_ERROR(CheckAllKnown(spec));
-  if (const std::optional<JobProblem> problem = CheckJob(spec)) return BadInput(problem->message);
-  if ((spec.ship() && !spec.command().empty()) != request.has_folder())
-    return BadInput("a request has a folder if, and only if, its job has ship and a command.");
-  if (!request.upload_id().empty() && (!spec.ship() || !spec.command().empty()))
-    return BadInput("upload_id is for a job with ship and a model.");
-  DDP_RETURN_IF_ERROR(CheckRoomFor(spec));
-
-  const int64_t number = jobs_.empty() ? 1 : jobs_.rbegin()->first + 1;
-  job.set_id(absl::StrCat(number));
-  job.set_state(v1::Job::queued);
-  job.set_submit_time(context.now);
-  job.set_exact(spec.reduction() == "exact");
-  job.set_owner(owner);
-  row.set_upload_id(request.has_folder() ? folder_id : request.upload_id());
-  row.set_request_id(request.request_id());
-  row.set_run_id(absl::StrCat(number, ".", static_cast<int64_t>(context.now * 1e6)));
-  Job& run = jobs_.try_emplace(number, std::move(row), context.now).first->second;
-  run.record().Log(std::nullopt, "submitted as " + run.job().spec().name(), context);
-  unfinished_.push_back(&run);
-  Reschedule(context);
-  return run.job();
-}
-
-absl::StatusOr<Job*> Cluster::FindUnfinished(const std::string& id) {
-  DDP_ASSIGN_OR_RETURN(const Job* run, Find(id));
-  const auto found = std::find(unfinished_.begin(), unfinished_.end(), run);
-  if (found != unfinished_.end()) return *found;
-  return absl::FailedPreconditionError(
-      absl::StrCat("job ", id, run->job().state() == v1::Job::cancelled ? " was " : " has already ",
-                   v1::Job::State_Name(run->job().state()), "."));
-}
-
-absl::StatusOr<v1::Job> Cluster::Cancel(const std::string& id, EventContext& context,
-                                        bool interrupt) {
-  DDP_ASSIGN_OR_RETURN(const Job* found, Find(id));
-  if (found->job().state() == v1::Job::cancelled) return found->job();
-  DDP_ASSIGN_OR_RETURN(Job * run, FindUnfinished(id));
-  run->Cancel(context, interrupt);
-  Reschedule(context);
-  return run->job();
-}
-
-absl::StatusOr<v1::Job> Cluster::Scale(const std::string& id, const v1::WorkerRange& workers,
-                                       EventContext& context) {
-  DDP_ASSIGN_OR_RETURN(Job * run, FindUnfinished(id));
-  v1::JobSpec spec = run->job().spec();
-  *spec.mutable_workers() = workers;
-  if (const std::optional<JobProblem> problem = CheckJob(spec)) return BadInput(problem->message);
-  run->Scale(spec.workers(), context);
-  Reschedule(context);
-  return run->job();
-}
-
-absl::StatusOr<v1::Job> Cluster::SetPaused(const std::string& id, bool paused,
-                                           EventContext& context) {
-  DDP_ASSIGN_OR_RETURN(Job * run, FindUnfinished(id));
-  run->SetPaused(paused, context);
-  Reschedule(context);
-  return run->job();
-}
-
-absl::StatusOr<v1::Worker> Cluster::Drain(const std::string& name, bool undo,
-                                          EventContext& context) {
-  if (!by_name_.contains(name)) {
-    return absl::NotFoundError(
-        absl::StrCat("there is no worker ", Quoted(name), ". `ddpctl workers` lists the names."));
-  }
-  Worker& worker = workers_.at(by_name_.at(name));
-  if (undo) {
-    cordoned_.erase(name);
-    context.effects.cordons.emplace_back(name, v1::Worker::idle);
-  } else if (!cordoned_.contains(name)) {
-    Cordon(worker, v1::Worker::drained, context);
-  }
-  Reschedule(context);
-  return Describe(worker);
 }
 
 void Cluster::Reschedule(EventContext& context) {
@@ -333,7 +232,7 @@ void Cluster::Reschedule(EventContext& context) {
     for (auto& [connection, worker] : workers_) {
       if (IsUsable(worker)) offers.push_back({&worker.info, &worker.job});
     }
-    ScheduleJobs(unfinished_, offers, context);
+    ScheduleJobs(unfinished_, offers, last_served_, context);
   }
   Reconcile(context);
 }
@@ -342,6 +241,22 @@ void Cluster::Reconcile(EventContext& context) {
   for (Job* run : unfinished_) run->Reconcile(context);
   newcomers_ |=
       std::erase_if(unfinished_, [](const Job* run) { return IsFinal(run->job().state()); }) > 0;
+}
+
+// The largest give way first, so that a noisy job costs no other its lines.
+void Cluster::LimitLogs() {
+  std::vector<JobHistory*> logs;
+  for (auto entry = jobs_.rbegin(); entry != jobs_.rend(); ++entry) {
+    if (!entry->second.record().archived())
+      logs.push_back(&entry->second.record().mutable_history());
+  }
+  std::ranges::sort(logs, {}, &JobHistory::log_bytes);
+  int64_t room = kMaxBytesOfAllLogs;
+  int64_t left = std::ssize(logs);
+  for (JobHistory* log : logs) {
+    log->TrimLog(room / left--);
+    room -= log->log_bytes;
+  }
 }
 
 // The newest job always stays, so that no id is used twice.

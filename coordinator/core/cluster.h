@@ -18,6 +18,14 @@ struct StoredCluster {
 // A job as clients may see it: the values of `env` are often secrets.
 v1::Job Shown(v1::Job job);
 
+// Who submits a job. On a cluster without tokens, that is an admin without a name.
+struct Submitter {
+  std::string name;
+  bool is_admin = true;
+  std::optional<int> max_priority;
+  std::optional<int> max_workers;
+};
+
 // How many finished jobs are remembered, and for how long.
 struct Retention {
   int64_t jobs = std::numeric_limits<int64_t>::max();
@@ -36,15 +44,21 @@ class Cluster {
   // Call it several times a second.
   void OnTick(EventContext& context);
 
+  // These are in cluster_requests.cc.
   // `folder_id` is the artifact in which the caller has stored the request's folder.
   absl::StatusOr<v1::Job> Submit(const v1::SubmitJobRequest& request, EventContext& context,
-                                 const std::string& owner = "", const std::string& folder_id = "");
+                                 const Submitter& owner = {}, const std::string& folder_id = "");
   absl::StatusOr<v1::Job> Cancel(const std::string& id, EventContext& context,
                                  bool interrupt = false);
   absl::StatusOr<v1::Job> Scale(const std::string& id, const v1::WorkerRange& workers,
-                                EventContext& context);
-  absl::StatusOr<v1::Job> SetPaused(const std::string& id, bool paused, EventContext& context);
-  absl::StatusOr<v1::Worker> Drain(const std::string& name, bool undo, EventContext& context);
+                                EventContext& context, bool force = false);
+  absl::StatusOr<v1::Job> SetPaused(const std::string& id, bool paused, EventContext& context,
+                                    bool force = false);
+  absl::StatusOr<v1::Job> Migrate(const std::string& id, EventContext& context, bool force = false);
+  absl::StatusOr<v1::Worker> Drain(const std::string& name, bool undo, EventContext& context,
+                                   bool force = false);
+  // The answers come to Job::Stacks.
+  absl::StatusOr<v1::Job> AskWhere(const std::string& id, EventContext& context);
 
   // These are in cluster_queries.cc. Pointers are valid until the next event.
   absl::StatusOr<const Job*> Find(const std::string& id) const;
@@ -59,9 +73,9 @@ class Cluster {
  private:
   struct Worker {
     WorkerInfo info;
-    Seconds last_seen = 0;
     Job* job = nullptr;
     bool leaving = false;
+    std::string refusal;
     std::optional<v1::GpuHealth> gpu_health;
   };
 
@@ -72,8 +86,14 @@ class Cluster {
 
   absl::Status Admit(ConnectionId connection, const v1::Hello& hello, EventContext& context);
   void OnReport(Worker& worker, const v1::Report& report, EventContext& context);
-  void Drop(ConnectionId connection, const std::string& how, EventContext& context);
-  void Cordon(Worker& worker, v1::Worker::State state, EventContext& context);
+  void Drop(ConnectionId connection, const std::string& how, EventContext& context,
+            bool may_return = false);
+  void Cordon(Worker& worker, v1::Worker::State state, bool force, EventContext& context);
+  void Uncordon(const std::string& name, EventContext& context);
+  // Whether the coordinator's own suspension may be why a stream ends.
+  bool WasSuspended(Seconds now) const;
+  absl::Status InheritCheckpoint(v1::StoredJob& row) const;
+  void LimitLogs();
   absl::Status CheckRoomFor(const v1::JobSpec& spec) const;
   absl::StatusOr<Job*> FindUnfinished(const std::string& id);
   // Ends every event that changed who could run what.
@@ -84,6 +104,7 @@ class Cluster {
   const Seconds heartbeat_timeout_;
   const Retention retention_;
   Seconds last_tick_ = 0;
+  std::optional<Seconds> woke_at_;
   Seconds last_sweep_ = 0;
   std::map<ConnectionId, Worker> workers_;
   std::map<std::string, ConnectionId> by_name_;
@@ -93,6 +114,7 @@ class Cluster {
   std::vector<Job*> unfinished_;  // Oldest first.
   bool newcomers_ = false;        // Workers that the scheduler has not seen yet.
   Seconds last_schedule_ = 0;
+  std::map<std::string, Seconds> last_served_;  // By owner.
 };
 
 }  // namespace ddp::coordinator

@@ -1,5 +1,7 @@
 // What a Cluster tells about itself.
 
+#include <fnmatch.h>
+
 #include "common/base/text.h"
 #include "common/job/job_check.h"
 #include "coordinator/core/cluster.h"
@@ -8,6 +10,13 @@ namespace ddp::coordinator {
 namespace {
 
 constexpr int kFinishedJobsInStatus = 100;
+
+bool Fits(const v1::ListJobsRequest& request, const v1::Job& job) {
+  return (request.state() == v1::Job::unknown || request.state() == job.state()) &&
+         (request.owner().empty() || request.owner() == job.owner()) &&
+         (request.name().empty() ||
+          fnmatch(request.name().c_str(), job.spec().name().c_str(), 0) == 0);
+}
 
 }  // namespace
 
@@ -46,7 +55,9 @@ v1::Worker Cluster::Describe(const Worker& worker) const {
   described.set_allows_commands(hello.allows_commands());
   *described.mutable_device() = hello.device();
   if (worker.job != nullptr) described.set_job_id(worker.job->job().id());
-  described.set_last_seen_time(worker.last_seen);
+  described.set_last_seen_time(worker.info.last_seen);
+  described.set_build(Printable(hello.build()));
+  described.set_refusal(worker.refusal);
   if (worker.gpu_health) *described.mutable_gpu_health() = *worker.gpu_health;
   return described;
 }
@@ -77,8 +88,7 @@ absl::StatusOr<v1::ListJobsResponse> Cluster::ListJobs(const v1::ListJobsRequest
       jobs_.empty() ? Range() : Range{jobs_.begin()->first, jobs_.rbegin()->first + 1};
   const auto take = [&](int64_t number) {
     const auto found = jobs_.find(number);
-    const bool fits = found != jobs_.end() && (request.state() == v1::Job::unknown ||
-                                               request.state() == found->second.job().state());
+    const bool fits = found != jobs_.end() && Fits(request, found->second.job());
     if (fits) *list.add_jobs() = Shown(found->second.job());
     return fits;
   };
@@ -105,8 +115,9 @@ absl::StatusOr<v1::ListWorkersResponse> Cluster::ListWorkers(
 }
 
 bool Cluster::NeedsUpload(const std::string& id) const {
-  return std::any_of(unfinished_.begin(), unfinished_.end(),
-                     [&](const Job* run) { return run->stored().upload_id() == id; });
+  return std::any_of(unfinished_.begin(), unfinished_.end(), [&](const Job* run) {
+    return run->stored().upload_id() == id || run->stored().checkpoint().artifact() == id;
+  });
 }
 
 }  // namespace ddp::coordinator

@@ -8,6 +8,15 @@ namespace ddp::coordinator {
 namespace {
 
 constexpr size_t kMaxPoints = 600;
+constexpr size_t kMaxCharted = 24;
+constexpr size_t kLongestName = 100;
+constexpr size_t kMaxLogLines = 20'000;
+constexpr int64_t kMaxLogBytes = 8 << 20;
+
+int64_t BytesOf(const v1::LogLine& line) {
+  constexpr int64_t kOverhead = 120;
+  return std::ssize(line.text()) + kOverhead;
+}
 
 // Joins the two neighbours that span the least time, so that all of the job is equally sharp.
 void Thin(std::deque<v1::MetricPoint>& points) {
@@ -23,6 +32,7 @@ void Thin(std::deque<v1::MetricPoint>& points) {
   second.set_loss(std::lerp(second.loss(), first.loss(), of_steps));
   second.set_samples_per_second(
       std::lerp(second.samples_per_second(), first.samples_per_second(), of_time));
+  second.mutable_metrics()->insert(first.metrics().begin(), first.metrics().end());
   points.erase(points.begin() + static_cast<int64_t>(best));
 }
 
@@ -32,6 +42,8 @@ JobHistory JobHistory::TakeFrom(v1::StoredJob& row) {
   JobHistory history = {{{row.log().begin(), row.log().end()}, row.dropped_lines()},
                         {{row.events().begin(), row.events().end()}},
                         {{row.history().begin(), row.history().end()}}};
+  history.validations.mutable_evaluations()->Swap(row.mutable_validations());
+  for (const v1::LogLine& line : row.log()) history.log_bytes += BytesOf(line);
   // Clearing would keep the memory.
   row.mutable_log()->DeleteSubrange(0, row.log_size());
   row.mutable_events()->DeleteSubrange(0, row.events_size());
@@ -39,12 +51,30 @@ JobHistory JobHistory::TakeFrom(v1::StoredJob& row) {
   return history;
 }
 
-void JobHistory::WriteTo(v1::StoredJob& row, int64_t max_lines) const {
-  const int64_t lines = std::min(std::ssize(log.items), max_lines);
+void JobHistory::WriteTo(v1::StoredJob& row, int64_t max_lines, int64_t max_bytes) const {
+  int64_t lines = 0;
+  while (lines < std::min(std::ssize(log.items), max_lines) &&
+         (max_bytes -= BytesOf(log.items.rbegin()[lines])) >= 0)
+    ++lines;
+  *row.mutable_validations() = validations.evaluations();
   row.mutable_log()->Add(log.items.end() - lines, log.items.end());
   row.set_dropped_lines(log.numbers().end - lines);
   row.mutable_events()->Add(events.items.begin(), events.items.end());
   row.mutable_history()->Add(points.items.begin(), points.items.end());
+}
+
+void JobHistory::AddLine(v1::LogLine line) {
+  log_bytes += BytesOf(line);
+  log.items.push_back(std::move(line));
+  TrimLog(kMaxLogBytes);
+}
+
+void JobHistory::TrimLog(int64_t max_bytes) {
+  for (; log.items.size() > 1 && (log_bytes > max_bytes || log.items.size() > kMaxLogLines);
+       ++log.dropped) {
+    log_bytes -= BytesOf(log.items.front());
+    log.items.pop_front();
+  }
 }
 
 void JobHistory::AddPoint(const v1::Job& job, double now) {
@@ -55,6 +85,15 @@ void JobHistory::AddPoint(const v1::Job& job, double now) {
   point.set_loss(job.progress().loss());
   point.set_samples_per_second(job.progress().samples_per_second());
   point.set_workers(job.members_size());
+  for (const auto& [name, value] : job.progress().metrics()) {
+    if (name.size() > kLongestName || (charted.size() == kMaxCharted && !charted.contains(name)))
+      continue;
+    const auto [last, is_new] = charted.emplace(name, value);
+    if (std::exchange(last->second, value) != value || is_new)
+      (*point.mutable_metrics())[name] = value;
+  }
+  if (!all.empty() && all.back().step() == point.step())
+    point.mutable_metrics()->insert(all.back().metrics().begin(), all.back().metrics().end());
   while (!all.empty() && all.back().step() >= point.step()) all.pop_back();  // It went back.
   if (const v1::TrainingPlan& plan = job.plan();
       !all.empty() && now > all.back().time() && plan.steps_per_epoch() > 0) {

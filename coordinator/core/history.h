@@ -1,10 +1,12 @@
 #pragma once
 
 #include <deque>
+#include <map>
 
 #include "coordinator/core/paging.h"
 #include "ddp/v1/job_service.pb.h"
 #include "ddp/v1/stored.pb.h"
+#include "ddp/v1/trainer.pb.h"
 
 namespace ddp::coordinator {
 
@@ -35,7 +37,11 @@ struct Tail {
 struct JobHistory {
   // Moves it out of the row.
   static JobHistory TakeFrom(v1::StoredJob& row);
-  void WriteTo(v1::StoredJob& row, int64_t max_lines) const;
+  void WriteTo(v1::StoredJob& row, int64_t max_lines, int64_t max_bytes) const;
+
+  void AddLine(v1::LogLine line);
+  // Drops the oldest lines until the log takes no more memory than that.
+  void TrimLog(int64_t max_bytes);
 
   // From the job's latest progress.
   void AddPoint(const v1::Job& job, double now);
@@ -46,6 +52,9 @@ struct JobHistory {
   Tail<v1::LogLine> log;
   Tail<v1::Event> events;
   Tail<v1::MetricPoint> points;
+  v1::Evaluations validations;
+  int64_t log_bytes = 0;
+  std::map<std::string, double> charted;  // The last value of each of a script's metrics.
 };
 
 }  // namespace ddp::coordinator

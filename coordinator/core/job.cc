@@ -4,7 +4,6 @@
 
 #include "common/base/text.h"
 #include "common/job/job_check.h"
-#include "common/net/endpoint.h"
 #include "coordinator/core/bottleneck.h"
 
 namespace ddp::coordinator {
@@ -21,57 +20,13 @@ bool DiffersOnlyInDecoding(const std::string& digest, const std::string& other) 
 
 }  // namespace
 
-Job::Job(v1::StoredJob stored, Seconds deadline)
+Job::Job(v1::StoredJob stored, Seconds now, Seconds heartbeat_timeout)
     : record_(std::move(stored)),
+      rendezvous_(heartbeat_timeout),
+      heartbeat_timeout_(heartbeat_timeout),
       expected_(record_.stored().workers().begin(), record_.stored().workers().end()),
-      expected_until_(deadline) {}
-
-bool Job::Suits(const v1::Hello& hello) const {
-  if (restarts_.IsBarred(hello.name()) || (IsCommand() && !hello.allows_commands())) return false;
-  if (!members().empty() && members().begin()->second.info->hello.protocol() != hello.protocol())
-    return false;
-  const v1::Device& device = hello.device();
-  if (device.failed_probe() && !IsCommand() && !job().spec().mix_fingerprints()) return false;
-  if (!stored().has_placement())
-    return job().spec().device() == "auto" || job().spec().device() == device.kind();
-  if (device.kind() != stored().placement().kind()) return false;
-  if (job().spec().mix_fingerprints() || ComputesAlike(device)) return true;
-  const bool is_exact_script = (job().attached() && job().exact()) || job().spec().has_world_size();
-  return !is_exact_script && device.fingerprint() == stored().placement().fingerprint();
-}
-
-bool Job::ComputesAlike(const v1::Device& device) const {
-  const v1::Placement& placement = stored().placement();
-  return placement.script_fingerprint().empty()
-             ? device.fingerprint() == placement.fingerprint()
-             : ScriptFingerprint(job().spec(), device) == placement.script_fingerprint();
-}
-
-bool Job::Accepts(const WorkerInfo& info) const {
-  const bool ships_a_folder = IsCommand() && job().spec().ship();
-  if (job().spec().has_world_size() || !job().spec().shard().empty())
-    return Suits(info.hello) && info.hello.protocol() >= kProtocolWithWorldSize;
-  return Suits(info.hello) &&
-         (!ships_a_folder || info.hello.protocol() >= kProtocolWithFolderArtifacts);
-}
-
-std::string Job::WhyUnlike(const v1::Hello& hello) const {
-  const v1::Device& device = hello.device();
-  const v1::Placement& placement = stored().placement();
-  if (IsCommand() || job().spec().mix_fingerprints()) return "";
-  if (device.failed_probe()) {
-    return absl::StrCat("worker ", hello.name(), " computes other bits than it should (",
-                        device.fingerprint(), ")");
-  }
-  if (device.kind() != placement.kind() || ComputesAlike(device)) return "";
-  return absl::StrCat("worker ", hello.name(), " has the fingerprint \"", device.fingerprint(),
-                      "\", and the job has \"", placement.fingerprint(), "\"");
-}
-
-void Job::NoteIfUnlike(const v1::Hello& hello, EventContext& context) {
-  const std::string why = WhyUnlike(hello);
-  if (why.empty() || !refusals_.insert(why).second) return;
-  record_.Announce(v1::Event::fault, hello.name(), "turned away: " + why, context);
+      expected_until_(now + heartbeat_timeout) {
+  watch_.Restart(now);
 }
 
 TakenGpus Job::Gpus() const {
@@ -104,6 +59,12 @@ void Job::Remove(ConnectionId connection) {
 
 void Job::Add(WorkerInfo& info, EventContext& context) {
   if (!has_begun()) record_.mutable_job().set_start_time(context.now);
+  if (stored().migrating()) {
+    v1::StoredJob& row = record_.mutable_stored();
+    row.clear_migrating();
+    row.clear_placement();
+    row.clear_content_digest();  // The checkpoint says what the data must be.
+  }
   const Member& member = Enrol(info);
   if (job().generation() > 0)
     record_.Announce(v1::Event::joined, member.name(), member.Describe() + " is joining", context);
@@ -114,13 +75,17 @@ void Job::Add(WorkerInfo& info, EventContext& context) {
   prepare.set_ticket(++info.ticket);
   prepare.set_attached(job().attached());
   prepare.set_upload_id(stored().upload_id());
+  prepare.set_owner(job().owner());
+  prepare.set_by_admin(stored().by_admin());
+  if (!stored().checkpoint().artifact().empty())
+    *prepare.mutable_checkpoint() = stored().checkpoint();
 }
 
 bool Job::Adopt(const WorkerInfo& info, bool usable, EventContext& context) {
   const v1::Incumbent& incumbent = info.hello.incumbent();
   const bool was_expected = expected_.erase(info.hello.name()) > 0;
-  if (incumbent.run_id() != stored().run_id() || stored().outcome() != v1::Job::unknown)
-    return false;
+  const bool is_decided = stored().outcome() != v1::Job::unknown;
+  if (incumbent.run_id() != stored().run_id() || (is_decided && !was_expected)) return false;
   if (incumbent.has_exit()) {
     // It ended while nobody listened.
     if (was_expected || incumbent.exit().result().state() == v1::Job::succeeded) {
@@ -129,55 +94,18 @@ bool Job::Adopt(const WorkerInfo& info, bool usable, EventContext& context) {
     }
     return false;
   }
-  if (!usable || !active() || !Suits(info.hello) || size() >= max_workers()) return false;
-  if (Gpus().Excludes(info.hello.device(), info.hello.host())) return false;
+  const bool stays = usable && active() && Suits(info.hello) && size() < max_workers() &&
+                     !Gpus().Excludes(info.hello.device(), info.hello.host());
+  // One that was given up on may have an older state than the checkpoint that the job awaits.
+  if (!was_expected && (!stays || stored().checkpoint().required())) return false;
   Member& member = Enrol(info);
   member.has_state = incumbent.has_state();
   if (incumbent.attached()) record_.mutable_job().set_attached(true);
   // It may still be in a generation that is over.
   if (member.has_state && !rendezvous_.has_generation()) rendezvous_.Break();
   if (!incumbent.ready().empty()) OnReady(member, incumbent.ready(), context);
+  if (!stays) Dismiss(info.connection, /*force=*/is_decided, context);  // It may be saving already.
   return true;
-}
-
-void Job::Dismiss(ConnectionId connection, EventContext& context) {
-  Member& member = rendezvous_.members().at(connection);
-  if (member.leaving) return;
-  member.hands_over = !job().plan().shard().empty() && member.rank && member.has_state &&
-                      !rendezvous_.is_broken() && stored().outcome() == v1::Job::unknown;
-  rendezvous_.MarkLeaving(member);
-  if (active() && member.rank)
-    record_.Announce(v1::Event::left, member.name(), member.Describe() + " is leaving", context);
-  v1::Stop& stop = *context.effects.CommandFor(connection).mutable_stop();
-  stop.set_outcome(stored().outcome());
-  stop.set_interrupt(interrupted_);
-  stop.set_reason(stored().outcome() == v1::Job::cancelled ? "the job was cancelled"
-                                                           : job().error());
-  if (member.hands_over) {
-    stop.set_hand_over(true);
-    stop.set_save(stored().paused() || size() < min_workers());
-    return;
-  }
-  const auto keeps_state = [](const auto& entry) {
-    return entry.second.has_state && !entry.second.leaving;
-  };
-  if (stored().outcome() != v1::Job::unknown || !member.has_state ||
-      std::any_of(members().begin(), members().end(), keeps_state))
-    return;
-  member.saving = true;
-  record_.mutable_job().set_generation(job().generation() + 1);
-  stop.set_save(true);
-  stop.set_generation(job().generation());
-  record_.Changed(context, true);
-}
-
-// Those that have not begun go first, and rank 0 last.
-void Job::ShrinkTo(int workers, EventContext& context) {
-  if (size() <= workers) return;
-  std::multimap<int, ConnectionId, std::greater<>> by_rank;
-  for (const auto& [connection, member] : members())
-    by_rank.emplace(member.rank.value_or(kMaxWorkers), connection);
-  for (auto next = by_rank.begin(); size() > workers; ++next) Dismiss(next->second, context);
 }
 
 std::vector<ConnectionId> Job::OnEvent(ConnectionId connection, const v1::TrainerEvent& event,
@@ -190,6 +118,10 @@ std::vector<ConnectionId> Job::OnEvent(ConnectionId connection, const v1::Traine
                 event.standard_error());
   }
   OnCommandEvent(member, event, context);
+  if (event.has_stacks()) member.stacks = event.stacks();
+  if (event.moved() && (member.rank || member.leaving)) OnProgress(context);
+  if (event.terminated()) Dismiss(connection, /*force=*/true, context);
+  if (event.has_refusal()) OnRefusal(member, event.refusal(), context);
   if (event.has_ready()) OnReady(member, event.ready(), context);
   if (event.has_exit()) OnExit(connection, event.exit(), context);
   if (event.has_exit() || event.generation() != job().generation() || !member.rank) return {};
@@ -204,7 +136,8 @@ void Job::OnCommandEvent(Member& member, const v1::TrainerEvent& event, EventCon
     record_.mutable_job().set_exact(true);  // Until its plan says otherwise.
     record_.Changed(context, true);
     for (const auto& [connection, other] : members()) {
-      if (size() > min_workers() && !Suits(other.info->hello)) Dismiss(connection, context);
+      if (size() > min_workers() && !Suits(other.info->hello))
+        Dismiss(connection, /*force=*/true, context);
     }
   } else if (event.dying() && job().attached() && member.rank && !member.leaving) {
     rendezvous_.MarkDying(member);
@@ -213,7 +146,10 @@ void Job::OnCommandEvent(Member& member, const v1::TrainerEvent& event, EventCon
          context);
   } else if (event.done() && member.rank && event.generation() == job().generation()) {
     member.done = true;
-    if (rendezvous_.AreAllRanksDone()) Decide(v1::Job::succeeded, "", context);
+    if (!rendezvous_.AreAllRanksDone() || stored().outcome() != v1::Job::unknown) return;
+    if (job().spec().ship())
+      record_.mutable_stored().set_awaits_files_from(rendezvous_.WithRank(0)->name());
+    Decide(v1::Job::succeeded, "", context);
   }
 }
 
@@ -229,15 +165,33 @@ void Job::OnRankEvent(const Member& member, const v1::TrainerEvent& event, Event
     if (event.plan().mixed_history()) shown.set_exact(false);
     for (auto& [id, other] : rendezvous_.members()) other.has_state |= other.rank.has_value();
     if (shown.state() == v1::Job::starting) record_.SetState(v1::Job::running, context);
-    record_.Changed(context, false);
+    needs_its_host_ = false;
+    const bool was_required = stored().checkpoint().required();
+    if (was_required) record_.mutable_stored().mutable_checkpoint()->clear_required();
+    record_.Changed(context, was_required);
   } else if (event.has_progress() && !member.leaving) {
+    OnProgress(context);
+    // As when a rank that was to hand its shard over has stayed.
+    if (shown.state() == v1::Job::starting && shown.plan().generation() == shown.generation())
+      record_.SetState(v1::Job::running, context);
     record_.SetProgress(event.progress(), context);
     restarts_.OnProgress(event.progress().step());
   } else if (event.has_times() && event.times().ranks_size() == shown.members_size()) {
     for (v1::Member& listed : *shown.mutable_members())
       *listed.mutable_times() = event.times().ranks(listed.rank());
     shown.set_bottleneck(NameBottleneck(shown));
+  } else if (event.has_validations()) {
+    record_.mutable_history().validations = event.validations();
+  } else if (event.lacks_checkpoint()) {
+    OnMissingCheckpoint(member, context);
+  } else if (event.outdated_by() > job().generation()) {  // The database is from a backup.
+    shown.set_generation(event.outdated_by());
+    rendezvous_.Break();
   } else if (event.has_stalled()) {
+    if (event.has_cut_from() && job().has_progress()) {
+      if (cuts_.generation != job().generation()) cuts_ = {job().generation(), context.now};
+      for (const int rank : {member.rank.value_or(0), event.cut_from()}) ++cuts_.mentions[rank];
+    }
     rendezvous_.NoteStall({context.now, absl::StrCat(member.Describe(), " ", event.stalled())});
   }
 }
@@ -247,7 +201,7 @@ void Job::OnReady(Member& member, const std::string& digest, EventContext& conte
   if (!WhyUnlike(member.info->hello)
            .empty()) {  // Its trainer is not the one that it was chosen for.
     NoteIfUnlike(member.info->hello, context);
-    return Dismiss(member.info->connection, context);
+    return Dismiss(member.info->connection, /*force=*/true, context);
   }
   if (!ComputesAlike(member.info->hello.device())) record_.mutable_job().set_exact(false);
   if (stored().content_digest().empty()) record_.mutable_stored().set_content_digest(digest);
@@ -259,8 +213,11 @@ void Job::OnReady(Member& member, const std::string& digest, EventContext& conte
                              : " has other model or data files under the job's paths than the job "
                                "began with. Copy the same files to every host.");
   if (job().generation() == 0) return Fail(problem, context);
-  Bar(member, problem, context);
-  Dismiss(member.info->connection, context);
+  Bar(member,
+      spoiled_by_.empty() ? problem
+                          : spoiled_by_ + ". Put the earlier file back, and resume the job.",
+      context);
+  Dismiss(member.info->connection, /*force=*/true, context);
 }
 
 void Job::OnLost(ConnectionId connection, const std::string& how, EventContext& context) {
@@ -273,6 +230,17 @@ void Job::OnLost(ConnectionId connection, const std::string& how, EventContext& 
   if (breaks) RestartAll(cause, context);
 }
 
+void Job::OnDetached(ConnectionId connection, const std::string& how, EventContext& context) {
+  const Member& member = members().at(connection);
+  if (!RestartsAll(job()) || (rendezvous_.is_broken() && expected_.empty()))
+    return OnLost(connection, how, context);
+  expected_.insert(member.name());
+  expected_until_ = context.now + heartbeat_timeout_;
+  Remove(connection);
+  rendezvous_.Break();
+  rendezvous_.ForgetRanks();
+}
+
 void Job::OnExit(ConnectionId connection, const v1::TrainerExit& exit, EventContext& context) {
   const Member member = members().at(connection);
   // The ranks of a command that restarts all fall together, and only the first tells why.
@@ -283,11 +251,20 @@ void Job::OnExit(ConnectionId connection, const v1::TrainerExit& exit, EventCont
   for (int i = 0; comes_first && i < exit.traceback_size(); ++i)
     record_.Log(exit.has_rank() ? exit.rank() : member.rank, exit.traceback(i), context, true);
   if (exit.has_result()) *record_.mutable_job().mutable_result() = exit.result();
-  if (exit.result().state() == v1::Job::succeeded) {
+  KeepCheckpoint(member, exit);
+  const bool owes_files = stored().awaits_files_from() == member.name();
+  if (owes_files) record_.mutable_stored().clear_awaits_files_from();
+  if (!exit.lost_results().empty() && (owes_files || exit.result().state() == v1::Job::succeeded)) {
+    record_.mutable_stored().set_outcome(v1::Job::unknown);
+    Fail(absl::StrCat(member.Describe(), " has finished the job, but ", exit.lost_results()),
+         context);
+  } else if (exit.spoils_state()) {
+    OnSpoiledState(exit.error(), context);
+  } else if (exit.result().state() == v1::Job::succeeded) {
     // The model is on disk, whatever else happened meanwhile.
     record_.mutable_stored().set_outcome(v1::Job::unknown);
     Decide(v1::Job::succeeded, "", context);
-  } else if (exit.cause() == v1::TrainerExit::job_error) {
+  } else if (exit.cause() == v1::TrainerExit::job_error && !exit.out_of_memory()) {
     // A file may be wrong on one host only, which is no reason to end a job that is under way.
     const auto elsewhere = [&](const auto& entry) {
       return entry.second.info->hello.host() != member.info->hello.host();
@@ -299,13 +276,32 @@ void Job::OnExit(ConnectionId connection, const v1::TrainerExit& exit, EventCont
                     : absl::StrCat(exit.error(), " (seen by ", member.Describe(), ")");
     (member.ready && !exit.joining()) || job().generation() == 0 ? Fail(error, context)
                                                                  : Bar(member, error, context);
-  } else if (exit.cause() == v1::TrainerExit::crashed && comes_first) {
-    const std::string cause = absl::StrCat(member.Describe(), " failed: ", exit.error());
-    if (RestartsAll(job())) return RestartAll(cause, context);
-    record_.Announce(v1::Event::fault, member.name(), cause, context);
-    if (restarts_.CountCrash(job(), member.name(), cause))
-      Bar(member, restarts_.first_cause(), context);
+  } else if ((exit.cause() == v1::TrainerExit::crashed || exit.out_of_memory()) && comes_first) {
+    OnCrash(member, exit, context);
   }
+}
+
+void Job::OnCrash(const Member& member, const v1::TrainerExit& exit, EventContext& context) {
+  const std::string cause = absl::StrCat(member.Describe(), " failed: ", exit.error());
+  // It would only run out again, unless its owner knows better.
+  if (exit.out_of_memory() && !(IsCommand() && job().spec().has_max_restarts()))
+    return RestartsAll(job()) || job().generation() == 0 ? Fail(cause, context)
+                                                         : Bar(member, cause, context);
+  if (RestartsAll(job())) return RestartAll(cause, context);
+  record_.Announce(v1::Event::fault, member.name(), cause, context);
+  if (restarts_.CountCrash(job(), member.name(), cause))
+    Bar(member, restarts_.first_cause(), context);
+}
+
+// New trainers read the data again, so one that was only touched costs no more than some steps.
+void Job::OnSpoiledState(const std::string& cause, EventContext& context) {
+  const bool is_known = !spoiled_by_.empty() && !rendezvous_.has_generation();
+  spoiled_by_ = cause;
+  if (is_known) return;
+  for (auto& [connection, member] : rendezvous_.members()) member.has_state = false;
+  OnSetback(cause + "; going back to the last checkpoint, if its content is still the same",
+            context);
+  ShrinkTo(0, /*force=*/true, context);
 }
 
 std::vector<ConnectionId> Job::OnDispute(const v1::Dispute& dispute, EventContext& context) {
@@ -322,11 +318,12 @@ std::vector<ConnectionId> Job::OnDispute(const v1::Dispute& dispute, EventContex
   if (culprits.empty()) verdict = "it takes a third worker to tell which is wrong; ";
   OnSetback(absl::StrCat(dispute.reason(), ": ", verdict, "going back to the last verified state"),
             context);
-  if (!culprits.empty()) ShrinkTo(max_workers() + static_cast<int>(culprits.size()), context);
+  if (!culprits.empty())
+    ShrinkTo(max_workers() + static_cast<int>(culprits.size()), /*force=*/true, context);
   return culprits;
 }
 
-void Job::OnTick(EventContext& context) {
+bool Job::OnTick(EventContext& context) {
   if (!expected_.empty() && context.now > expected_until_) {
     record_.Log(std::nullopt,
                 absl::StrCat("worker ", *expected_.begin(),
@@ -334,10 +331,20 @@ void Job::OnTick(EventContext& context) {
                 context);
     expected_.clear();
   }
+  WatchProgress(context);
   const std::optional<Rendezvous::Stall>& stall = rendezvous_.stall();
   const Seconds patience = IsCommand() ? kTimeForPythonToExit : kTimeForTheCause;
-  if (!stall || rendezvous_.is_broken() || context.now - stall->since <= patience) return;
-  RestartsAll(job()) ? RestartAll(stall->symptom, context) : OnSetback(stall->symptom, context);
+  // A rank that has handed its shard over is gone before its exit is reported.
+  const bool is_explained =
+      rendezvous_.is_broken() ||
+      std::ranges::any_of(members(), [](const auto& entry) { return entry.second.hands_over; });
+  if (stall && !is_explained && !HandleCuts(context) && context.now - stall->since > patience)
+    RestartsAll(job()) ? RestartAll(stall->symptom, context) : OnSetback(stall->symptom, context);
+  bool reopens = false;
+  for (auto& [host, ban] : cut_off_) {
+    if (ban.until > 0 && ban.until < context.now) ban.until = 0, reopens = true;
+  }
+  return reopens;
 }
 
 void Job::OnSetback(const std::string& what, EventContext& context) {
@@ -368,22 +375,6 @@ void Job::OnShortage(const std::string& waiting_for, bool for_good, EventContext
   record_.Changed(context, false);
 }
 
-void Job::Scale(const v1::WorkerRange& workers, EventContext& context) {
-  *record_.mutable_job().mutable_spec()->mutable_workers() = workers;
-  record_.Announce(
-      v1::Event::changed, "",
-      absl::StrCat("scaled to between ", workers.min(), " and ", Count(workers.max(), "worker")),
-      context);
-  ShrinkTo(max_workers(), context);
-  record_.Changed(context, true);
-}
-
-void Job::SetPaused(bool paused, EventContext& context) {
-  record_.mutable_stored().set_paused(paused);
-  if (paused) ShrinkTo(0, context);
-  record_.Changed(context, true);
-}
-
 // The first outcome stands.
 void Job::Decide(v1::Job::State outcome, const std::string& error, EventContext& context) {
   if (stored().outcome() != v1::Job::unknown) return;
@@ -391,7 +382,19 @@ void Job::Decide(v1::Job::State outcome, const std::string& error, EventContext&
   record_.mutable_job().set_error(error);
   expected_.clear();
   record_.SetState(v1::Job::stopping, context);
-  ShrinkTo(0, context);
+  ShrinkTo(0, /*force=*/true, context);
+}
+
+void Job::CheckFilesArrived(EventContext& context) {
+  v1::StoredJob& row = record_.mutable_stored();
+  if (!row.awaits_files_from().empty()) {
+    row.set_outcome(v1::Job::unknown);
+    Fail(absl::StrCat("the command succeeded, but worker ", row.awaits_files_from(),
+                      " was lost before it had handed in the files that it wrote. They are in that "
+                      "worker's own folder."),
+         context);
+  }
+  if (row.outcome() == v1::Job::succeeded) row.clear_checkpoint();
 }
 
 void Job::Reconcile(EventContext& context) {
@@ -401,12 +404,17 @@ void Job::Reconcile(EventContext& context) {
         context.effects.CommandFor(connection).mutable_stop();
     }
   }
+  const bool is_vacant = members().empty() && expected_.empty();
   if (stored().outcome() != v1::Job::unknown) {
-    if (members().empty()) record_.SetState(stored().outcome(), context);
+    if (is_vacant) {
+      CheckFilesArrived(context);
+      record_.SetState(stored().outcome(), context);
+    }
   } else if (stored().paused()) {
-    if (members().empty()) record_.SetState(v1::Job::paused, context);
+    if (is_vacant) record_.SetState(v1::Job::paused, context);
   } else if (expected_.empty()) {
-    const absl::Status placed = rendezvous_.Regroup(record_, restarts_.needs_a_judge(), context);
+    const absl::Status placed =
+        rendezvous_.Regroup(record_, restarts_.needs_a_judge() || needs_its_host_, context);
     if (!placed.ok()) Fail(std::string(placed.message()), context);
   }
   if (!record_.NeedsStoring(context.now)) return;

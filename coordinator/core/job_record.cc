@@ -6,9 +6,10 @@
 namespace ddp::coordinator {
 namespace {
 
-constexpr size_t kMaxLogLines = 20'000;
 constexpr int64_t kStoredLogLines = 200;
 constexpr int64_t kFinalLogLines = 2000;
+constexpr int64_t kStoredLogBytes = 48 << 10;
+constexpr int64_t kFinalLogBytes = 1 << 20;
 constexpr size_t kLongestLogLine = 2000;
 constexpr size_t kMaxJobEvents = 500;
 constexpr Seconds kHistoryInterval = 60;
@@ -32,6 +33,10 @@ void JobRecord::SetState(v1::Job::State state, EventContext& context) {
   mutable_job().set_state(state);
   if (state != v1::Job::queued && state != v1::Job::waiting) mutable_job().clear_waiting_for();
   if (IsFinal(state)) mutable_job().set_end_time(context.now);
+  if (state != v1::Job::starting && state != v1::Job::running) {
+    mutable_job().clear_seconds_since_progress();
+    mutable_job().clear_stall();
+  }
   if (IsFinal(state) || state == v1::Job::paused || state == v1::Job::waiting) {
     Announce(
         v1::Event::changed, "",
@@ -61,7 +66,7 @@ void JobRecord::Log(std::optional<int> rank, const std::string& text, EventConte
   } else {
     context.effects.notes.push_back(absl::StrCat("job ", job().id(), ": ", line.text()));
   }
-  history_.log.Add(std::move(line), kMaxLogLines);
+  history_.AddLine(std::move(line));
   Changed(context, false);
 }
 
@@ -81,7 +86,8 @@ void JobRecord::Store(const std::vector<std::string>& workers, EventContext& con
   stored_at_ = context.now;
   stored_.mutable_workers()->Assign(workers.begin(), workers.end());
   v1::StoredJob& row = context.effects.stores.emplace_back(stored_);
-  history_.WriteTo(row, IsFinal(job().state()) ? kFinalLogLines : kStoredLogLines);
+  IsFinal(job().state()) ? history_.WriteTo(row, kFinalLogLines, kFinalLogBytes)
+                         : history_.WriteTo(row, kStoredLogLines, kStoredLogBytes);
 }
 
 void JobRecord::ArchiveIfOld(Seconds now) {

@@ -15,6 +15,7 @@ class JobRecord {
   const v1::Job& job() const { return stored_.job(); }
   const v1::StoredJob& stored() const { return stored_; }
   const JobHistory& history() const { return history_; }
+  JobHistory& mutable_history() { return history_; }
   // Rises with every change that a watcher should see.
   int64_t revision() const { return revision_; }
 

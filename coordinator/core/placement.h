@@ -12,6 +12,7 @@ struct WorkerInfo {
   ConnectionId connection = 0;
   v1::Hello hello;
   int64_t ticket = 0;  // Of its latest trainer.
+  Seconds last_seen = 0;
 };
 
 // All that a worker knows of what decides the bits of that job's script; the ranks compare the

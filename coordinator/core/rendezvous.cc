@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/text.h"
+#include "common/net/endpoint.h"
 #include "coordinator/core/restart_policy.h"
 
 namespace ddp::coordinator {
@@ -11,6 +12,12 @@ std::string Member::Describe() const {
   if (died_as) return *died_as;
   return absl::StrCat("worker ", name(), " (", rank ? absl::StrCat("rank ", *rank, " ") : "", "on ",
                       info->hello.host(), ")");
+}
+
+bool IsSharded(const v1::Job& job) {
+  const v1::TrainingPlan& plan = job.plan();
+  if (!job.spec().command().empty()) return !plan.shard().empty();
+  return plan.workers() > 1 && !plan.strategy().empty() && plan.strategy() != "ddp";
 }
 
 Member* Rendezvous::WithRank(int rank) {
@@ -37,6 +44,13 @@ void Rendezvous::MarkLeaving(Member& member) {
   ++leaving_;
   loading_ -= member.ready ? 0 : 1;
   broken_ |= member.rank.has_value() && !member.hands_over;
+}
+
+void Rendezvous::MarkStaying(Member& member) {
+  broken_ |= !member.hands_over;  // It has left its generation.
+  member.leaving = member.saving = member.hands_over = false;
+  --leaving_;
+  loading_ += member.ready ? 0 : 1;
 }
 
 void Rendezvous::MarkDying(Member& member) {
@@ -69,7 +83,7 @@ void Rendezvous::RejoinRanks(const v1::Job& job) {
   broken_ = false;
 }
 
-absl::Status Rendezvous::Regroup(JobRecord& record, bool awaits_a_judge, EventContext& context) {
+absl::Status Rendezvous::Regroup(JobRecord& record, bool awaits_loaders, EventContext& context) {
   const v1::Job& job = record.job();
   if (RestartsAll(job) && ranks_.empty()) RejoinRanks(job);
   const int least = job.spec().workers().min();
@@ -91,7 +105,7 @@ absl::Status Rendezvous::Regroup(JobRecord& record, bool awaits_a_judge, EventCo
   // A checkpoint in shards may need all of them, and so may the model.
   const bool awaits_everyone = (RestartsAll(job) && loading_ + leaving_ > 0) ||
                                (!job.plan().shard().empty() && loading_ > 0);
-  const bool can_train = ready >= least && !(awaits_a_judge && loading_ > 0) && !awaits_everyone &&
+  const bool can_train = ready >= least && !(awaits_loaders && loading_ > 0) && !awaits_everyone &&
                          (leaving_ == 0 || std::ranges::none_of(members_, saves));
   if (!can_train && ranks_.empty() && !broken_) return absl::OkStatus();
 
@@ -105,7 +119,14 @@ absl::Status Rendezvous::Regroup(JobRecord& record, bool awaits_a_judge, EventCo
   const auto first_host = std::ranges::find_first_of(
       hosts_, workers, {}, {},
       [](const WorkerInfo* info) -> const std::string& { return info->hello.host_id(); });
-  OrderRanks(workers, writer_name_, first_host == hosts_.end() ? "" : *first_host);
+  const v1::KeptCheckpoint& kept = record.stored().checkpoint();
+  const auto keeper = std::ranges::find_if(workers, [&](const WorkerInfo* info) {
+    return kept.required() && info->hello.host() == kept.host();
+  });
+  OrderRanks(workers, writer_name_,
+             keeper != workers.end()      ? (*keeper)->hello.host_id()
+             : first_host == hosts_.end() ? ""
+                                          : *first_host);
   ranks_.clear();
   broken_ = false;
   stall_.reset();
@@ -167,6 +188,9 @@ void Rendezvous::Issue(const std::vector<const WorkerInfo*>& workers, JobRecord&
     assignment.set_host_first_rank(host_first);
     assignment.set_host_size(host_end - host_first);
     assignment.set_address(hello.address());
+    if (rank == 0 && record.stored().has_checkpoint() && hello.protocol() >= kProtocolWithStacks)
+      *assignment.mutable_checkpoint() = record.stored().checkpoint();
+    assignment.set_heartbeat_timeout_seconds(heartbeat_timeout_);
     if (!job.spec().command().empty()) *assignment.mutable_place() = place;
   }
   if (RestartsAll(job)) record.SetState(v1::Job::running, context);

@@ -6,10 +6,13 @@
 
 namespace ddp::coordinator {
 
-// Like torchrun, we do not assume that a script can be started again, unless it has a world_size.
+// Like torchrun, we do not assume that a script can be started again, unless it has a world_size
+// or a stall_timeout.
 int MaxRestarts(const v1::Job& job) {
   if (job.spec().has_max_restarts()) return job.spec().max_restarts();
-  return RestartsAll(job) && !HasFixedRanks(job.spec()) ? 0 : kUsualRestarts;
+  return RestartsAll(job) && !HasFixedRanks(job.spec()) && !job.spec().has_stall_timeout()
+             ? 0
+             : kUsualRestarts;
 }
 
 void RestartPolicy::OnProgress(int64_t step) {

@@ -44,7 +44,10 @@ absl::StatusOr<Caller> Authorizer::Admit(absl::string_view authorization, Token:
   const auto found = by_hash_.find(hash);
   if (found == by_hash_.end() || found->second.token().revoked()) return Unknown();
   const Token& token = found->second.token();
-  if (Covers(token.role(), least)) return Caller{token.name(), token.role(), hash};
+  Caller caller = {token.name(), token.role(), hash};
+  if (token.has_max_priority()) caller.max_priority = token.max_priority();
+  if (token.has_max_workers()) caller.max_workers = token.max_workers();
+  if (Covers(token.role(), least)) return caller;
   return absl::PermissionDeniedError(absl::StrCat("this needs a token with the role ",
                                                   Token::Role_Name(least), ", and ", token.name(),
                                                   "'s is ", Token::Role_Name(token.role()), "."));
@@ -80,6 +83,12 @@ absl::StatusOr<Token> Authorizer::Create(const v1::CreateTokenRequest& request, 
       return absl::AlreadyExistsError(request.name() +
                                       " has a token. Revoke it first, or choose another name.");
   }
+  if ((request.has_max_priority() || request.has_max_workers()) && request.role() != Token::user)
+    return BadInput("only a user's token can have limits. Remove them, or give the role user.");
+  if (request.has_max_workers() && request.max_workers() < 1)
+    return BadInput("max_workers is below 1. Give 1 or more, or no limit.");
+  if (request.has_max_priority()) stored.mutable_token()->set_max_priority(request.max_priority());
+  if (request.has_max_workers()) stored.mutable_token()->set_max_workers(request.max_workers());
   stored.mutable_token()->set_create_time(now);
   DDP_RETURN_IF_ERROR(Keep(stored));
   stored.mutable_token()->set_secret(secret);

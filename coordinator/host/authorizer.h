@@ -14,6 +14,8 @@ struct Caller {
   std::string name;
   v1::Token::Role role = v1::Token::admin;
   std::string sha256;
+  std::optional<int> max_priority;
+  std::optional<int> max_workers;
 };
 
 // Who may do what. Without tokens, anyone may do anything. Thread-safe.

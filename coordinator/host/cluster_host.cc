@@ -97,8 +97,16 @@ absl::StatusOr<Response> ClusterHost::PageOf(
 
 absl::StatusOr<v1::ListMetricsResponse> ClusterHost::ListMetrics(
     const v1::JobPageRequest& request) {
-  return PageOf<v1::ListMetricsResponse>(request.id(), request, &JobHistory::points,
-                                         &v1::ListMetricsResponse::mutable_points);
+  v1::ListMetricsResponse page;
+  const auto read = [&](const JobHistory& history) {
+    *page.mutable_validations() = history.validations.evaluations();
+    DDP_ASSIGN_OR_RETURN(*page.mutable_next_page_token(),
+                         history.points.Page(request, *page.mutable_points()));
+    return absl::OkStatus();
+  };
+  const std::lock_guard lock(mutex_);
+  DDP_RETURN_IF_ERROR(ReadHistory(request.id(), read));
+  return page;
 }
 
 absl::StatusOr<v1::ListLogResponse> ClusterHost::ListLog(const v1::JobPageRequest& request) {

@@ -57,6 +57,9 @@ class ClusterHost {
   // Whether the thread that serves the workers still runs.
   bool IsTicking();
   absl::Status SaveToken(const v1::StoredToken& token);
+  absl::Status BackUp(const std::string& path, const std::function<bool()>& goes_on) {
+    return store_.database().CopyTo(path, mutex_, goes_on);
+  }
   Seconds Now() const;
 
  private:

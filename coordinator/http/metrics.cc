@@ -65,6 +65,11 @@ void AddJob(const v1::Job& job, Families& out) {
           1);
   out.Add("job_workers", "Workers in the job's generation.", labels, job.members_size());
   out.Add("job_generation", "Rises when the job's members change.", labels, job.generation());
+  if (job.has_seconds_since_progress())
+    out.Add("job_seconds_since_progress", "Since a step, or a command's output or collective.",
+            labels, job.seconds_since_progress());
+  out.Add("job_stalled", "1 while that exceeds the job's stall timeout.", labels,
+          job.stall().empty() ? 0 : 1);
   if (!job.has_progress()) return;
   out.Add("job_step", "Steps finished.", labels, job.progress().step());
   out.Add("job_planned_steps", "Steps in all.", labels, job.plan().total_steps());

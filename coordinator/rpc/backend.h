@@ -11,6 +11,7 @@ struct Backend {
   ClusterHost& cluster_host;
   Authorizer& authorizer;
   ArtifactStore& artifacts;
+  std::string state_path;  // Empty if it keeps none.
   StreamPool watchers{authorizer, "watchers", 200};
   // Apart, so that users cannot keep models from the workers.
   StreamPool user_transfers{authorizer, "uploads and downloads", 16};

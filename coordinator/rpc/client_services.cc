@@ -4,6 +4,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "common/base/stopwatch.h"
 #include "common/job/job_check.h"
 #include "common/job/shipped_folder.h"
 #include "common/rpc/rpc.h"
@@ -21,6 +22,7 @@ constexpr auto kWatchPatience = std::chrono::milliseconds(500);
 // Each further watcher slows them all, up to a point, so that a crowd costs little more than one.
 constexpr auto kPauseAWatcher = std::chrono::milliseconds(50);
 constexpr int64_t kLargestCountedCrowd = 20;
+constexpr double kSecondsForStacks = 3;
 
 template <typename Response>
 grpc::Status Answer(absl::StatusOr<Response> answer, Response* response) {
@@ -51,7 +53,8 @@ class JobService : public v1::JobService::Service {
                         v1::Job* job) override {
     return Answer(Steer(*context, request->id(),
                         [&](Cluster& cluster, EventContext& event_context) {
-                          return cluster.Scale(request->id(), request->workers(), event_context);
+                          return cluster.Scale(request->id(), request->workers(), event_context,
+                                               request->force());
                         }),
                   job);
   }
@@ -60,7 +63,8 @@ class JobService : public v1::JobService::Service {
                         v1::Job* job) override {
     return Answer(Steer(*context, request->id(),
                         [&](Cluster& cluster, EventContext& event_context) {
-                          return cluster.SetPaused(request->id(), true, event_context);
+                          return cluster.SetPaused(request->id(), true, event_context,
+                                                   request->force());
                         }),
                   job);
   }
@@ -69,9 +73,36 @@ class JobService : public v1::JobService::Service {
                          v1::Job* job) override {
     return Answer(Steer(*context, request->id(),
                         [&](Cluster& cluster, EventContext& event_context) {
-                          return cluster.SetPaused(request->id(), false, event_context);
+                          return cluster.SetPaused(request->id(), false, event_context,
+                                                   request->force());
                         }),
                   job);
+  }
+
+  grpc::Status MigrateJob(Context* context, const v1::MigrateJobRequest* request,
+                          v1::Job* job) override {
+    return Answer(Steer(*context, request->id(),
+                        [&](Cluster& cluster, EventContext& event_context) {
+                          return cluster.Migrate(request->id(), event_context, request->force());
+                        }),
+                  job);
+  }
+
+  grpc::Status GetStacks(Context* context, const v1::GetJobRequest* request,
+                         v1::GetStacksResponse* response) override {
+    const absl::StatusOr<v1::Job> asked =
+        Steer(*context, request->id(), [&](Cluster& cluster, EventContext& event_context) {
+          return cluster.AskWhere(request->id(), event_context);
+        });
+    if (!asked.ok()) return ToGrpc(asked.status());
+    const auto collect = [&, watch = Stopwatch()](const Cluster& cluster) {
+      const absl::StatusOr<const Job*> run = cluster.Find(request->id());
+      if (run.ok() && !(*run)->HasAllStacks() && watch.Seconds() < kSecondsForStacks) return false;
+      if (run.ok()) *response = (*run)->Stacks();
+      return true;
+    };
+    while (!backend_.cluster_host.Ask(collect)) std::this_thread::sleep_for(kPauseAWatcher);
+    return grpc::Status::OK;
   }
 
   grpc::Status GetJob(Context* /*context*/, const v1::GetJobRequest* request,
@@ -145,7 +176,10 @@ class JobService : public v1::JobService::Service {
                            StoreFolder(backend_.artifacts, request.folder().SerializeAsString()));
     }
     absl::StatusOr<v1::Job> job = Apply([&](Cluster& cluster, EventContext& event_context) {
-      return cluster.Submit(request, event_context, caller.name, folder_id);
+      return cluster.Submit(
+          request, event_context,
+          {caller.name, caller.role == v1::Token::admin, caller.max_priority, caller.max_workers},
+          folder_id);
     });
     if (!job.ok() && !folder_id.empty()) backend_.artifacts.Discard(folder_id).IgnoreError();
     return job;
@@ -170,9 +204,14 @@ class ClusterService : public v1::ClusterService::Service {
                            v1::Worker* worker) override {
     absl::StatusOr<v1::Worker> drained;
     backend_.cluster_host.Apply([&](Cluster& cluster, EventContext& event_context) {
-      drained = cluster.Drain(request->name(), request->undo(), event_context);
+      drained = cluster.Drain(request->name(), request->undo(), event_context, request->force());
     });
     return Answer(drained, worker);
+  }
+
+  grpc::Status BackUp(Context* context, const v1::BackUpRequest* /*request*/,
+                      ChunkWriter* writer) override {
+    return ToGrpc(SendBackup(backend_, *context, *writer));
   }
 
   grpc::Status GetClusterStatus(Context* /*context*/, const v1::GetClusterStatusRequest* request,

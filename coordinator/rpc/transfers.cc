@@ -11,17 +11,20 @@ namespace ddp::coordinator {
 namespace {
 
 constexpr char kUploadPrefix[] = "model-";  // Scripts have it too.
-// A worker hands in the results just after the job's end, and tries every second.
+constexpr char kCheckpointPrefix[] = "checkpoint-";
+// An older worker hands in the results just after the job's end, and tries every second.
 constexpr Seconds kTimeToHandIn = 10;
 
 using Alive = StreamPool::Alive;
 
 std::string ResultsOf(const v1::StoredJob& row) { return "results-" + row.run_id(); }
 
-absl::Status Send(Backend& backend, const std::string& id, ChunkWriter& writer,
-                  const Alive& alive) {
-  return backend.artifacts.Send(
-      id, [&](const v1::FileChunk& chunk) { return alive(), writer.Write(chunk); });
+absl::Status Send(Backend& backend, const std::string& id, ChunkWriter& writer, const Alive& alive,
+                  bool is_last = true) {
+  return backend.artifacts.Send(id, [&](v1::FileChunk chunk) {
+    chunk.set_last(chunk.last() && is_last);
+    return alive(), writer.Write(chunk);
+  });
 }
 
 absl::Status CheckDownloadable(const v1::Job& job) {
@@ -39,6 +42,8 @@ absl::Status CheckDownloadable(const v1::Job& job) {
 }
 
 }  // namespace
+
+bool IsCheckpointArtifact(const std::string& id) { return id.starts_with(kCheckpointPrefix); }
 
 absl::Status CheckUpload(Backend& backend, const std::string& id) {
   if (id.starts_with(kUploadPrefix) && backend.artifacts.Has(id)) return absl::OkStatus();
@@ -69,7 +74,7 @@ absl::Status ReceiveModel(Backend& backend, grpc::ServerContext& context,
 
 absl::Status SendModel(Backend& backend, grpc::ServerContext& context, const std::string& id,
                        ChunkWriter& writer) {
-  DDP_RETURN_IF_ERROR(CheckUpload(backend, id));
+  if (!IsCheckpointArtifact(id)) DDP_RETURN_IF_ERROR(CheckUpload(backend, id));
   return backend.worker_transfers.Serve(
       context, [&](const Caller&, const Alive& alive) { return Send(backend, id, writer, alive); });
 }
@@ -83,13 +88,15 @@ absl::Status ReceiveResults(Backend& backend, grpc::ServerContext& context,
     DDP_ASSIGN_OR_RETURN(const v1::StoredJob row, backend.cluster_host.FindJob(message.job_id()));
     if (row.run_id() != message.run_id() || !row.job().spec().ship())
       return absl::NotFoundError("no job awaits these results.");
+    const std::string id =
+        message.is_checkpoint() ? kCheckpointPrefix + RandomHex(16) : ResultsOf(row);
     const auto read = [&](v1::FileChunk& chunk) {
       alive();
       const bool more = std::exchange(unread, false) || reader.Read(&message);
       chunk.Swap(message.mutable_chunk());
       return more;
     };
-    DDP_ASSIGN_OR_RETURN(receipt, backend.artifacts.Receive(ResultsOf(row), row.job().id(), read));
+    DDP_ASSIGN_OR_RETURN(receipt, backend.artifacts.Receive(id, row.job().id(), read));
     return absl::OkStatus();
   });
 }
@@ -100,8 +107,15 @@ absl::Status SendResults(Backend& backend, grpc::ServerContext& context, const s
     DDP_ASSIGN_OR_RETURN(const v1::StoredJob row, backend.cluster_host.FindJob(job_id));
     const v1::Job& job = row.job();
     DDP_RETURN_IF_ERROR(CheckOwns(caller, job));
-    DDP_RETURN_IF_ERROR(CheckDownloadable(job));
     const std::string id = ResultsOf(row);
+    const std::string& checkpoint = row.checkpoint().artifact();
+    if ((IsFinal(job.state()) || job.state() == v1::Job::paused) &&
+        backend.artifacts.Has(checkpoint)) {
+      if (backend.artifacts.Has(id))
+        DDP_RETURN_IF_ERROR(Send(backend, id, writer, alive, /*is_last=*/false));
+      return Send(backend, checkpoint, writer, alive);
+    }
+    DDP_RETURN_IF_ERROR(CheckDownloadable(job));
     while (!context.IsCancelled() &&
            (backend.artifacts.IsArriving(id) ||
             (!backend.artifacts.Has(id) &&
@@ -117,6 +131,26 @@ absl::Status SendResults(Backend& backend, grpc::ServerContext& context, const s
                      "took their room. ",
                      "The job's log says where they were written",
                      job.members().empty() ? "" : " on " + job.members(0).host(), "."));
+  });
+}
+
+// The jobs come first, so that the files that they name are in the copy too.
+absl::Status SendBackup(Backend& backend, grpc::ServerContext& context, ChunkWriter& writer) {
+  if (backend.state_path.empty())
+    return absl::FailedPreconditionError("this coordinator keeps no state. Start it with --state.");
+  return backend.user_transfers.Serve(context, [&](const Caller&, const Alive& alive) {
+    DDP_ASSIGN_OR_RETURN(const ScratchFolder folder,
+                         ScratchFolder::Create(backend.state_path + ".backup-"));
+    const auto goes_on = [&] { return alive(), !context.IsCancelled(); };
+    DDP_RETURN_IF_ERROR(backend.cluster_host.BackUp(folder.path() + "/state.db", goes_on));
+    DDP_RETURN_IF_ERROR(backend.artifacts.BackUp(folder.path() + "/state.db.files", goes_on));
+    std::vector<ArtifactFile> files;
+    for (const char* name : {"state.db", "state.db.files"}) {
+      DDP_ASSIGN_OR_RETURN(OpenFile file, OpenRegularFile(folder.path() + "/" + name));
+      files.push_back({name, std::move(file)});
+    }
+    return SendArtifact(files,
+                        [&](const v1::FileChunk& chunk) { return alive(), writer.Write(chunk); });
   });
 }
 

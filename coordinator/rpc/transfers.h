@@ -25,6 +25,9 @@ absl::Status ReceiveResults(Backend& backend, grpc::ServerContext& context,
 absl::Status SendResults(Backend& backend, grpc::ServerContext& context, const std::string& job_id,
                          ChunkWriter& writer);
 
+absl::Status SendBackup(Backend& backend, grpc::ServerContext& context, ChunkWriter& writer);
+
+bool IsCheckpointArtifact(const std::string& id);
 absl::Status CheckUpload(Backend& backend, const std::string& id);
 
 }  // namespace ddp::coordinator

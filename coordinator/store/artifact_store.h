@@ -28,6 +28,10 @@ class ArtifactStore {
   // For an upload that no job came to use.
   absl::Status Discard(const std::string& id);
 
+  absl::Status BackUp(const std::string& path, const std::function<bool()>& goes_on) {
+    return database_.CopyTo(path, mutex_, goes_on);
+  }
+
   bool Has(const std::string& id);
   bool IsArriving(const std::string& id);
 

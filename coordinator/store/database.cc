@@ -4,6 +4,7 @@
 #include <sqlite3.h>
 
 #include <filesystem>
+#include <thread>
 
 #include "common/os/files.h"
 
@@ -53,6 +54,32 @@ absl::Status Database::Execute(const std::string& sql) const {
   return sqlite3_exec(connection_.get(), sql.c_str(), nullptr, nullptr, nullptr) == SQLITE_OK
              ? absl::OkStatus()
              : Error();
+}
+
+absl::Status Database::CopyTo(const std::string& path, std::mutex& mutex,
+                              const std::function<bool()>& goes_on) const {
+  constexpr int kPagesAtOnce = 256;
+  Database copy;
+  copy.path_ = path;
+  sqlite3* connection = nullptr;
+  sqlite3_open(path.c_str(), &connection);
+  copy.connection_.reset(connection, sqlite3_close);
+  DDP_RETURN_IF_ERROR(
+      copy.Execute("PRAGMA synchronous = OFF"));  // It is only on its way elsewhere.
+  std::unique_lock lock(mutex);
+  sqlite3_backup* backup = sqlite3_backup_init(connection, "main", connection_.get(), "main");
+  if (backup == nullptr) return copy.Error();
+  int result = SQLITE_OK;
+  for (bool wanted = true;
+       wanted && (result = sqlite3_backup_step(backup, kPagesAtOnce)) == SQLITE_OK; lock.lock()) {
+    lock.unlock();
+    wanted = goes_on();
+    std::this_thread::yield();
+  }
+  sqlite3_backup_finish(backup);
+  return result == SQLITE_DONE ? absl::OkStatus()
+         : result == SQLITE_OK ? absl::CancelledError()
+                               : copy.Error();
 }
 
 absl::Status Database::Error() const {

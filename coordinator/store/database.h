@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 
@@ -19,6 +21,10 @@ class Database {
                                        std::span<const char* const> migrations);
 
   absl::Status Execute(const std::string& sql) const;
+  // Writes a copy as of the call's end. It takes the database's `mutex` only briefly each time,
+  // and stops if `goes_on` says so.
+  absl::Status CopyTo(const std::string& path, std::mutex& mutex,
+                      const std::function<bool()>& goes_on) const;
   const std::string& path() const { return path_; }
 
  private:

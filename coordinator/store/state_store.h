@@ -28,6 +28,8 @@ class StateStore {
   absl::StatusOr<std::vector<v1::StoredToken>> LoadTokens();
   absl::Status SaveToken(const v1::StoredToken& token);
 
+  const Database& database() const { return database_; }
+
  private:
   absl::Status Damaged(const std::string& what) const;
 

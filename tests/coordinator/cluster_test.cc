@@ -141,6 +141,79 @@ TEST_F(ClusterTest, AnElasticJobShrinksForAnUrgentOneAndGrowsBack) {
   EXPECT_EQ(Job(elastic).members_size(), 4);
 }
 
+TEST_F(ClusterTest, OwnersTakeTurnsAndShareElasticWorkersEvenly) {
+  const auto submit = [&](const char* owner, int most) {
+    const std::string id = cluster_.Submit(RequestOf(1, most), context_, {owner}).value().id();
+    Pass(0.5, {});
+    return id;
+  };
+  const ConnectionId a = Attach("a");
+  for (int job = 0; job < 3; ++job) submit("ann", 1);
+  const std::string bobs = submit("bob", 1);
+  Say(a, ExitOf(v1::TrainerExit::finished));
+  EXPECT_EQ(Job(bobs).members_size(), 1);
+  for (const char* id : {"2", "3", "4"}) cluster_.Cancel(id, context_).IgnoreError();
+
+  for (const char* name : {"b", "c", "d", "e", "f"}) Attach(name);
+  const std::string first = submit("ann", 6);
+  EXPECT_EQ(Job(first).members_size(), 6);
+  const std::string second = submit("bob", 6);
+  EXPECT_THAT((std::array{Job(first).members_size(), Job(second).members_size()}),
+              ElementsAre(3, 3));
+  const std::string third = submit("cy", 6);
+  for (const std::string& id : {first, second, third}) EXPECT_EQ(Job(id).members_size(), 2);
+}
+
+class StallTest : public ClusterTest {
+ protected:
+  // Rank 1 then stays at a place of that kind, and rank 0 waits. Returns whether one was killed.
+  bool Hang(Seconds seconds, bool may_take_long) {
+    const size_t sent = context_.effects.sends.size();
+    for (const Seconds end = context_.now + seconds; context_.now < end;) {
+      Pass(0.5, {a_, b_});
+      for (const ConnectionId connection : {a_, b_}) {
+        v1::TrainerEvent event;
+        v1::Stack& stack = *event.mutable_stacks()->add_stacks();
+        stack.set_place("its place");
+        stack.set_waits(connection == a_);
+        stack.set_may_take_long(may_take_long);
+        Say(connection, event);
+      }
+    }
+    return std::any_of(
+        context_.effects.sends.begin() + static_cast<int64_t>(sent), context_.effects.sends.end(),
+        [](const Effects::Send& send) { return send.message.command().stop().kill(); });
+  }
+
+  void Step(double seconds) {
+    v1::TrainerEvent event;
+    event.set_generation(Job(id_).generation());
+    event.mutable_plan()->set_global_batch(8);
+    Say(a_, event);
+    event.mutable_progress()->set_samples_per_second(8 / seconds);
+    Say(a_, event);
+  }
+
+  const ConnectionId a_ = Attach("a");
+  const ConnectionId b_ = Attach("b");
+  const std::string id_ = Submit(2);
+};
+
+TEST_F(StallTest, TheUsualLimitFollowsTheJobsOwnSteps) {
+  Step(10);
+  EXPECT_FALSE(Hang(195, false));
+  EXPECT_EQ(Job(id_).stall(), "");
+  EXPECT_TRUE(Hang(10, false));
+}
+
+TEST_F(StallTest, ASlowDiskIsNamedButRestartsNothing) {
+  Step(0.1);
+  EXPECT_FALSE(Hang(3600, true));
+  EXPECT_THAT(Job(id_).stall(), HasSubstr("rank 1 (worker b on h) is at its place"));
+  Step(0.1);
+  EXPECT_EQ(Job(id_).stall(), "");
+}
+
 TEST_F(ClusterTest, KeepsAHostsRanksAdjacent) {
   for (const char* name : {"a1", "b1", "a2", "c1", "b2", "b3"})
     Attach(name, std::string(1, name[0]));

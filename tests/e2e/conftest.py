@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from harness import LENET, LIBRARY, ROOT, STAND_IN, Cluster, Job, write_idx
+from mishaps import Disk
 from network import Network
 from secured import SecuredCluster
 
@@ -138,6 +139,15 @@ def secured(tmp_path):
     cluster.start_coordinator()
     yield cluster
     cluster.close()
+
+
+@pytest.fixture
+def disks(tmp_path):
+    """Makes a small disk of that name."""
+    made = []
+    yield lambda name: made.append(Disk(tmp_path / name)) or made[-1]
+    for disk in made:
+        disk.close()
 
 
 @pytest.fixture

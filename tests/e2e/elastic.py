@@ -1,6 +1,10 @@
-"""For tests that disturb an endless job of the engine's."""
+"""For tests that disturb a running job."""
 
-from harness import summary
+import shutil
+import subprocess
+import sys
+
+from harness import ROOT, SCRIPTS, summary
 
 
 def ranks(state):
@@ -16,11 +20,11 @@ def await_training(cluster, job_id, names, after=None):
         newer = after is None or state["generation"] > after["generation"]
         return (
             newer
-            and state["plan"]["generation"] == state["generation"]
+            and state.get("plan", {}).get("generation") == state["generation"]
             and state.get("progress", {}).get("step", 0) > state["plan"]["first_step"]
         )
 
-    return cluster.await_job(job_id, trains, f"to train on {names}")
+    return cluster.await_job(job_id, trains, f"to train on {names}", timeout=90)
 
 
 def assert_undisturbed(cluster, job, job_id):
@@ -34,3 +38,42 @@ def assert_undisturbed(cluster, job, job_id):
     assert f"continuing after step {steps['steps'] - 3}" in done.stdout, done.stderr
     job.output = output
     assert (summary(job.result()), job.metrics()) == (expected, metrics)
+
+
+def start_host(cluster, name, scratch, *flags, **options):
+    """A worker that reads `scratch`, and shares no folder that it can write to."""
+    roots = [f"--read-root={each}" for each in (scratch, ROOT, sys.prefix)]
+    env = {"XDG_STATE_HOME": str(scratch.with_name(f"{scratch.name}-{name}"))}
+    return cluster.start_worker(
+        name, "--threads=1", "--host", name, "--allow-commands", *roots, *flags, env=env, **options
+    )
+
+
+def step_of(state):
+    return state.get("progress", {}).get("step", 0)
+
+
+class PacedScript:
+    """programs/loop.py, which is slow until `finish`."""
+
+    STEPS = 1500
+    digest = None
+
+    def __init__(self, cluster, scratch, *flags):
+        self.cluster, self.pace = cluster, scratch / "pace"
+        self.pace.touch()
+        (folder := scratch / "code").mkdir(exist_ok=True)
+        self.command = [shutil.copy(SCRIPTS / "loop.py", folder), self.STEPS]
+        self.id = cluster.ask("run", "--detach", f"--env=PACE={self.pace}", *flags, *self.command)[
+            "id"
+        ]
+
+    def finish(self):
+        """It must end as it does by itself."""
+        self.pace.unlink()
+        if PacedScript.digest is None:
+            alone = subprocess.check_output([sys.executable, *map(str, self.command)], text=True)
+            PacedScript.digest = alone.split()[1]
+        ended = self.cluster.await_end(self.id, timeout=120)
+        assert ended["state"] == "succeeded", self.cluster.run("logs", self.id).stdout
+        assert ended["result"]["weights_digest"] == PacedScript.digest

@@ -38,6 +38,12 @@ class Network:
         bridge = ("master", "bridge0") if plugged else ("nomaster",)
         ip("-n", self.hub, "link", "set", self._port(host), *bridge)
 
+    def set_cut(self, first, second, cut):
+        """The same between two hosts, which both still reach the hub."""
+        for host in (first, second):
+            port = ("dev", self._port(host), "type", "bridge_slave")
+            ip("-n", self.hub, "link", "set", *port, "isolated", "on" if cut else "off")
+
     def close(self):
         for name in self.names:
             ip("netns", "delete", name)

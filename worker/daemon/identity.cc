@@ -10,6 +10,7 @@
 #include "common/base/text.h"
 #include "common/job/gpu_probe.h"
 #include "common/os/nvml.h"
+#include "common/os/pages.h"
 #include "common/os/subprocess.h"
 #include "worker/daemon/device_claim.h"
 
@@ -52,6 +53,12 @@ std::string ModelOf(const v1::Device& device) {
   return "CPU";
 }
 
+// Builds between two releases have one version.
+std::string Build() {
+  const Pages program = Pages::MapFile("/proc/self/exe").value_or(Pages());
+  return DDP_VERSION "+" + Digest().Add(program.text()).Hex().substr(0, 7);
+}
+
 // From the package's files, since importing it takes seconds.
 std::string PyTorchVersion() {
   const char* program = "from importlib.metadata import version; print(version('torch'), end='')";
@@ -79,6 +86,7 @@ absl::StatusOr<Identity> Identity::Establish(const WorkerOptions& options, const
   hello.set_address(Printable(options.advertise));
   hello.set_pid(getpid());
   hello.set_protocol(kWorkerProtocol);
+  hello.set_build(Build());
   hello.set_allows_commands(options.allow_commands);
   if (!options.allow_commands) return identity;
   identity.launcher_command = {BesideProgram("ddp-launcher"), claim.trainer_device, claim.uuid};

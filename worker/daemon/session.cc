@@ -25,20 +25,24 @@ absl::StatusOr<std::string> OwnAddressToward(const std::string& peer) {
 absl::Status Session::Run(const std::shared_ptr<grpc::Channel>& channel) {
   const auto stub = v1::WorkerService::NewStub(channel);
   stream_ = stub->Attach(&context_);
-  const absl::Status greeting = SayHello();
+  // A broken stream ends the reader too.
+  auto outbox = std::make_unique<Outbox>(
+      [this](const v1::WorkerMessage& message) { stream_->Write(message); });
+  const absl::Status greeting = SayHello(*outbox);
   if (!greeting.ok()) Cancel();
   if (v1::CoordinatorMessage first; stream_->Read(&first)) {
     welcomed_ = true;
     spdlog::info("joined the cluster as {}", identity_.hello.name());
     TellSystemd("STATUS=in the cluster as " + identity_.hello.name());
-    Serve(first.welcome());
+    Serve(first.welcome(), *outbox);
   }
   supervisor_.Disconnect();
+  outbox = nullptr;
   const absl::Status ending = FromGrpc(stream_->Finish());
   return greeting.ok() || !absl::IsCancelled(ending) ? ending : greeting;
 }
 
-absl::Status Session::SayHello() {
+absl::Status Session::SayHello(Outbox& outbox) {
   v1::Hello hello = identity_.hello;
   // The coordinator answers a new stream at once. Only then is the peer's address known.
   stream_->WaitForInitialMetadata();
@@ -47,26 +51,21 @@ absl::Status Session::SayHello() {
                          Within("cannot tell this host's address; give --advertise",
                                 OwnAddressToward(context_.peer())));
   }
-  supervisor_.Connect(hello, [this](const v1::WorkerMessage& message) { Send(message); });
+  supervisor_.Connect(hello, outbox);
   return absl::OkStatus();
 }
 
-void Session::Serve(const v1::Welcome& welcome) {
+void Session::Serve(const v1::Welcome& welcome, Outbox& outbox) {
   const Periodic heartbeats(
       absl::Seconds(welcome.heartbeat_timeout_seconds()) / kHeartbeatsPerTimeout, [&] {
         v1::WorkerMessage heartbeat;
         if (identity_.gpu_monitor)
           *heartbeat.mutable_gpu_health() = identity_.gpu_monitor->Latest();
-        Send(heartbeat);
+        outbox.Post(heartbeat);
       });
   supervisor_.OnWelcome(welcome);
   for (v1::CoordinatorMessage message; stream_->Read(&message);)
     supervisor_.OnCommand(message.command());
-}
-
-void Session::Send(const v1::WorkerMessage& message) {
-  const std::lock_guard lock(sending_);
-  stream_->Write(message);  // A broken stream ends the reader too.
 }
 
 }  // namespace ddp

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 
 #include "ddp/v1/worker_service.grpc.pb.h"
 #include "worker/daemon/identity.h"
@@ -24,14 +23,12 @@ class Session {
   bool was_welcomed() const { return welcomed_; }
 
  private:
-  absl::Status SayHello();
-  void Serve(const v1::Welcome& welcome);
-  void Send(const v1::WorkerMessage& message);
+  absl::Status SayHello(Outbox& outbox);
+  void Serve(const v1::Welcome& welcome, Outbox& outbox);
 
   const Identity& identity_;
   Supervisor& supervisor_;
   grpc::ClientContext context_;
-  std::mutex sending_;
   std::unique_ptr<grpc::ClientReaderWriter<v1::WorkerMessage, v1::CoordinatorMessage>> stream_;
   bool welcomed_ = false;
 };

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "ddp/v1/worker.pb.h"
+#include "worker/daemon/outbox.h"
 #include "worker/daemon/sandbox/job_sandbox.h"
 #include "worker/daemon/trainer_process.h"
 
@@ -16,8 +17,6 @@ namespace ddp {
 // started it.
 class Supervisor {
  public:
-  using Send = std::function<void(const v1::WorkerMessage&)>;
-
   // Without a `launcher`, it refuses jobs that have a command.
   Supervisor(std::vector<std::string> engine, std::vector<std::string> launcher, const Route& route,
              Roots roots, double keep_days)
@@ -25,11 +24,13 @@ class Supervisor {
         launcher_(std::move(launcher)),
         roots_(std::move(roots)),
         keep_days_(keep_days),
-        artifacts_(route) {}
+        artifacts_(route) {
+    JobSandbox::Tidy(keep_days_);
+  }
   ~Supervisor() { Discard(); }
 
   // Sends `hello` with the news of the trainer, and then every event until Disconnect.
-  void Connect(v1::Hello hello, Send send);
+  void Connect(v1::Hello hello, Outbox& outbox);
   void Disconnect();
 
   void OnWelcome(const v1::Welcome& welcome);
@@ -45,29 +46,40 @@ class Supervisor {
   void Start(const v1::TrainerCommand& command);
   void Provision(const std::stop_token& stop);
   void Discard();
+  void FetchCheckpoint(const std::stop_token& stop);
   void OnEvent(v1::TrainerEvent event);
+  void OnExit(v1::TrainerExit exit);
+  // These two need the lock.
+  void NoteStop(const v1::Stop& stop);
+  void Report(const v1::TrainerEvent& event);
 
   const std::vector<std::string> engine_;
   const std::vector<std::string> launcher_;
   const Roots roots_;
   const double keep_days_;
-  ArtifactClient artifacts_;
+  const ArtifactClient artifacts_;
   TrainerProcess::Clock::duration patience_{};
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  Send send_;
+  Outbox* outbox_ = nullptr;
   v1::Incumbent incumbent_;
   std::optional<v1::Device> probed_;  // By the latest trainer that said so.
   bool running_ = false;
   bool runs_command_ = false;
-  bool told_to_stop_ = false;
+  std::optional<v1::Stop> stop_;  // All that it has been told since its last refusal.
+  Stopwatch since_stop_;
+  std::string kept_artifact_;  // Of the latest assignment.
+  std::map<int, v1::CheckpointPlace> checkpoints_;
+  bool handing_in_ = false;
+  std::stop_source discarding_;
   bool leaving_ = false;
   bool welcomed_ = false;
   std::string refusal_;  // Why the trainer never got its job.
   std::shared_ptr<JobSandbox> sandbox_;
   std::shared_ptr<TrainerProcess> trainer_;
   std::jthread provisioning_;
+  std::jthread fetching_;  // Only the trainer's own thread uses it.
 };
 
 }  // namespace ddp

@@ -7,7 +7,11 @@
 
 #include <csignal>
 
+#include <absl/strings/match.h>
+
+#include "common/base/stopwatch.h"
 #include "common/base/text.h"
+#include "common/os/pages.h"
 #include "common/os/process_tree.h"
 
 namespace ddp {
@@ -16,6 +20,7 @@ namespace {
 constexpr auto kTick = std::chrono::milliseconds(100);
 constexpr auto kTimeToStop = std::chrono::seconds(3);
 constexpr auto kTimeToSave = std::chrono::seconds(120);
+constexpr double kSecondsToDie = 5;  // A large process takes that long to give its memory back.
 constexpr size_t kLongestLine = 4000;
 
 }  // namespace
@@ -53,8 +58,11 @@ TrainerProcess::~TrainerProcess() { monitor_.join(); }
 
 void TrainerProcess::Tell(const v1::TrainerCommand& command) {
   if (command.has_prepare()) is_launcher_ = !command.prepare().spec().command().empty();
-  if (command.has_stop())
-    time_to_stop_ = command.stop().save() || is_launcher_ ? kTimeToSave : kTimeToStop;
+  if (const v1::Stop& stop = command.stop(); command.has_stop()) {
+    time_to_stop_ = !stop.kill() && (stop.save() || stop.hand_over() || is_launcher_) ? kTimeToSave
+                                                                                      : kTimeToStop;
+    if (stop.kill() && !is_launcher_) return Kill();
+  }
   control_.Send(command);
 }
 
@@ -75,6 +83,16 @@ void TrainerProcess::Monitor() {
     exit.set_error(absl::StrCat("its trainer ", complaint.empty() ? how : complaint,
                                 last_line_.empty() ? "" : "; its last output: ", last_line_));
   }
+  const bool by_the_kernel =
+      complaint.empty() &&
+      absl::StrContains(exit.error(), absl::StrCat("killed by signal ", SIGKILL, " ")) &&
+      OutOfMemoryKills() > earlier_kills_[0];
+  if (exit.out_of_memory() || by_the_kernel) {
+    exit.set_out_of_memory(true);
+    exit.set_error(absl::StrCat("it ran out of host memory",
+                                by_the_kernel ? ", and the kernel killed it" : "",
+                                ". Give the worker more, or use a smaller model or micro-batch."));
+  }
   on_event_(last);
 }
 
@@ -83,7 +101,11 @@ std::string TrainerProcess::Relay(v1::TrainerExit& exit) {
   Clock::duration silent_for{};
   Clock::duration stopping_for{};
   pollfd watched[] = {{control_.fd(), POLLIN}, {output_.get(), POLLIN}};
+  earlier_kills_.fill(OutOfMemoryKills());
+  Stopwatch since_count;
   for (auto before = Clock::now();;) {
+    if (since_count.Seconds() > kSecondsToDie)
+      earlier_kills_ = {earlier_kills_[1], OutOfMemoryKills()}, since_count = {};
     poll(watched, std::size(watched), kTick.count());
     const auto now = Clock::now();
     const auto elapsed = std::min<Clock::duration>(now - std::exchange(before, now), 2 * kTick);
@@ -95,6 +117,7 @@ std::string TrainerProcess::Relay(v1::TrainerExit& exit) {
       if (event.has_exit()) {
         exit = event.exit();
       } else if (event.kind_case() != v1::TrainerEvent::KIND_NOT_SET) {
+        if (event.has_refusal()) time_to_stop_ = stopping_for = {};
         on_event_(event);
       }
     }

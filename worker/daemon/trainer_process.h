@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <functional>
@@ -47,6 +48,7 @@ class TrainerProcess {
   const OnEvent on_event_;
   std::atomic<Clock::duration> time_to_stop_{};  // Zero until it is told to.
   std::atomic<bool> is_launcher_ = false;        // It keeps its own, shorter time.
+  std::array<int64_t, 2> earlier_kills_ = {};    // The last two readings of OutOfMemoryKills.
   std::string partial_line_;
   std::string last_line_;
   std::thread monitor_;

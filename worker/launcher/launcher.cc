@@ -14,7 +14,6 @@
 #include "common/job/job_check.h"
 #include "common/job/shipped_folder.h"
 #include "common/os/unix_socket.h"
-#include "worker/launcher/python_hook.h"
 
 namespace ddp {
 namespace {
@@ -64,19 +63,22 @@ void Launcher::Run() {
 
 absl::Status Launcher::Prepare() {
   fcntl(daemon_.fd(), F_SETFD, FD_CLOEXEC);
-  sigset_t children;
-  sigemptyset(&children);
-  sigaddset(&children, SIGCHLD);
-  sigprocmask(SIG_BLOCK, &children, nullptr);
-  child_signals_ = UniqueFd(signalfd(-1, &children, SFD_CLOEXEC | SFD_NONBLOCK));
+  sigset_t awaited;
+  sigemptyset(&awaited);
+  sigaddset(&awaited, SIGCHLD);
+  sigaddset(&awaited, SIGTERM);
+  sigprocmask(SIG_BLOCK, &awaited, nullptr);
+  signals_ = UniqueFd(signalfd(-1, &awaited, SFD_CLOEXEC | SFD_NONBLOCK));
   link_name_ = absl::StrCat("ddp-script-", absl::Hex(RandomBits()));
   listener_ = ListenOnName(link_name_);
-  if (!child_signals_.valid() || !listener_.valid()) return SystemError("cannot start a command");
+  if (!signals_.valid() || !listener_.valid()) return SystemError("cannot start a command");
 
   // The daemon may first have to fetch the job's files.
-  while (!IsReadable(daemon_.fd(), kTickMilliseconds)) daemon_.Send(heartbeat_);
   v1::TrainerCommand first;
-  if (!daemon_.Receive(first)) return BadInput("no daemon sent a job");
+  do {
+    while (!IsReadable(daemon_.fd(), kTickMilliseconds)) daemon_.Send(heartbeat_);
+    if (!daemon_.Receive(first)) return BadInput("no daemon sent a job");
+  } while (first.has_where());
   if ((stopping_ = !first.has_prepare())) return absl::OkStatus();
   job_ = first.prepare();
   if (job_.spec().ship()) {
@@ -85,8 +87,10 @@ absl::Status Launcher::Prepare() {
   }
   const std::string workdir = folder_ ? folder_->path().string() : job_.spec().workdir();
   if (chdir(workdir.c_str()) != 0) return SystemError("workdir: cannot enter " + workdir);
-  if (job_.spec().has_world_size()) {
-    DDP_ASSIGN_OR_RETURN(python_hook_, WritePythonHook());
+  if (absl::StatusOr<PythonHook> hook = PythonHook::Write(); hook.ok()) {
+    python_hook_ = *std::move(hook);
+  } else if (job_.spec().has_world_size()) {  // Any other job only loses its stacks.
+    return hook.status();
   }
   if (job_.attached()) return Start();
   v1::TrainerEvent ready;
@@ -103,6 +107,7 @@ absl::Status Launcher::Start() {
   job_.set_attached(assignment_.world_size() == 0);
   Subprocess::Environment environment = EnvironmentFor(job_, device_, assignment_, port_);
   environment["DDP_LINK"] = link_name_;
+  environment["DDP_LAUNCHER"] = absl::StrCat(getpid());
   if (python_hook_) {
     std::string& path = environment["PYTHONPATH"];
     path = python_hook_->path() + (path.empty() ? "" : ":") + path;
@@ -112,6 +117,7 @@ absl::Status Launcher::Start() {
   RunningCommand& command = command_.emplace();
   if (!HasFixedRanks(spec)) {
     return command.Add(words, environment, [this](const std::string& line, bool standard_error) {
+      has_output_ = true;
       // Every rank of an attached script prints the same.
       const bool is_first = assignment_.world_size() > 0 && assignment_.rank() == 0;
       const bool is_exact = attached_ || job_.attached() || job_.spec().exact();
@@ -125,6 +131,7 @@ absl::Status Launcher::Start() {
     SetFixedRank(spec, assignment_, rank, environment);
     DDP_RETURN_IF_ERROR(
         command.Add(words, environment, [this, rank](const std::string& line, bool standard_error) {
+          has_output_ = true;
           Log(line, standard_error, rank);
         }));
   }
@@ -153,14 +160,13 @@ void Launcher::AwaitNews() {
   std::vector<pollfd> watched = {{daemon_.fd(), POLLIN},
                                  {listener_.get(), POLLIN},
                                  {script_ ? script_->fd() : -1, POLLIN},
-                                 {child_signals_.get(), POLLIN}};
+                                 {signals_.get(), POLLIN}};
   for (const int fd : command_ ? command_->output_fds() : std::vector<int>())
     watched.push_back({fd, POLLIN});
   const int patience =
       script_ && assignment_.world_size() > 1 ? kWatchMilliseconds : kTickMilliseconds;
   poll(watched.data(), watched.size(), stopping_ && !command_ ? 0 : patience);
-  for (signalfd_siginfo unused; read(child_signals_.get(), &unused, sizeof unused) > 0;) {
-  }
+  TakeSignals();
   if (command_) command_->RelayOutput();
   if (watched[1].revents != 0) Attach();
   if (watched[2].revents != 0) OnScriptEvent();
@@ -169,7 +175,53 @@ void Launcher::AwaitNews() {
   daemon_.Receive(command) ? OnCommand(command) : Exit(Ending::stopped);
 }
 
+void Launcher::TakeSignals() {
+  for (signalfd_siginfo taken; read(signals_.get(), &taken, sizeof taken) > 0;) {
+    if (taken.ssi_signo != SIGTERM) continue;
+    v1::TrainerEvent event;
+    event.set_terminated(terminated_ = true);
+    daemon_.Send(event);
+  }
+}
+
+// Whoever signals every process may come to the command before this one.
+bool Launcher::WasEndedFromOutside(const absl::Status& ending) {
+  constexpr double kSecondsToSignalAll = 0.5;
+  const bool by_sigterm =
+      absl::StrContains(ending.message(), absl::StrCat("signal ", SIGTERM, " ")) ||
+      absl::EndsWith(ending.message(), absl::StrCat("status ", 128 + SIGTERM));
+  TakeSignals();
+  for (const Stopwatch watch; by_sigterm && !terminated_ && watch.Seconds() < kSecondsToSignalAll;
+       TakeSignals()) {
+    IsReadable(signals_.get(), kTickMilliseconds);
+    daemon_.Send(v1::TrainerEvent());
+  }
+  return terminated_;
+}
+
+void Launcher::ReportWhereabouts() {
+  constexpr double kLookSeconds = 0.25;
+  v1::TrainerEvent event;
+  if (since_look_.Seconds() > kLookSeconds) {
+    since_look_ = {};
+    event.set_moved((python_hook_ && python_hook_->TakeProgress()) || has_output_);
+    has_output_ = false;
+    // A ddpctl.Job reports its own progress, and a frozen one must fall silent.
+    if (event.moved() && !attached_) daemon_.Send(event);
+  }
+  std::optional<std::vector<v1::Stack>> stacks =
+      python_hook_ ? python_hook_->TakeAnswers() : std::nullopt;
+  if (!stacks) return;
+  v1::Stacks& answer = *event.mutable_stacks();
+  for (v1::Stack& stack : *stacks) {
+    if (first_rank_) stack.set_rank(*first_rank_ + answer.stacks_size());
+    *answer.add_stacks() = std::move(stack);
+  }
+  daemon_.Send(event);
+}
+
 absl::Status Launcher::Advance() {
+  ReportWhereabouts();
   if (command_) {
     if (const std::optional<absl::Status> ending = command_->Ending()) {
       while (script_ && IsReadable(script_->fd())) OnScriptEvent();
@@ -209,10 +261,15 @@ absl::Status Launcher::Advance() {
 }
 
 void Launcher::OnCommand(const v1::TrainerCommand& command) {
+  if (command.has_where()) {
+    if (python_hook_) python_hook_->Ask(command_ ? command_->pids() : std::vector<pid_t>());
+    return;
+  }
   if (command.letter().port() != 0) {
     port_ = command.letter().port();
     return;
   }
+  if (command.stop().kill()) return Exit(Ending::crashed);
   if (command.has_stop()) {
     stopping_ = true;
     stop_ = command.stop();
@@ -251,6 +308,7 @@ void Launcher::OnScriptEvent() {
   if (!script_->Receive(event)) return script_.reset();
   if (event.has_ready() && farewell_) return farewell_.reset();  // It begins another job.
   if (event.has_ready()) event.set_ready(kReady);
+  if (event.has_refusal()) stopping_ = saving_ = false, stop_.Clear();
   if (event.has_exit()) {
     farewell_ = event.exit();
   } else {
@@ -269,6 +327,8 @@ void Launcher::ReportIfDying() {
 void Launcher::OnEnding(const absl::Status& ending) {
   const bool succeeded = ending.ok() && farewell_ && farewell_->cause() == Ending::finished;
   if (command_->terminating() && !succeeded) return;
+  // Even with status 0, it has not come to its end.
+  if (!succeeded && WasEndedFromOutside(ending)) return Exit(Ending::stopped);
   if (!ending.ok()) return OnFailure(ending);
   command_->errors().Release();
   if (!attached_ && job_.spec().exact()) {

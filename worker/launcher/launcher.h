@@ -2,6 +2,7 @@
 
 #include "common/net/message_socket.h"
 #include "worker/launcher/environment.h"
+#include "worker/launcher/python_hook.h"
 #include "worker/launcher/running_command.h"
 #include "worker/launcher/store_server.h"
 #include "worker/launcher/work_folder.h"
@@ -29,6 +30,9 @@ class Launcher {
   void OnCommand(const v1::TrainerCommand& command);
   void Attach();
   void OnScriptEvent();
+  void TakeSignals();
+  bool WasEndedFromOutside(const absl::Status& ending);
+  void ReportWhereabouts();
   void ReportIfDying();
   void OnEnding(const absl::Status& ending);
   void OnFailure(const absl::Status& ending);
@@ -38,12 +42,12 @@ class Launcher {
 
   const WorkerDevice device_;
   MessageSocket daemon_{UniqueFd(kTrainerControlFd)};
-  UniqueFd child_signals_;
+  UniqueFd signals_;
   std::string link_name_;
   UniqueFd listener_;
   v1::Prepare job_;
   std::optional<WorkFolder> folder_;
-  std::optional<ScratchFolder> python_hook_;
+  std::optional<PythonHook> python_hook_;
   std::unique_ptr<StoreServer> store_;
 
   v1::Assignment assignment_;
@@ -52,7 +56,8 @@ class Launcher {
   std::vector<v1::TrainerCommand> backlog_;  // For a script that has yet to attach.
   bool stopping_ = false;
   v1::Stop stop_;
-  bool saving_ = false;  // The script stops by itself.
+  bool saving_ = false;      // The script stops by itself.
+  bool terminated_ = false;  // This process has had a SIGTERM.
 
   std::optional<RunningCommand> command_;
   std::optional<MessageSocket> script_;
@@ -63,6 +68,8 @@ class Launcher {
 
   v1::TrainerEvent heartbeat_;  // It repeats how the command ended.
   Stopwatch since_heartbeat_;
+  Stopwatch since_look_;
+  bool has_output_ = false;  // Since that look.
   std::optional<v1::TrainerExit> exit_;
 };
 

@@ -32,6 +32,12 @@ std::vector<int> RunningCommand::output_fds() const {
   return fds;
 }
 
+std::vector<pid_t> RunningCommand::pids() const {
+  std::vector<pid_t> found;
+  for (const RankProcess& rank : ranks_) found.push_back(rank.process().pid());
+  return found;
+}
+
 void RunningCommand::RelayOutput() {
   for (RankProcess& rank : ranks_) rank.RelayOutput();
 }

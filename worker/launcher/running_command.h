@@ -16,6 +16,7 @@ class RunningCommand {
                    const Subprocess::Environment& environment, const RankProcess::OnLine& on_line);
 
   std::vector<int> output_fds() const;
+  std::vector<pid_t> pids() const;
   void RelayOutput();
   void ReleaseOldErrors();
 

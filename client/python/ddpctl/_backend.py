@@ -71,6 +71,7 @@ class RankOrderGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._ranks = list(options.global_ranks_in_group) or list(range(size))
         self._peers = [each for each in range(size) if each != rank]
         self._links: dict[str, Links] = {}
+        self._begun = 0
         terms = rank, size, options.timeout
         self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", self._store), *terms)
         kinds = dist.ProcessGroup.BackendType
@@ -91,10 +92,14 @@ class RankOrderGroup(dist.ProcessGroup):  # type: ignore[misc]
     def getBackendName(self) -> str:
         return NAME
 
+    def _get_sequence_number_for_group(self) -> int:
+        return self._begun
+
     def _start(
         self, call: str, outputs: Sequence[Tensor], task: Callable[[Links, list[Tensor]], None]
     ) -> Any:
         """`task` gets flat tensors that stand for the outputs."""
+        self._begun += 1
         device = outputs[0].device
         way = device.type if device.type in self._libraries else "host"
         if way not in self._links:

@@ -1,6 +1,8 @@
 """Reads micro-batches, so that augmentation depends on the seed, the epoch and the sample alone."""
 
+import functools
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -113,10 +115,17 @@ def load_all(reader: Reader, requests: Iterable[Request], workers: int) -> Itera
         sampler=requests,
         num_workers=workers,
         collate_fn=_same,
-        worker_init_fn=reader.start_worker,
+        worker_init_fn=functools.partial(_start_worker, reader),
         generator=torch.Generator(),
     )
     return iter(loader)
+
+
+def _start_worker(reader: Reader, number: int) -> None:
+    if "DDP_LINK" in os.environ:  # It must outlive Slurm's SIGTERM until the job has saved.
+        _core.obey_only_parent()
+    if reader.start_worker is not None:
+        reader.start_worker(number)
 
 
 def _same(data: Any) -> Any:

@@ -47,7 +47,10 @@ def choose_settings(
         raise Error("there is nothing to resume from. Give the earlier run's output.")
     checkpoints = json.dumps(spec.get("checkpoint", USUAL_CHECKPOINTS))
     run_id = job.get("run_id", uuid.uuid4().hex) + (f".{number + 1}" if number else "")
-    return Settings(run_id, os.fsencode(path), resume, checkpoints, math, fingerprint)
+    owner = job.get("owner", "")
+    return Settings(
+        run_id, os.fsencode(path), resume, checkpoints, math, fingerprint, owner, number + 1
+    )
 
 
 def make_deterministic() -> None:

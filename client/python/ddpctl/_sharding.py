@@ -171,8 +171,7 @@ class Sharding:
             )
             return
         writer.discard()
-        if self._session.leads:
-            self._session.print_warning(f"no checkpoint of step {step}: {index}")
+        self._session.note_failed_checkpoint(step, index)
 
     def see_leavers_off(self) -> bool:
         """After a checkpoint, if the job has an output. Returns whether this rank is to go."""
@@ -182,9 +181,10 @@ class Sharding:
             own = self._session.notice
             notices = self.shards.tell("a planned leave", own)
             leaving = [rank for rank, each in enumerate(notices) if each]
-            # Too few may be left to hold it all, and the checkpoint then has it.
-            is_saved = "save" in notices and bool(self._session.output)
-            if self.mode and leaving and len(leaving) < len(notices) and not is_saved:
+            # Too few may be left to hold it all, and the checkpoint must then have it.
+            if len(leaving) == len(notices) or ("save" in notices and self._session.output):
+                return self._session.settle_notice() and bool(own)
+            if self.mode and leaving:
                 self.shards.settle(leaving)
             return bool(own)
 

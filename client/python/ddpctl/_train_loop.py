@@ -392,11 +392,7 @@ class TrainLoop:
                 sharding.mode, endings=list(map(bytearray, endings)), handed_over=sharding.mode
             )
         )
-        if session.leaving:
-            if not session.output:
-                session.print_warning(
-                    "the job has no output to keep a checkpoint in, so it will start over"
-                )
+        if session.leaving and not session.refuses_to_leave():
             session.leave()
 
     def _save_checkpoint(self, at_once: bool) -> None:

@@ -2,10 +2,12 @@
 
 #include <unistd.h>
 
+#include <absl/strings/numbers.h>
 #include <google/protobuf/util/json_util.h>
 
 #include "client/python/native/script_session.h"
 #include "common/job/json.h"
+#include "common/os/signals.h"
 #include "common/os/unix_socket.h"
 #include "worker/runtime/comm/all_reduce.h"
 #include "worker/runtime/elastic/daemon_link.h"
@@ -29,7 +31,10 @@ struct Link {
     }
     job = *given;
     std::thread([this] { daemon.Listen(); }).detach();
-    daemon.StartHeartbeat();
+    pid_t launcher = 0;
+    const char* given_pid = std::getenv("DDP_LAUNCHER");
+    daemon.StartHeartbeat(
+        given_pid != nullptr && absl::SimpleAtoi(given_pid, &launcher) ? launcher : getppid());
   }
 
   runtime::DaemonLink daemon;
@@ -191,6 +196,18 @@ void BindMembership(SessionClass& bound) {
                                return !notice ? "" : notice->save() ? "save" : "hand over";
                              })
       .def_property_readonly("someone_has_notice", &Session::someone_has_notice)
+      .def(
+          "refuses_to_leave", [](Session& self) { return self.lockstep().RefusesToLeave(); },
+          Unlocked())
+      .def("settle_notice",
+           [](Session& self) {
+             bool goes = false;
+             RunUnlocked(self, [&] {
+               DDP_ASSIGN_OR_RETURN(goes, self.session().SettleNotice());
+               return absl::OkStatus();
+             });
+             return goes;
+           })
       .def("start_again",
            [](Session& self, const std::string& why) {
              RunUnlocked(self, [&] { return absl::AbortedError(why); });
@@ -398,6 +415,12 @@ void BindRecording(SessionClass& bound) {
              });
            })
       .def(
+          "note_failed_checkpoint",
+          [](Session& self, int64_t step, const std::string& problem) {
+            self.session().checkpoints().NoteFailure(step, problem, self.session().leads());
+          },
+          Unlocked())
+      .def(
           "await_checkpoints", [](Session& self) { self.session().checkpoints().AwaitIdle(); },
           Unlocked())
       .def("survey_output",
@@ -428,15 +451,21 @@ void BindSession(py::module_& module) {
       .def("job", [](const Link& link) { return ToJson(link.job, JsonStyle::kOneLine); });
   py::class_<runtime::RunSettings>(module, "Settings")
       .def(py::init([](std::string run_id, const py::bytes& output, bool resume,
-                       const std::string& checkpoint, runtime::Math math, std::string fingerprint) {
+                       const std::string& checkpoint, runtime::Math math, std::string fingerprint,
+                       std::string owner, int job_number) {
         return runtime::RunSettings{runtime::CommitRule::kBarrier,
                                     std::move(run_id),
                                     output,
                                     resume,
                                     FromJson<v1::CheckpointSpec>(checkpoint),
                                     std::move(math),
-                                    std::move(fingerprint)};
+                                    std::move(fingerprint),
+                                    {},
+                                    {},
+                                    std::move(owner),
+                                    job_number};
       }));
+  module.def("obey_only_parent", [] { DivertForeignSigterm(getppid()); });
   py::class_<std::stop_token>(module, "Generation")
       .def_property_readonly("is_over",
                              [](const std::stop_token& over) { return over.stop_requested(); });

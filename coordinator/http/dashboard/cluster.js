@@ -1,4 +1,4 @@
-import {badge, bar, card, clock, duration, figures, fractionDone, isFinal, jobLink, short, show, table, timeline, whole}
+import {badge, bar, card, clock, duration, element, figures, fractionDone, isFinal, jobLink, short, show, table, timeline, whole}
   from './parts.js';
 
 function health({gpu_health: gpu}) {
@@ -23,13 +23,28 @@ function workerTable(workers) {
   return table(['Host', 'Worker', 'State', 'Job', 'Device', 'GPU health'], rows, 'No workers. Start ddp-worker.');
 }
 
+const chosen = new Set();  // The ids of the jobs to compare.
+
+function choice(id) {
+  const box = Object.assign(element('input'), {type: 'checkbox', value: id, checked: chosen.has(id)});
+  box.setAttribute('aria-label', `Compare job ${id}`);
+  box.addEventListener('change', () => box.checked ? chosen.add(id) : chosen.delete(id));
+  return box;
+}
+
+function compareButton() {
+  const button = Object.assign(element('button', '', 'Compare the ticked jobs'), {id: 'compare'});
+  button.addEventListener('click', () => chosen.size > 0 && (location.hash = `#compare/${[...chosen].join(',')}`));
+  return button;
+}
+
 const JOB_TITLES = ['Job', 'Name', 'Owner', 'State'];
-const jobCells = (job) => [jobLink(job.id), job.spec.name, job.owner, badge(job.state)];
+const jobCells = (job) => [element('span', '', choice(job.id), jobLink(job.id)), job.spec.name, job.owner, badge(job.stall ? 'stalled' : job.state)];
 
 function activeTable(jobs) {
   const rows = jobs.map((job) => [
     ...jobCells(job), job.members.length, bar({compute: fractionDone(job)}),
-    ...(job.progress ? [short(job.progress.loss), whole(job.progress.samples_per_second), duration(job.progress.seconds_left)]
+    ...(job.progress ? [short(job.progress.loss), whole(job.stall ? 0 : job.progress.samples_per_second), duration(job.progress.seconds_left)]
                      : ['', '', '']),
   ]);
   return table([...JOB_TITLES, 'Workers', 'Progress', 'Loss', 'Samples/s', 'Left'], rows, 'Nothing is running.');
@@ -54,7 +69,7 @@ export async function clusterPage(page, api) {
       'Out of service': count('lost', 'drained', 'quarantined'),
       'Running jobs': running.length,
       'In the queue': waiting.length,
-    }));
+    }), compareButton());
     show(active, activeTable(running));
     show(queue, table([...JOB_TITLES, 'Waiting for'],
         waiting.map((job) => [...jobCells(job), job.waiting_for]), 'The queue is empty.'));

@@ -1,6 +1,6 @@
 // Signs in, follows the address, and keeps the page's stream open.
 import {clusterPage} from './cluster.js';
-import {jobPage} from './job.js';
+import {comparePage, jobPage} from './job.js';
 import {element} from './parts.js';
 
 const RETRY_MILLISECONDS = 2000;
@@ -47,6 +47,7 @@ async function open() {
   visit = new AbortController();
   const {signal} = visit;
   const id = location.hash.match(/^#job\/([\w-]+)$/)?.[1];
+  const compared = location.hash.match(/^#compare\/([\w,-]+)$/)?.[1].split(',').filter(Boolean);
   // The old page stays until the new one has something to show.
   const page = document.createDocumentFragment();
   const api = connect(signal, () => {
@@ -57,7 +58,7 @@ async function open() {
   byId('sign-in').hidden = true;
   byId('sign-out').hidden = !sessionStorage.getItem('token');
   try {
-    if (await (id ? jobPage(page, api, id) : clusterPage(page, api))) {
+    if (await (id ? jobPage(page, api, id) : compared ? comparePage(page, api, compared) : clusterPage(page, api))) {
       byId('connection').textContent = '';
       return;
     }

@@ -1,4 +1,4 @@
-import {chart} from './charts.js';
+import {chart, chartsByStep} from './charts.js';
 import {badge, bar, card, clock, duration, element, faint, figures, fractionDone, isFinal, short, show, table, timeline, whole}
   from './parts.js';
 
@@ -6,7 +6,7 @@ const LOG_LINES = 2000;
 
 function summary(job) {
   const {progress, plan, result} = job;
-  const notes = [job.waiting_for, job.bottleneck && `Bottleneck: ${job.bottleneck}`, ...(plan?.warnings ?? []),
+  const notes = [job.waiting_for, job.refusal, job.bottleneck && `Bottleneck: ${job.bottleneck}`, ...(plan?.warnings ?? []),
                  result?.weights_digest && `Weights ${result.weights_digest}`];
   return [
     element('h1', '', `Job ${job.id}: ${job.spec.name} `, badge(job.state)),
@@ -14,7 +14,7 @@ function summary(job) {
       'Step': progress && whole(progress.step) + (plan?.total_steps ? ` of ${whole(plan.total_steps)}` : ''),
       'Epoch': progress?.epoch,
       'Loss': progress && short(progress.loss),
-      'Samples/s': progress && whole(progress.samples_per_second),
+      'Samples/s': progress && (job.stall ? 'stalled' : whole(progress.samples_per_second)),
       'Time left': progress && !isFinal(job) ? duration(progress.seconds_left) : undefined,
       'Workers': job.members.length,
       'Global batch': plan?.global_batch,
@@ -22,7 +22,7 @@ function summary(job) {
       'Exact': job.exact ? 'yes' : 'no',
     }),
     bar({compute: fractionDone(job)}),
-    ...(job.error ? [element('p', 'error', job.error)] : []),
+    ...[job.error, job.stall].filter(Boolean).map((text) => element('p', 'error', text)),
     ...notes.filter(Boolean).map((note) => element('p', 'faint', note)),
   ];
 }
@@ -50,6 +50,7 @@ export async function jobPage(page, api, id) {
   const head = card(page, 'job', '', {wide: true});
   const loss = card(page, 'loss', 'Loss');
   const speed = card(page, 'speed', 'Samples a second');
+  const curves = card(page, 'curves', 'By step', {wide: true});
   const ranks = card(page, 'ranks', 'Where each rank spends its time', {scroll: true});
   const history = card(page, 'events', 'Timeline', {scroll: true});
   const log = card(page, 'log', 'Log', {wide: true, scroll: true});
@@ -59,11 +60,24 @@ export async function jobPage(page, api, id) {
     show(head, ...summary(update.job));
     show(ranks, rankTable(update.job.members));
     appendLog(log, update.log);
-    const [{points}, {events}] = await Promise.all([
+    const [metrics, {events}] = await Promise.all([
       api.get(`v1/jobs/${id}/metrics?page_size=1000`), api.get(`v1/events?job_id=${id}&newest_first=true`)]);
-    show(loss, chart(points, 'loss', events));
-    show(speed, chart(points, 'samples_per_second', events));
+    show(loss, chart(metrics.points, 'loss', events));
+    show(speed, chart(metrics.points, 'samples_per_second', events));
+    show(curves, chartsByStep([{metrics}]));
     show(history, timeline(events));
     if (isFinal(update.job)) return 'final';
+  }
+}
+
+export async function comparePage(page, api, ids) {
+  const curves = card(page, 'curves', `Jobs ${ids.join(', ')}`, {wide: true});
+  for await (const _ of api.watch('v1/watch')) {
+    const jobs = await Promise.all(ids.map(async (id) => {
+      const [job, metrics] = await Promise.all([api.get(`v1/jobs/${id}`), api.get(`v1/jobs/${id}/metrics?page_size=1000`)]);
+      return {name: `${id}: ${job.spec.name}`, metrics, final: isFinal(job)};
+    }));
+    show(curves, chartsByStep(jobs));
+    if (jobs.every(({final}) => final)) return 'final';
   }
 }

@@ -56,8 +56,8 @@ def test_other_bits_are_found(job):
 
 def test_downloaded_results_are_replayed_from_the_start(cluster, job, tmp_path):
     cluster.start_workers("a")
-    stopping = {"data.validation_split": 0.2, "optimizer.lr": 0.1, "epochs": 9}
-    stopping["evaluation"] = "{every_steps: 2, early_stopping: {patience: 2}}"
+    stopping = {"data.validation_split": 0.2, "epochs": 9}
+    stopping["evaluation"] = "{every_steps: 2, early_stopping: {patience: 2, min_delta: 1}}"
     ended = cluster.await_end(job_id := cluster.submit(job, stopping | {"workers": 1}))
     cluster.ask("download", job_id, tmp_path / "fetched")
     kept = ended["result"]["validation"]["step"]

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,13 +14,16 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from harness import SCRIPTS, slow, summary
+from elastic import step_of
+from harness import BIN, SCRIPTS, slow, summary, wait_for
+from mishaps import hold_thread
 
 FAULTS = int(os.environ.get("DDP_CHAOS_FAULTS", "30"))
 SEED = int(os.environ.get("DDP_CHAOS_SEED", "1"))
 TIMEOUT = 1
 SETTINGS = {
-    "steps": 3000,
+    "steps": 6000,
+    "stall_timeout": 2,
     "workers": "{min: 1, max: 4}",
     "checkpoint.every_steps": 20,  # So often that many faults meet a checkpoint being written.
     "max_restarts": 1000,
@@ -50,10 +54,18 @@ class Chaos:
                     name,
                     "--threads=1",
                     "--allow-commands",
+                    *self.flags_of(name),
                     prefix=prefix,
                     wait=False,
                     stderr=subprocess.DEVNULL,
+                    **self.options_of(name),
                 )
+
+    def flags_of(self, _name):
+        return ()
+
+    def options_of(self, _name):
+        return {}
 
     def later(self, action):
         self.repairs.append((time.monotonic() + self.random.uniform(0, 2 * TIMEOUT), action))
@@ -126,24 +138,158 @@ class Chaos:
         return fault.__name__
 
 
-@pytest.mark.timeout(200 + 5 * FAULTS)
-@pytest.mark.parametrize("strategy", ["ddp", slow("model_parallel")])
-def test_every_job_ends_as_if_undisturbed(job, network, empty_cluster, tmp_path, strategy):
+class Operations(Chaos):
+    """Also hangs ranks, fills disks, and does what an operator does."""
+
+    def __init__(self, cluster, network, scratch, disks, shared):
+        self.scratch, self.shared, self.programs, self.job_id = scratch, shared, BIN, None
+        self.disks = {name: disks(f"disk-{name}") for name in ("a" if shared else "acd")}
+        super().__init__(cluster, network, scratch / "state.db")
+
+    def disk_of(self, name):
+        return self.disks.get(name, self.disks["a"])
+
+    def flags_of(self, name):
+        apart = ("--read-root", self.scratch, "--host", name.replace("b", "a"))
+        return () if self.shared else apart
+
+    def options_of(self, name):
+        env = {} if self.shared else {"XDG_STATE_HOME": str(self.disk_of(name).path)}
+        return {"programs": self.programs, "env": env}
+
+    def await_steps(self):
+        """Until the present generation has finished one, or the job has ended."""
+
+        def trains(job):
+            self.restart_the_dead()
+            plan = job.get("plan", {})
+            current = plan.get("generation") == job["generation"] and job["state"] == "running"
+            fresh = job.get("seconds_since_progress", 1) < 0.4
+            return "end_time" in job or (current and fresh and step_of(job) > plan["first_step"])
+
+        return self.cluster.await_job(self.job_id, trains, "to train", timeout=90)
+
+    def hang(self, name):
+        for trainer in self.family(name)[1:2]:
+            if holder := hold_thread(self.cluster, trainer.pid):
+                self.later(lambda holder=holder: self.later(holder.stdin.close))
+
+    def fill_disk(self, name):
+        """For less long than the job has left: it fails if it cannot write its model."""
+        state = self.calm()
+        if step_of(state) < SETTINGS["steps"] * 0.6:
+            self.disk_of(name).fill()
+            self.planned(state, self.random.choice([self.pause, self.drain]), name)
+
+    def drain(self, name):
+        for each in [*self.random.sample(list(self.hosts), self.random.randint(1, 4)), name]:
+            self.cluster.run("drain", each)
+        self.free_disks()
+        for each in self.hosts:
+            self.cluster.run("drain", "--undo", each)
+
+    def pause(self, _name):
+        self.cluster.run("pause", self.job_id)
+        self.free_disks()
+        self.cluster.run("resume", self.job_id)
+
+    def upgrade(self, _name):
+        self.programs = self.scratch / f"build-{self.random.getrandbits(32)}"
+        self.programs.mkdir()
+        for program in ("ddp-worker", "ddp-trainer", "ddp-launcher"):
+            shutil.copy(BIN / program, self.programs)
+        self.cluster.coordinator.terminate()
+        self.cluster.coordinator.wait()
+        self.start_coordinator()
+        for name in self.hosts:
+            self.cluster.await_worker(name)
+        for name in self.hosts:
+            self.cluster.workers[name].terminate()
+            if self.random.random() < 0.5:
+                self.cluster.workers[name].wait()
+                self.restart_the_dead()
+        for worker in self.cluster.workers.values():
+            if worker.args[len(self.network.enter(""))] != str(self.programs / "ddp-worker"):
+                worker.wait()
+
+    def free_disks(self):
+        for disk in self.disks.values():
+            disk.free()
+
+    def calm(self):
+        while self.repairs:
+            self.repair(everything=True)
+        for name in self.hosts:
+            self.restart_the_dead()
+            self.await_return(name)
+        return self.await_steps()
+
+    def await_return(self, name):
+        def is_back():
+            self.restart_the_dead()
+            workers = self.cluster.ask("workers")["workers"]
+            return any(
+                w["pid"] == self.cluster.workers[name].pid and w["state"] != "lost" for w in workers
+            )
+
+        wait_for(is_back, f"worker {name}")
+
+    def planned(self, before, operation, name):
+        operation(name)
+        after = self.await_steps()
+        if "end_time" not in before and after["generation"] > before["generation"]:
+            log = self.cluster.run("logs", self.job_id).stdout
+            assert after["plan"]["first_step"] >= step_of(before), (operation.__name__, log)
+
+    def strike(self):
+        if self.random.random() < 0.5:
+            return super().strike()
+        fault = self.random.choice(
+            [self.hang, self.fill_disk, self.drain, self.pause, self.upgrade]
+        )
+        name = self.random.choice(list(self.hosts))
+        if fault in (self.hang, self.fill_disk):
+            fault(name)
+        else:
+            self.planned(self.calm(), fault, name)
+        return fault.__name__
+
+
+@pytest.mark.timeout(300 + 8 * FAULTS)
+@pytest.mark.parametrize(
+    ("storage", "strategy"),
+    [
+        ("apart", "ddp"),
+        slow("shared", "ddp"),
+        slow("apart", "model_parallel"),
+        slow("shared", "model_parallel"),
+    ],
+)
+def test_every_job_ends_as_if_undisturbed(
+    job, network, disks, empty_cluster, tmp_path, storage, strategy
+):
     expected, metrics = summary(job.train(2, {"steps": SETTINGS["steps"]})), job.metrics()
     cluster = empty_cluster
-    chaos, struck, generations = Chaos(cluster, network, tmp_path / "state.db"), Counter(), []
+    chaos = Operations(cluster, network, tmp_path, disks, storage == "shared")
+    struck, generations = Counter(), []
     while struck.total() < FAULTS:
-        job_id = cluster.submit(job, SETTINGS | {"strategy": strategy})
+        output = chaos.disks["a"].path / "out"
+        job_id = chaos.job_id = cluster.submit(
+            job, SETTINGS | {"strategy": strategy, "output": output}
+        )
         while struck.total() < FAULTS and "end_time" not in cluster.ask("status", job_id):
             time.sleep(chaos.random.uniform(0, 0.6))  # Spreads the faults; it waits for nothing.
             chaos.repair()
             struck[chaos.strike()] += 1
-        chaos.repair(everything=True)
-        chaos.restart_the_dead()
+        chaos.calm()
         ended = cluster.await_end(job_id, timeout=90)
         assert ended["state"] == "succeeded", cluster.run("logs", job_id).stdout
-        assert summary(job.result()) == expected
-        assert job.metrics() == metrics
+        cluster.ask("download", job_id, job.output)
+        for job.output in [job.output, output][: 1 + chaos.shared]:  # noqa: B020
+            assert (summary(job.result()), job.metrics()) == (expected, metrics)
+            assert (job.output / "model.onnx").exists()
+        for folder in [output, *tmp_path.glob("disk-*/ddpctl/outputs/*")]:
+            shutil.rmtree(folder, ignore_errors=True)
         generations.append(ended["generation"])
     print(f"{dict(struck)}; generations of each job: {generations}")
     assert sum(generations) > FAULTS / 2

@@ -6,6 +6,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
+from elastic import PacedScript, step_of
 from harness import ROOT, program, wait_for
 
 MARKUP = "<img src=x onerror=\"document.title='run'\">"
@@ -63,7 +64,15 @@ def test_the_dashboard_follows_a_live_job(secured, lenet, browser, tmp_path):
 
     start("a", "rack-1")
     start("b", "rack-2")
-    secured.submit(lenet, {"epochs": 200, "workers": "{min: 1, max: 2}"})
+    secured.submit(
+        lenet,
+        {
+            "epochs": 200,
+            "data.validation_split": 0.01,
+            "evaluation.every_steps": 50,
+            "workers": "{min: 1, max: 2}",
+        },
+    )
     secured.submit(lenet, {"name": MARKUP, "workers": 8})
 
     browser.get(f"https://{secured.http}/")
@@ -90,6 +99,7 @@ def test_the_dashboard_follows_a_live_job(secured, lenet, browser, tmp_path):
     await_text(browser, "log", "lost")
     browser.save_screenshot(ROOT / "docs/dashboard.png" if stretch > 2 else tmp_path / "job.png")
 
+    await_text(browser, "curves", "validation accuracy", "step ")
     secured.run("cancel", 1)
     await_text(browser, "job", "cancelled")
     browser.get(f"https://{secured.http}/#job/2")
@@ -97,3 +107,27 @@ def test_the_dashboard_follows_a_live_job(secured, lenet, browser, tmp_path):
     assert [entry for entry in browser.get_log("browser") if " 401 " not in entry["message"]] == []
     secured.run("token", "revoke", "viewer")
     await_text(browser, "refusal", "token")
+
+
+def test_jobs_are_laid_over_each_other(cluster, job, browser, tmp_path):
+    cluster.start_worker("a", "--allow-commands")
+    for name in (MARKUP, "second"):
+        settings = {"name": name, "data.validation_split": 0.2, "epochs": 9, "workers": 1}
+        cluster.await_end(cluster.submit(job, settings))
+    script = PacedScript(cluster, tmp_path)
+    cluster.await_job(script.id, lambda state: step_of(state) > 10, "to log", 60)
+
+    browser.get(f"http://{cluster.http}/")
+    await_text(browser, "finished", "second")
+    for box in browser.find_elements(By.CSS_SELECTOR, "input[type=checkbox]"):
+        box.click()
+    browser.find_element(By.ID, "compare").click()
+    await_text(browser, "curves", "validation loss", "norm", f"1: {MARKUP}", "3: loop.py")
+    for name, jobs in (("validation loss", 2), ("loss", 3), ("norm", 1)):
+        assert (
+            len(browser.find_elements(By.CSS_SELECTOR, f'[aria-label="{name}"] polyline')) == jobs
+        )
+    assert not browser.find_elements(By.CSS_SELECTOR, "main img")
+    browser.save_screenshot(tmp_path / "compare.png")
+    lines = job.metrics("validation.jsonl")
+    assert cluster.get("/v1/jobs/2/metrics")["validations"] == lines

@@ -23,6 +23,8 @@ RPCS = {
     **dict.fromkeys(["Watch", "ServerReflectionInfo"], VIEWERS),
     **dict.fromkeys(["SubmitJob", "UploadModel", "DownloadResults"], USERS),
     **dict.fromkeys(["CancelJob", "ScaleJob", "PauseJob", "ResumeJob"], USERS),
+    **dict.fromkeys(["MigrateJob", "GetStacks"], USERS),
+    "BackUp": ADMINS,
     **dict.fromkeys(["DrainWorker", "CreateToken", "ListTokens", "RevokeToken"], ADMINS),
     **dict.fromkeys(["Attach", "FetchModel", "StoreResults"], WORKERS),
     "Check": ANYONE,

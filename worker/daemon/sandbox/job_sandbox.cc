@@ -37,7 +37,8 @@ void Expire(const fs::path& parent, double days) {
 // A link must not make the worker send what the job could not read.
 void AddFile(const fs::path& folder, const std::string& name, const std::string& prefix,
              std::vector<ArtifactFile>& files) {
-  if (!IsUtf8(name) || !IsPlainRelativePath(name)) return;
+  if (!IsUtf8(name) || !IsPlainRelativePath(name) || fs::path(name).filename() == kOwnerFile)
+    return;
   absl::StatusOr<OpenFile> file = OpenRegularFile(folder / name);
   std::error_code ignored;
   if (file.ok() &&
@@ -47,10 +48,13 @@ void AddFile(const fs::path& folder, const std::string& name, const std::string&
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<JobSandbox>> JobSandbox::Create(const v1::Prepare& job,
-                                                               const Roots& roots,
-                                                               double keep_days) {
+void JobSandbox::Tidy(double keep_days) {
+  for (const char* name : {"models", "tmp"}) LeasedFolder::RemoveAbandoned(OwnFolder(name));
   for (const char* name : {"models", "outputs", "tmp"}) Expire(OwnFolder(name), keep_days);
+}
+
+absl::StatusOr<std::shared_ptr<JobSandbox>> JobSandbox::Create(const v1::Prepare& job,
+                                                               const Roots& roots) {
   const auto sandbox = std::make_shared<JobSandbox>(job, roots);
   const absl::Status made = sandbox->MakeFolders();
   if (made.ok()) return sandbox;
@@ -61,14 +65,17 @@ absl::StatusOr<std::shared_ptr<JobSandbox>> JobSandbox::Create(const v1::Prepare
 absl::Status JobSandbox::MakeFolders() {
   const v1::JobSpec& spec = job_.spec();
   if (!job_.upload_id().empty()) {
-    DDP_ASSIGN_OR_RETURN(upload_, ScratchFolder::Create(OwnFolder("models/")));
+    DDP_ASSIGN_OR_RETURN(upload_, LeasedFolder::Create(OwnFolder("models")));
+  }
+  if (spec.ship()) {
+    DDP_ASSIGN_OR_RETURN(checkpoint_, LeasedFolder::Create(OwnFolder("models")));
   }
   if (!roots_.confines()) return absl::OkStatus();
-  DDP_ASSIGN_OR_RETURN(temporary_, ScratchFolder::Create(OwnFolder("tmp/")));
+  DDP_ASSIGN_OR_RETURN(temporary_, LeasedFolder::Create(OwnFolder("tmp")));
   environment_["XDG_STATE_HOME"] = fs::absolute(StateFolder()).parent_path();
   environment_["HOME"] = environment_["TMPDIR"] = temporary_->path();
   std::vector<std::string> writable = {temporary_->path()};
-  if (spec.ship() && !spec.resume() && !spec.output().empty() &&
+  if (spec.ship() && (!spec.resume() || job_.has_checkpoint()) && !spec.output().empty() &&
       !roots_.ClaimsForWriting(spec.output()))
     writable.push_back(own_output_ = OwnFolder("outputs") / fs::path(job_.run_id()).filename());
   if (spec.ship() && !spec.command().empty()) writable.push_back(OwnFolder("work"));
@@ -81,6 +88,7 @@ absl::Status JobSandbox::MakeFolders() {
     if (landlock_) landlock_->Allow(folder, true);
   }
   if (landlock_ && upload_) landlock_->Allow(upload_->path(), false);
+  if (landlock_ && checkpoint_) landlock_->Allow(checkpoint_->path(), false);
   return absl::OkStatus();
 }
 
@@ -104,6 +112,7 @@ absl::StatusOr<v1::Prepare> JobSandbox::Provision(const ArtifactClient& artifact
   }
   if (!own_output_.empty()) spec.set_output(own_output_), theirs.clear_output();
   DDP_RETURN_IF_ERROR(roots_.Check(theirs));
+  DDP_RETURN_IF_ERROR(CheckOwner(theirs.output()));
   for (const auto& [key, path] : DataPathsOf(spec, true)) {
     if (spec.ship() && !Exists(path)) {
       return BadInput(key, ": ", path,
@@ -112,6 +121,29 @@ absl::StatusOr<v1::Prepare> JobSandbox::Provision(const ArtifactClient& artifact
     }
   }
   return job;
+}
+
+// A folder within another's output is theirs too.
+absl::Status JobSandbox::CheckOwner(const std::string& output) const {
+  if (output.empty() || job_.owner().empty() || job_.by_admin()) return absl::OkStatus();
+  std::error_code ignored;
+  for (fs::path folder = fs::weakly_canonical(output, ignored); folder.has_relative_path();
+       folder = folder.parent_path()) {
+    const std::string owner = ReadFile(folder / kOwnerFile, 1 << 12).value_or(job_.owner());
+    if (owner != job_.owner())
+      return BadInput("output: ", folder.string(),
+                      " holds another user's job. Choose another folder. To start from their "
+                      "weights, give those as init.");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> JobSandbox::FetchCheckpoint(const ArtifactClient& artifacts,
+                                                        const std::string& id,
+                                                        const std::stop_token& stop) const {
+  if (!checkpoint_) return BadInput("the job has ship: false");
+  DDP_RETURN_IF_ERROR(artifacts.Fetch(id, checkpoint_->path(), stop));
+  return checkpoint_->path();
 }
 
 void JobSandbox::Translate(v1::TrainerEvent& event) const {
@@ -125,13 +157,13 @@ void JobSandbox::Translate(v1::TrainerEvent& event) const {
   if (own_output_.empty()) return;
   event.mutable_plan()->add_warnings(Printable(absl::StrCat(
       "output is outside the workers' --write-root, so rank 0 keeps it in ", own_output_,
-      ". The results come through the coordinator; the checkpoints stay on that host.")));
+      ". The results come through the coordinator, as does a checkpoint when the job moves or "
+      "pauses.")));
 }
 
 void JobSandbox::RemoveScratch() const {
-  std::error_code ignored;
-  for (const auto* folder : {&upload_, &temporary_}) {
-    if (*folder) fs::remove_all((*folder)->path(), ignored);
+  for (const auto* folder : {&upload_, &checkpoint_, &temporary_}) {
+    if (*folder) (*folder)->Remove();
   }
 }
 
@@ -148,16 +180,44 @@ void JobSandbox::AddOutput(std::vector<ArtifactFile>& files) const {
   }
 }
 
-void JobSandbox::HandIn(const v1::TrainerExit& exit, ArtifactClient& artifacts) const {
-  if (!job_.spec().ship()) return;
+std::vector<ArtifactFile> JobSandbox::ResultFiles(const v1::TrainerExit& exit) const {
   std::vector<ArtifactFile> files;
+  if (!job_.spec().ship()) return files;
   if (exit.has_result() && !job_.spec().output().empty()) AddOutput(files);
   std::error_code ignored;
   const fs::path own = WorkFolderOf(job_.run_id());
   const fs::path work = fs::canonical(own.parent_path(), ignored) / own.filename();
   const std::string prefix = files.empty() ? "" : "workdir/";
   for (const std::string& name : exit.written()) AddFile(work, name, prefix, files);
-  if (!files.empty()) artifacts.HandIn(job_.job_id(), job_.run_id(), std::move(files));
+  return files;
+}
+
+// The trainer names the folders, so each must be one that it could write to.
+std::vector<ArtifactFile> JobSandbox::CheckpointFiles(
+    const std::map<int, v1::CheckpointPlace>& by_job) const {
+  std::vector<ArtifactFile> files;
+  std::error_code ignored;
+  for (const auto& [number, place] : by_job) {
+    const fs::path output = fs::canonical(place.output(), ignored);
+    const auto is_in = [&](const fs::path& own) {
+      return IsWithin(output, fs::weakly_canonical(own.parent_path(), ignored) / own.filename());
+    };
+    if (!job_.spec().ship() || output.empty() ||
+        !(roots_.MayWrite(output) || is_in(WorkFolderOf(job_.run_id())) ||
+          (!own_output_.empty() && is_in(own_output_))))
+      return {};
+    const std::string prefix = number > 1 ? FolderOfJob(number) + "/" : "";
+    const size_t before = files.size();
+    AddFile(output, CheckpointName(place.step()), prefix, files);
+    if (files.size() == before) return {};
+    for (const std::string& name : ListFolder(output / ShardsName(place.step())))
+      AddFile(output, fs::path(ShardsName(place.step())) / name, prefix, files);
+  }
+  return files;
+}
+
+std::string JobSandbox::OnlyPlaceOfResults() const {
+  return job_.spec().output().empty() ? WorkFolderOf(job_.run_id()).string() : own_output_;
 }
 
 }  // namespace ddp

@@ -19,6 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kLargestImageFile = 500'000'000;
+constexpr size_t kCheckBytes = 12;
 
 // Without what file managers and notebooks leave behind.
 std::vector<std::string> VisibleNames(const std::string& folder) {
@@ -114,8 +115,9 @@ class Scanner {
             request_.labelled ? " in a subfolder. Put each class's images in a folder of its own. "
                               : ". ",
             source_.first_skipped);
-    source_.images = std::make_shared<ImageFolder>(paths_.Finish(), ends_.Finish(), digest_.Hex(),
-                                                   has_pixels_ ? pixels_.Hex() : "");
+    source_.images =
+        std::make_shared<ImageFolder>(paths_.Finish(), ends_.Finish(), checks_.Finish(),
+                                      digest_.Hex(), has_pixels_ ? pixels_.Hex() : "");
     source_.labels = Array::Within(name, labels_.Finish(), 0, kFloatType, {count});
     return std::move(source_);
   }
@@ -151,6 +153,7 @@ class Scanner {
         continue;
       }
       digest_.Add(*entry.digest);
+      checks_.Append(entry.digest->substr(0, kCheckBytes));
       if (!entry.pixels.empty()) pixels_.Add(entry.pixels), has_pixels_ = true;
       paths_.Append(entry.path);
       const int64_t end = paths_.size();
@@ -164,6 +167,7 @@ class Scanner {
   std::vector<Entry> pending_;
   Spill paths_;
   Spill ends_;
+  Spill checks_;
   Spill labels_;
   Digest digest_;
   Digest pixels_;
@@ -180,8 +184,13 @@ std::string ImageFolder::Path(int64_t index) const {
 
 Image ImageFolder::Read(int64_t index, ExtentChooser choose) const {
   const std::string path = Path(index);
-  return Inside(path + " has changed since the job began",
-                [&] { return DecodeImage(ReadImageFile(path), choose); });
+  return Inside(path + " has changed since the job began", [&] {
+    const std::string content = ReadImageFile(path);
+    Require(Digest().Add(content).Hex().substr(0, kCheckBytes) ==
+                checks_.text().substr(index * kCheckBytes, kCheckBytes),
+            "it has another content. Put the earlier file back, and resume the job.");
+    return DecodeImage(content, choose);
+  });
 }
 
 Source ReadImageFolder(const std::vector<std::string>& paths, const Request& request) {

@@ -8,9 +8,10 @@ namespace ddp::engine {
 // The paths of a data set's images, which stay in their files.
 class ImageFolder {
  public:
-  ImageFolder(Pages paths, Pages ends, std::string digest, std::string decoded)
+  ImageFolder(Pages paths, Pages ends, Pages checks, std::string digest, std::string decoded)
       : paths_(std::move(paths)),
         ends_(std::move(ends)),
+        checks_(std::move(checks)),
         digest_(std::move(digest)),
         decoded_(std::move(decoded)) {}
 
@@ -25,6 +26,7 @@ class ImageFolder {
  private:
   Pages paths_;
   Pages ends_;
+  Pages checks_;  // The beginning of each file's digest.
   std::string digest_;
   std::string decoded_;
 };

@@ -10,6 +10,7 @@
 #include <zlib.h>
 
 #include "common/base/text.h"
+#include "worker/engine/data/file_watch.h"
 
 namespace ddp::engine {
 namespace {
@@ -88,7 +89,7 @@ Pages Inflate(const std::string& name, absl::string_view packed, bool raw) {
 }
 
 Pages MapContent(const std::string& path) {
-  Pages file = Must(Pages::MapFile(path));
+  Pages file = Must(MapWatchedFile(path));
   if (IsGzipped(file.text())) file = Inflate(path, file.text(), false);
   Require(!file.text().empty(), path, " is empty. Download or copy it again.");
   return file;

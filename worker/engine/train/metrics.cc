@@ -57,8 +57,16 @@ void RecordValidations(runtime::RunRecorder& recorder, const Workload& workload,
   if (validations.empty()) return;
   const int64_t samples = workload.Plan().validation_samples();
   std::string lines;
-  for (const EvalMetrics& score : validations)
-    lines += ToJson(Describe(score, workload.spec, samples), JsonStyle::kOneLine) + "\n";
+  constexpr int64_t kMaxCharted = 300;
+  v1::TrainerEvent event;
+  const int64_t count = std::ssize(validations);
+  for (int64_t at = 0; at < count; ++at) {
+    const v1::Evaluation described = Describe(validations[at], workload.spec, samples);
+    lines += ToJson(described, JsonStyle::kOneLine) + "\n";
+    if ((count - 1 - at) % DivideUp(count, kMaxCharted) == 0)
+      *event.mutable_validations()->add_evaluations() = described;
+  }
+  recorder.Announce(std::move(event));
   recorder.Log(absl::StrCat("validation after step ", validations.back().step, ": ",
                             InWords(validations.back())));
   recorder.WriteValidations(lines);

@@ -4,6 +4,7 @@
 #include "common/job/job_check.h"
 #include "worker/engine/parallel/strategy_choice.h"
 #include "worker/engine/train/metrics.h"
+#include "worker/runtime/comm/whereabouts.h"
 
 namespace ddp::engine {
 namespace {
@@ -43,7 +44,7 @@ absl::Status WarnIfOutputIsNotShared(runtime::ElasticSession& session) {
   if (blind > 0 && session.leads()) {
     session.recorder().Warn(absl::StrCat(
         "output is not on shared storage: ", Count(blind, "rank"), " cannot see it. If the job ",
-        "pauses or loses all of its workers, it can continue only on rank 0's host."));
+        "loses all of its workers at once, only rank 0's host has its latest checkpoint."));
   }
   return absl::OkStatus();
 }
@@ -52,6 +53,7 @@ absl::Status WarnIfOutputIsNotShared(runtime::ElasticSession& session) {
 
 absl::Status Recover(const Workload& workload, Device& device, StepExecutor& executor,
                      EngineState& state, runtime::ElasticSession& session) {
+  const runtime::Doing doing("joining generation", session.generation(), runtime::Doing::kLongWork);
   DDP_ASSIGN_OR_RETURN(const runtime::RecoveryPlan recovery, session.Join(state));
   runtime::ProcessGroup& group = session.group();
   DDP_ASSIGN_OR_RETURN(const std::string transport, executor.Connect(group));

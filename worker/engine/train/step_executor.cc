@@ -6,6 +6,7 @@
 #include "common/base/sampler.h"
 #include "worker/engine/parallel/strategy_choice.h"
 #include "worker/engine/workload/optimizer.h"
+#include "worker/runtime/comm/whereabouts.h"
 
 namespace ddp::engine {
 namespace {
@@ -94,6 +95,14 @@ absl::Status StepExecutor::Launch(Key key, const Batch& batch, const StepValues&
   return executables_.at(key)->Launch(rows, values);
 }
 
+// A GPU that waits for its peers looks like one that computes.
+absl::StatusOr<BatchStats> StepExecutor::Collect() {
+  const runtime::Doing doing("waiting for its device", -1, runtime::Doing::kWaitForRanks);
+  absl::StatusOr<BatchStats> stats = device_.Collect();
+  if (stats.ok()) runtime::NoteProgress();
+  return stats;
+}
+
 absl::Status StepExecutor::LaunchStep(int64_t step) {
   const Batch batch = TrainingBatch(step);
   samples_ += std::ssize(batch.samples);
@@ -109,12 +118,13 @@ absl::Status StepExecutor::Train(Range steps, const std::stop_token& over,
   absl::Status launching;
   int64_t launched = steps.first;
   for (int64_t step = steps.first; step < steps.end; ++step) {
+    const runtime::Doing doing("step", step + 1);
     while (launching.ok() && launched < std::min(step + device_.traits().queue_depth, steps.end)) {
       launching = over.stop_requested() ? runtime::GenerationOver() : LaunchStep(launched);
       if (launching.ok()) ++launched;
     }
     if (launched == step) break;
-    DDP_ASSIGN_OR_RETURN(const BatchStats stats, device_.Collect());
+    DDP_ASSIGN_OR_RETURN(const BatchStats stats, Collect());
     DDP_RETURN_IF_ERROR(finished(stats));
   }
   return launching;
@@ -127,11 +137,12 @@ absl::StatusOr<EvalMetrics> StepExecutor::Evaluate(
   const int64_t batches = DivideUp(all.size(), size);
   EvalMetrics score;
   for (int64_t index = 0; index < batches; ++index) {
+    const runtime::Doing doing("evaluation, batch", index + 1);
     const Range positions = Piece(all, size, index);
     DDP_RETURN_IF_ERROR(Launch({phase, positions.size()}, BatchAt(phase, positions), {}, [&] {
       return BatchAt(phase, Piece(all, size, (index + 1) % batches));
     }));
-    DDP_ASSIGN_OR_RETURN(const BatchStats stats, device_.Collect());
+    DDP_ASSIGN_OR_RETURN(const BatchStats stats, Collect());
     score.Add(stats);
     DDP_RETURN_IF_ERROR(after_batch(positions));
   }

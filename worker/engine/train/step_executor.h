@@ -63,6 +63,7 @@ class StepExecutor {
   absl::Status RecordExecutables(const std::vector<double>& costs);
   Batch BatchAt(Phase phase, Range positions) const;
   Batch TrainingBatch(int64_t step) const;
+  absl::StatusOr<BatchStats> Collect();
   absl::Status LaunchStep(int64_t step);
   absl::Status Launch(Key key, const Batch& batch, const StepValues& values,
                       const std::function<Batch()>& next);

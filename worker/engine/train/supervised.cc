@@ -12,6 +12,7 @@
 #include "worker/engine/backend/open_device.h"
 #include "worker/engine/train/own_loss.h"
 #include "worker/engine/train/trainer.h"
+#include "worker/runtime/comm/whereabouts.h"
 #include "worker/runtime/elastic/daemon_link.h"
 
 namespace ddp::engine {
@@ -23,7 +24,10 @@ constexpr double kHangSeconds = 120;  // Well beyond what compiling a large mode
 class SupervisedRun {
  public:
   absl::Status Serve(const std::string& device_name, Prober probe) {
-    link_.StartHeartbeat();
+    link_.StartHeartbeat(/*master=*/0);
+    ReportLackOfMemory();
+    std::optional<runtime::Doing> loading(std::in_place, "loading the job", -1,
+                                          runtime::Doing::kLongWork);
     const absl::StatusOr<v1::Prepare> given = link_.AwaitJob();
     if (!given.ok()) Obey({});  // It was stopped while its daemon fetched the model.
     const v1::Prepare& job = *given;
@@ -41,17 +45,37 @@ class SupervisedRun {
     ready.set_ready(workload->ContentDigest());
     *ready.mutable_device() = *probed;
     link_.Report(ready);
+    loading.reset();
     while (true) FollowNextOrder(trainer, (*device)->traits().kind == "cuda");
   }
 
  private:
+  // Any thread may be the one that gets no memory.
+  void ReportLackOfMemory() {
+    static runtime::DaemonLink& link = link_;
+    static const std::terminate_handler usual = std::set_terminate([] {
+      try {
+        if (std::current_exception()) throw;
+      } catch (const std::bad_alloc&) {
+        v1::TrainerEvent event;
+        event.mutable_exit()->set_cause(v1::TrainerExit::crashed);
+        event.mutable_exit()->set_out_of_memory(true);
+        link.Report(event);
+        _exit(0);
+      } catch (...) {
+        usual();
+      }
+      usual();
+    });
+  }
+
   // Ranks but the first stay after the last step: if that one dies now, they finish the job.
   void FollowNextOrder(Trainer& trainer, bool on_gpu) {
     runtime::ElasticSession& session = trainer.session();
     if (const std::optional<v1::Stop> stop = session.AwaitGeneration()) {
-      if (const absl::Status saved = trainer.Save(stop->generation()); !saved.ok())
-        session.recorder().Warn(absl::StrCat("no checkpoint on leaving: ", saved.message()));
-      Obey(*stop);
+      const absl::Status saved = trainer.Save(stop->generation());
+      if (absl::IsDataLoss(saved) || !session.RefusesToLeave(saved)) Obey(*stop);
+      return;
     }
     std::jthread watchdog;
     if (on_gpu) watchdog = std::jthread([&](const std::stop_token& done) { Watch(trainer, done); });
@@ -59,6 +83,7 @@ class SupervisedRun {
     watchdog.request_stop();
     if (status.ok() && session.leads()) Exit(v1::TrainerExit::finished, v1::Job::succeeded, "");
     if (status.ok()) return;
+    if (absl::IsCancelled(status) || !CheckDataIsUnchanged().ok()) Obey({});
     if (!runtime::IsPeerLost(status)) Fail(status);
     session.Stall(status);
   }
@@ -97,8 +122,17 @@ class SupervisedRun {
                          const std::string& error) {
     exiting_.lock();
     runtime::ElasticSession* session = session_;
-    link_.ReportExit(cause, error,
-                     session != nullptr ? session->recorder().End(outcome, error) : std::nullopt);
+    const absl::Status data = CheckDataIsUnchanged();
+    if (data.ok() || outcome != v1::Job::unknown) {
+      link_.ReportExit(cause, error,
+                       session != nullptr ? session->recorder().End(outcome, error) : std::nullopt);
+    } else {
+      v1::TrainerEvent event;
+      event.mutable_exit()->set_cause(v1::TrainerExit::stopped);
+      event.mutable_exit()->set_error(Printable(data.message()));
+      event.mutable_exit()->set_spoils_state(true);
+      link_.Report(event);
+    }
     _exit(0);  // Other threads may be deep in a step, or waiting for a dead peer.
   }
 

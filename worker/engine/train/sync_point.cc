@@ -4,7 +4,9 @@
 
 #include "common/base/digest.h"
 #include "common/os/pages.h"
+#include "worker/engine/data/file_watch.h"
 #include "worker/engine/train/recovery.h"
+#include "worker/runtime/comm/whereabouts.h"
 #include "worker/runtime/elastic/consistency.h"
 
 namespace ddp::engine {
@@ -13,10 +15,18 @@ namespace {
 constexpr double kSyncSeconds = 0.25;
 constexpr int64_t kStepsToFirstSync = 8;
 constexpr double kCheckSeconds = 10;
+constexpr double kDataCheckSeconds = 2;
 
 }  // namespace
 
+absl::Status CheckDataIsUnchanged() {
+  const std::string path = FindOverwrittenFile();
+  return path.empty() ? absl::OkStatus()
+                      : absl::DataLossError(path + " was changed while the job trained on it");
+}
+
 void SyncPoint::BeginGeneration() {
+  someone_has_notice_ = false;
   const ShardingPlan& sharding = executor_.sharding();
   const int64_t batch = std::min(workload_.spec.global_batch(), workload_.train().size());
   balancer_.emplace(runtime::LoadBalancer::Options{
@@ -28,15 +38,20 @@ void SyncPoint::BeginGeneration() {
 }
 
 absl::StatusOr<int64_t> SyncPoint::Meet() {
+  const runtime::Doing doing("the sync point after step", state_.steps());
   const bool replicated = executor_.sharding().is_whole();
   runtime::CheckpointManager& checkpoints = session_.checkpoints();
   v1::RankReport own = ReportWork();
   DDP_ASSIGN_OR_RETURN(const bool at_best, evaluator_.ValidateIfDue());
 
-  const bool at_milestone =
-      state_.IsFinished() || at_best || (recent_steps() > 0 && checkpoints.IsDueAt(state_.steps()));
+  const bool at_milestone = state_.IsFinished() || at_best || someone_has_notice_ ||
+                            (recent_steps() > 0 && checkpoints.IsDueAt(state_.steps()));
   const bool looks = at_milestone || (IsSolitary() ? checkpoints.IsOverdue()
                                                    : check_is_due_ || workload_.spec.verify() > 0);
+  if (looks || since_data_check_.Seconds() > kDataCheckSeconds) {
+    since_data_check_ = {};
+    DDP_RETURN_IF_ERROR(CheckDataIsUnchanged());
+  }
   DDP_ASSIGN_OR_RETURN(const bool in_shards, looks ? SaveInShards() : false);
   std::shared_ptr<const TrainingState> whole;
   if (looks && !in_shards) {
@@ -50,6 +65,7 @@ absl::StatusOr<int64_t> SyncPoint::Meet() {
   own.set_wants_check(
       !looks && !shards_.is_pending() &&
       ((replicated && since_check_.Seconds() > kCheckSeconds) || checkpoints.IsOverdue()));
+  own.set_has_notice(session_.Notice().has_value());
   own.set_is_writing(shards_.is_writing());
   if (shards_.is_pending()) own.set_steps_to_next(std::min(own.steps_to_next(), kStepsToFirstSync));
   own.mutable_times()->set_peak_resident_bytes(PeakResidentBytes());
@@ -57,10 +73,24 @@ absl::StatusOr<int64_t> SyncPoint::Meet() {
   DDP_ASSIGN_OR_RETURN(const Reports reports, session_.AllGather(std::move(own)));
   DDP_RETURN_IF_ERROR(RollBackIfDiverged(reports));
   if (whole != nullptr) DDP_RETURN_IF_ERROR(Accept(whole, at_milestone));
-  if (state_.IsFinished() || std::ranges::none_of(reports, &v1::RankReport::is_writing))
+  if (state_.IsFinished() || someone_has_notice_ ||
+      std::ranges::none_of(reports, &v1::RankReport::is_writing))
     DDP_RETURN_IF_ERROR(shards_.Commit());
+  DDP_RETURN_IF_ERROR(SeeLeaversOff(reports));
   DDP_RETURN_IF_ERROR(Balance(reports));
   return ScheduleNext(reports[0]);
+}
+
+// One meeting spreads the notice, and the next, before any further step, writes the checkpoint from
+// which those that stay continue.
+absl::Status SyncPoint::SeeLeaversOff(const Reports& reports) {
+  if (state_.IsFinished()) return absl::OkStatus();
+  if (!std::exchange(someone_has_notice_, false)) {
+    someone_has_notice_ = std::ranges::any_of(reports, &v1::RankReport::has_notice);
+    return absl::OkStatus();
+  }
+  DDP_ASSIGN_OR_RETURN(const bool goes, session_.SettleNotice());
+  return goes ? absl::CancelledError() : absl::OkStatus();
 }
 
 absl::StatusOr<bool> SyncPoint::SaveInShards() {
@@ -160,6 +190,7 @@ absl::Status SyncPoint::Balance(const Reports& reports) {
     own.set_fits(fits);
     DDP_ASSIGN_OR_RETURN(const auto devices, session_.AllGather(own));
     if (std::ranges::all_of(devices, &v1::DeviceReport::fits)) {
+      const runtime::Doing doing("planning its new share", -1, runtime::Doing::kLongWork);
       DDP_RETURN_IF_ERROR(executor_.Rebalance(balancer.costs()));
       // A rank may now have a new size of micro-batch.
       DDP_RETURN_IF_ERROR(CompareEngines(workload_, device_, session_));
@@ -175,6 +206,7 @@ int64_t SyncPoint::ScheduleNext(const v1::RankReport& leader) {
   since_previous_ = {};
   previous_step_ = state_.steps();
   check_is_due_ = leader.wants_check();
+  if (someone_has_notice_) return previous_step_;
   int64_t next =
       std::min(previous_step_ + leader.steps_to_next(), workload_.schedule.total_steps());
   for (const int64_t interval :

@@ -6,6 +6,10 @@
 
 namespace ddp::engine {
 
+// DataLoss, if a data file has been written to. What was computed since the previous call is then
+// in doubt.
+absl::Status CheckDataIsUnchanged();
+
 // What the ranks do together between steps, a few times a second: validate, compare their states,
 // write a checkpoint, and balance the load. They exchange one RankReport each, and all draw the
 // same conclusions from those, without the coordinator.
@@ -24,7 +28,8 @@ class SyncPoint {
   void BeginGeneration();
 
   // Returns the step of the next one. If the ranks' states differ, they go back to the last one on
-  // which they agreed, and the generation ends with PeerLost.
+  // which they agreed, and the generation ends with PeerLost. Cancelled means that this rank's
+  // shard is safe, and that it is to leave.
   absl::StatusOr<int64_t> Meet();
 
  private:
@@ -40,6 +45,7 @@ class SyncPoint {
   absl::StatusOr<std::string> DigestWithAudits(const TrainingState& whole);
   absl::Status RollBackIfDiverged(const Reports& reports);
   absl::Status Accept(const std::shared_ptr<const TrainingState>& whole, bool at_milestone);
+  absl::Status SeeLeaversOff(const Reports& reports);
   absl::Status Balance(const Reports& reports);
   int64_t ScheduleNext(const v1::RankReport& leader);
 
@@ -53,9 +59,11 @@ class SyncPoint {
   runtime::ShardCheckpointWriter shards_{session_};
   std::optional<runtime::LoadBalancer> balancer_;
   Stopwatch since_check_;
+  Stopwatch since_data_check_;
   Stopwatch since_previous_;
   int64_t previous_step_ = 0;
   bool check_is_due_ = false;
+  bool someone_has_notice_ = false;
 };
 
 }  // namespace ddp::engine

@@ -6,6 +6,7 @@
 #include "worker/engine/train/recovery.h"
 #include "worker/engine/workload/rates.h"
 #include "worker/engine/workload/safetensors.h"
+#include "worker/runtime/comm/whereabouts.h"
 
 namespace ddp::engine {
 namespace {
@@ -41,7 +42,8 @@ Trainer::Trainer(const Workload& workload, Device& device, const std::string& fi
                       .math = workload.Math(),
                       .fingerprint = workload.FingerprintOn(fingerprint),
                       .rates = {RateKeys(workload), workload.spec.reschedule()},
-                      .provenance = ProvenanceOf(workload, job)}) {
+                      .provenance = ProvenanceOf(workload, job),
+                      .owner = job.owner()}) {
   if (workload.spec.trace())
     device_.Trace([this](const Activity& activity) { trace_.Add(activity); });
 }
@@ -88,7 +90,11 @@ absl::Status Trainer::Conclude() {
   if (workload_.spec.trace()) DDP_RETURN_IF_ERROR(WriteTrace());
   v1::JobResult findings;
   DDP_ASSIGN_OR_RETURN(const std::span<const float> weights, evaluator_.Conclude(findings));
+  DDP_RETURN_IF_ERROR(CheckDataIsUnchanged());
+  DDP_RETURN_IF_ERROR(
+      runtime::Barrier(session_.group()));  // So the test data was unchanged on all.
   if (!session_.leads()) return absl::OkStatus();
+  const runtime::Doing doing("writing the results", -1, runtime::Doing::kLongWork);
   const Model& model = workload_.model;
   const int64_t steps = findings.has_validation() ? findings.validation().step() : state_.steps();
   AddProfile(profile_, findings);
@@ -114,10 +120,9 @@ absl::Status Trainer::WriteTrace() {
 absl::Status Trainer::Save(int64_t generation) {
   if (state_.steps() == 0 || (generation == 0 && session_.output() == nullptr))
     return absl::OkStatus();
-  if (!state_.HasAllValues()) {
-    return BadInput(
-        "this worker has only a part of the state, so the job will go back to its last checkpoint");
-  }
+  // A rank with a shard is told this only once its peers are gone, and has nothing to add.
+  if (!state_.HasAllValues()) return absl::OkStatus();
+  DDP_RETURN_IF_ERROR(CheckDataIsUnchanged());
   executor_.Disconnect();
   if (generation > 0) {
     session_.GoOnAlone(generation);
@@ -127,8 +132,7 @@ absl::Status Trainer::Save(int64_t generation) {
   }
   DDP_ASSIGN_OR_RETURN(auto values, executor_.state().ReadValues(workload_.state_size()));
   state_.SaveCheckpoint(state_.WithValues(std::move(values)));
-  session_.checkpoints().AwaitIdle();
-  return absl::OkStatus();
+  return session_.checkpoints().Outcome();
 }
 
 }  // namespace ddp::engine

@@ -19,7 +19,7 @@ class Trainer {
 
   // Takes part in the session's new generation: catches up, trains to the job's end, evaluates and,
   // as rank 0, writes the results. After PeerLost its state is that of a whole step, ready for the
-  // next generation.
+  // next generation. After Cancelled it is to leave.
   absl::Status Run();
 
   // Writes a checkpoint now, in the name of `generation`, or with 0 only if it has the output.

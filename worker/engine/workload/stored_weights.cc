@@ -9,7 +9,7 @@ namespace {
 
 std::string ShardFolderOf(const std::string& path, const v1::CheckpointHeader& header) {
   namespace fs = std::filesystem;
-  return fs::path(path).parent_path() / fs::path(runtime::ShardsName(header.steps())).filename();
+  return fs::path(path).parent_path() / fs::path(ShardsName(header.steps())).filename();
 }
 
 // The weights, laid out as in training. What no shard has stays zero.

@@ -1,7 +1,6 @@
 #include "worker/runtime/checkpoint/checkpoint_file.h"
 
 #include <absl/strings/numbers.h>
-#include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/strip.h>
 
@@ -63,14 +62,6 @@ absl::Status Unwrap(absl::string_view& bytes, v1::CheckpointHeader& header) {
 
 }  // namespace
 
-std::string CheckpointName(int64_t steps) {
-  return absl::StrFormat("checkpoints/step-%09d.ckpt", steps);
-}
-
-std::string ShardsName(int64_t steps) {
-  return absl::StrFormat("checkpoints/step-%09d.shards", steps);
-}
-
 std::map<int64_t, std::string> ListCheckpoints(const std::string& output,
                                                absl::string_view suffix) {
   std::map<int64_t, std::string> found;
@@ -105,6 +96,21 @@ absl::Status WriteCheckpointFile(const OutputFolder& folder, const SavedState& s
   const std::string checksum = digest.Hex();
   values.emplace_back(checksum);
   return folder.Write(CheckpointName(header.steps()), values);
+}
+
+absl::Status CopyCheckpoints(const std::string& from, const OutputFolder& to) {
+  const auto copy = [&](const std::string& name) {
+    DDP_ASSIGN_OR_RETURN(const Pages content, Pages::MapFile(absl::StrCat(from, "/", name)));
+    return to.Write(name, content.text());
+  };
+  for (const auto& [step, path] : ListCheckpoints(from)) {
+    for (const std::string& name : ListFolder(absl::StrCat(from, "/", ShardsName(step)))) {
+      to.MakeFolder(ShardsName(step));
+      DDP_RETURN_IF_ERROR(copy(absl::StrCat(ShardsName(step), "/", name)));
+    }
+    DDP_RETURN_IF_ERROR(copy(CheckpointName(step)));
+  }
+  return absl::OkStatus();
 }
 
 bool IsCheckpoint(absl::string_view content) { return absl::StartsWith(content, kMagic); }

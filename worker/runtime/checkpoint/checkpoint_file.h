@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/base/range.h"
+#include "common/job/job_output.h"
 #include "common/os/pages.h"
 #include "ddp/v1/stored.pb.h"
 #include "worker/runtime/output/output_folder.h"
@@ -32,17 +33,15 @@ struct SavedState {
   std::shared_ptr<const void> owner;  // Of their memory.
 };
 
-// Relative to the output folder.
-std::string CheckpointName(int64_t steps);
-// The folder with the files that a manifest lists.
-std::string ShardsName(int64_t steps);
-
 // The paths of an output folder's checkpoints, by step.
 std::map<int64_t, std::string> ListCheckpoints(const std::string& output,
                                                absl::string_view suffix = ".ckpt");
 
 absl::Status WriteCheckpointFile(const OutputFolder& folder, const SavedState& state,
                                  const Math& math);
+
+// Copies the checkpoints of the output folder `from`.
+absl::Status CopyCheckpoints(const std::string& from, const OutputFolder& to);
 
 bool IsCheckpoint(absl::string_view content);
 // DataLoss if it is damaged.

@@ -3,16 +3,18 @@
 #include <algorithm>
 
 #include "worker/runtime/comm/membership.h"
+#include "worker/runtime/comm/whereabouts.h"
 
 namespace ddp::runtime {
 
 CheckpointManager::CheckpointManager(std::string output, v1::CheckpointSpec spec, Math math,
-                                     RateChanges rates, Warn warn)
+                                     RateChanges rates, Warn warn, OnWritten on_written)
     : output_(std::move(output)),
       spec_(std::move(spec)),
       math_(std::move(math)),
       rates_(std::move(rates)),
       warn_(std::move(warn)),
+      on_written_(std::move(on_written)),
       thread_([this](const std::stop_token& closing) { Serve(closing); }) {}
 
 bool CheckpointManager::IsDueAt(int64_t step) const {
@@ -39,8 +41,23 @@ void CheckpointManager::Save(std::shared_ptr<const OutputFolder> folder, SavedSt
 }
 
 void CheckpointManager::AwaitIdle() {
+  const Doing doing("writing a checkpoint", -1, Doing::kLongWork);
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return waiting_.empty() && !writing_; });
+}
+
+absl::Status CheckpointManager::Outcome() {
+  AwaitIdle();
+  const std::lock_guard lock(mutex_);
+  return outcome_;
+}
+
+void CheckpointManager::NoteFailure(int64_t step, const std::string& problem, bool warns) {
+  AwaitIdle();
+  Postpone();
+  if (warns) warn_(absl::StrCat("no checkpoint of step ", step, ": ", problem));
+  const std::lock_guard lock(mutex_);
+  outcome_ = BadInput(problem);
 }
 
 absl::StatusOr<bool> CheckpointManager::ReadNewest(
@@ -56,21 +73,24 @@ void CheckpointManager::Serve(const std::stop_token& closing) {
     waiting_.pop_front();
     writing_ = true;
     lock.unlock();
-    Write(std::exchange(request, {}));
+    const absl::Status written = Write(std::exchange(request, {}));
     lock.lock();
+    outcome_ = written;
     writing_ = false;
     changed_.notify_all();
   }
 }
 
-void CheckpointManager::Write(const Request& request) const {
+absl::Status CheckpointManager::Write(const Request& request) const {
   const absl::Status written = WriteCheckpointFile(*request.folder, request.state, math_);
   if (written.ok()) {
+    on_written_(request.state.header.steps());
     RemoveOld(request);
   } else if (!IsPeerLost(written)) {
     warn_(absl::StrCat("no checkpoint of step ", request.state.header.steps(), ": ",
                        written.message()));
   }
+  return written;
 }
 
 void CheckpointManager::RemoveOld(const Request& request) const {

@@ -24,10 +24,11 @@ struct CheckpointRanking {
 class CheckpointManager {
  public:
   using Warn = std::function<void(const std::string&)>;
+  using OnWritten = std::function<void(int64_t step)>;
 
   // `output` is empty for a job that has none.
   CheckpointManager(std::string output, v1::CheckpointSpec spec, Math math, RateChanges rates,
-                    Warn warn);
+                    Warn warn, OnWritten on_written);
 
   bool IsDueAt(int64_t step) const;
   // By the clock, and only once the previous one is written.
@@ -40,6 +41,10 @@ class CheckpointManager {
   void Save(std::shared_ptr<const OutputFolder> folder, SavedState state,
             CheckpointRanking ranking);
   void AwaitIdle();
+  // Waits, and says why the latest one that was asked for is not on disk.
+  absl::Status Outcome();
+  // For one that failed before it came to Save.
+  void NoteFailure(int64_t step, const std::string& problem, bool warns);
 
   // As ReadNewestCheckpoint.
   absl::StatusOr<bool> ReadNewest(const std::function<absl::Status(const SavedState&)>& take,
@@ -53,7 +58,7 @@ class CheckpointManager {
   };
 
   void Serve(const std::stop_token& closing);
-  void Write(const Request& request) const;
+  absl::Status Write(const Request& request) const;
   void RemoveOld(const Request& request) const;
 
   const std::string output_;
@@ -61,11 +66,13 @@ class CheckpointManager {
   const Math math_;
   const RateChanges rates_;
   const Warn warn_;
+  const OnWritten on_written_;
   Stopwatch since_save_;
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::deque<Request> waiting_;
   bool writing_ = false;
+  absl::Status outcome_;
   std::jthread thread_;
 };
 

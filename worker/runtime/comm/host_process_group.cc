@@ -10,6 +10,7 @@
 
 #include "worker/runtime/comm/shm/shm_transport.h"
 #include "worker/runtime/comm/tcp/tcp_transport.h"
+#include "worker/runtime/comm/whereabouts.h"
 
 namespace ddp::runtime {
 namespace {
@@ -65,6 +66,7 @@ class HostProcessGroup : public ProcessGroup {
 
   absl::Status Exchange(std::span<const PeerBuffer> sends,
                         std::span<const PeerBuffer> receives) override {
+    const Doing doing("waiting for other ranks", -1, Doing::kWaitForRanks);
     const auto any = [&](bool near) {
       const auto fits = [&](const PeerBuffer& one) {
         return host_ranks().contains(one.peer) == near;
@@ -96,6 +98,7 @@ class HostProcessGroup : public ProcessGroup {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ProcessGroup>> JoinHostProcessGroup(const Membership& membership) {
+  const Doing doing("connecting to the other ranks", -1, Doing::kWaitForRanks);
   auto group = std::make_unique<HostProcessGroup>(membership);
   DDP_RETURN_IF_ERROR(group->Connect(membership));
   return group;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <stop_token>
 #include <string>
 
@@ -28,11 +29,17 @@ struct Membership {
   Mailbox* mailbox = nullptr;
   // Fires when the generation is over. Whatever waits for a peer then gives up with PeerLost.
   std::stop_token over;
+  // A host that acknowledges no packet for this long is cut off.
+  double cut_seconds = 30;
 };
 
 // The error of a rank that cannot go on in its generation. It is a symptom, never a first cause.
 absl::Status PeerLost(absl::string_view detail);
 inline absl::Status GenerationOver() { return PeerLost("the generation is over"); }
 bool IsPeerLost(const absl::Status& status);
+
+// A PeerLost for which the network is to blame, and the rank that such an error names.
+absl::Status CutOff(int peer);
+std::optional<int> CutPeerOf(const absl::Status& status);
 
 }  // namespace ddp::runtime

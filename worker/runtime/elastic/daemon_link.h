@@ -18,8 +18,9 @@ class DaemonLink : public SupervisorLink, private Mailbox {
  public:
   explicit DaemonLink(UniqueFd socket) : socket_(std::move(socket)) {}
 
-  // Tells the daemon that this process is alive, until it ends. The link must last as long.
-  void StartHeartbeat();
+  // Tells the daemon that this process is alive, until it ends. The link must last as long. A
+  // SIGTERM that is not `master`'s then asks for a clean leave.
+  void StartHeartbeat(pid_t master);
   absl::StatusOr<v1::Prepare> AwaitJob();
   // Delivers orders and the peers' messages. Returns a stop that cannot wait for the training
   // thread.
@@ -28,9 +29,12 @@ class DaemonLink : public SupervisorLink, private Mailbox {
   Order NextOrder() override;
   absl::StatusOr<std::unique_ptr<ProcessGroup>> Connect(const Order& order) override;
   std::optional<v1::Stop> Notice() override;
+  void Refuse(const std::string& why) override;
+  absl::StatusOr<std::string> FetchCheckpoint() override;
   void Report(const v1::TrainerEvent& event) override { socket_.Send(event); }
 
  private:
+  void ReportWhereabouts();
   void Send(int peer, const std::string& content) override;
   absl::StatusOr<std::string> Receive(int peer) override;
 
@@ -39,6 +43,7 @@ class DaemonLink : public SupervisorLink, private Mailbox {
   std::condition_variable delivered_;
   std::optional<v1::TrainerCommand> waiting_order_;
   std::optional<v1::Stop> notice_;
+  std::optional<std::string> checkpoint_folder_;
   std::stop_source current_order_;
   int64_t generation_ = 0;
   // Of the latest assignment, which need not be the one that is being served.

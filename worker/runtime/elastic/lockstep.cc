@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "worker/runtime/comm/whereabouts.h"
 #include "worker/runtime/elastic/consistency.h"
 
 namespace ddp::runtime {
@@ -81,12 +82,22 @@ absl::Status Lockstep::Commit(const std::function<absl::Status()>& attempt) {
   };
   for (absl::Status status; !(status = try_once()).ok();) DDP_RETURN_IF_ERROR(StallIfLost(status));
   holds_result_ = false;
+  NoteProgress();
   last_commit_ = version_;
   version_.set_phase(version_.phase() + 1);
   return absl::OkStatus();
 }
 
+bool Lockstep::RefusesToLeave() {
+  leaving_ = !session_.RefusesToLeave(
+      session_.settings().output.empty()
+          ? BadInput("the job has no output to keep a checkpoint in, so it will start over")
+          : session_.checkpoints().Outcome());
+  return !leaving_;
+}
+
 absl::Status Lockstep::CheckGeneration() const {
+  NoteProgress();
   const bool has_peers = !alone_ && session_.members().size() > 1;
   return has_peers && session_.over().stop_requested() ? GenerationOver() : absl::OkStatus();
 }

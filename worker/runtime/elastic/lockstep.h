@@ -51,6 +51,8 @@ class Lockstep : private TrainState {
   bool has_joiners() const { return !plan_.receivers.empty(); }
   // Whether it was told to write a checkpoint and stop.
   bool is_leaving() const { return leaving_; }
+  // As ElasticSession::RefusesToLeave, after that checkpoint.
+  bool RefusesToLeave();
 
  private:
   v1::StateOffer Offer() const override;

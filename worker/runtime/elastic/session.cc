@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/text.h"
+#include "worker/runtime/comm/whereabouts.h"
 #include "worker/runtime/elastic/consistency.h"
 #include "worker/runtime/elastic/shard_checkpoint.h"
 
@@ -19,6 +20,18 @@ absl::StatusOr<std::optional<SavedState>> BroadcastManifest(ProcessGroup& group,
   const auto bytes = std::make_shared<std::string>(own ? own->values[0] : "");
   DDP_ASSIGN_OR_RETURN(*bytes, Broadcast(group, group.AllRanks(), *bytes));
   return SavedState{std::move(header), {*bytes}, bytes};
+}
+
+// A host may have a manifest, and only some of its shards.
+bool HasAllFiles(const std::string& output, int64_t step) {
+  const absl::StatusOr<SavedState> saved = ReadCheckpointFile(output + "/" + CheckpointName(step));
+  if (!saved.ok() || !saved->header.is_manifest()) return saved.ok();
+  const std::vector<std::string> names = ListFolder(output + "/" + ShardsName(step));
+  // Only the script knows the files of its own.
+  return !saved->header.shards().empty() &&
+         std::ranges::all_of(saved->header.shards(), [&](const v1::ShardFile& file) {
+           return std::ranges::count(names, file.name()) > 0;
+         });
 }
 
 }  // namespace
@@ -40,7 +53,10 @@ void ElasticSession::Reopen(RunSettings settings) {
       settings_.commit_rule == CommitRule::kBarrier && !settings_.output.empty());
   checkpoints_ = std::make_unique<CheckpointManager>(
       settings_.output, settings_.checkpoint, settings_.math, settings_.rates,
-      [this](const std::string& text) { recorder_->Warn(text); });
+      [this](const std::string& text) { recorder_->Warn(text); },
+      [this](int64_t step) {
+        if (!only_mirrors_) ReportCheckpoint(step);
+      });
 }
 
 absl::Status ElasticSession::ShareFirstState(TrainState& state) {
@@ -123,10 +139,14 @@ absl::Status ElasticSession::RestoreTogether(TrainState& state,
 absl::StatusOr<std::optional<SavedState>> ElasticSession::Restore(TrainState& state,
                                                                   bool needs_checkpoint_to_resume,
                                                                   std::optional<int64_t> before) {
+  const Doing doing("reading a checkpoint", -1, Doing::kLongWork);
   const std::string& output = settings_.output;
+  if (!before) DDP_RETURN_IF_ERROR(FetchKeptCheckpoint());
   const bool ours = !output.empty() && OutputFolder::BelongsTo(output, settings_.run_id);
   std::optional<SavedState> manifest;
+  int64_t step = 0;
   const auto take = [&](const SavedState& saved) {
+    step = saved.header.steps();
     if (saved.header.shards().empty()) return state.Restart(&saved);
     manifest = saved;
     return absl::OkStatus();
@@ -134,14 +154,64 @@ absl::StatusOr<std::optional<SavedState>> ElasticSession::Restore(TrainState& st
   bool found = false;
   if (!output.empty() && (ours || settings_.resume)) {
     DDP_ASSIGN_OR_RETURN(found, checkpoints_->ReadNewest(take, before));
-    if (!found && !ours && needs_checkpoint_to_resume) {
-      return BadInput("output: ", output,
-                      " has no sound checkpoint to resume from. Check the path, or start without "
-                      "resuming.");
-    }
   }
+  DDP_RETURN_IF_ERROR(CheckNothingIsLost(found ? step : 0));
+  if (!found && !output.empty() && settings_.resume && !ours && needs_checkpoint_to_resume) {
+    return BadInput("output: ", output,
+                    " has no sound checkpoint to resume from. Check the path, or start without "
+                    "resuming.");
+  }
+  if (found) ReportCheckpoint(step);
   if (!found || manifest) DDP_RETURN_IF_ERROR(state.Restart(nullptr));
   return manifest;
+}
+
+// With shared storage the output has it already, and nothing travels.
+absl::Status ElasticSession::FetchKeptCheckpoint() {
+  const v1::KeptCheckpoint& kept = order_.command.assignment().checkpoint();
+  if (kept.artifact().empty() || settings_.output.empty()) return absl::OkStatus();
+  const std::map<int64_t, std::string> here = ListCheckpoints(settings_.output);
+  if (!here.empty() &&
+      (settings_.job_number != kept.job_number() || here.rbegin()->first > kept.step() ||
+       (here.rbegin()->first == kept.step() && HasAllFiles(settings_.output, kept.step()))))
+    return absl::OkStatus();
+  DDP_ASSIGN_OR_RETURN(std::string folder, link_.FetchCheckpoint());
+  if (folder.empty()) return absl::OkStatus();
+  if (settings_.job_number > 1) absl::StrAppend(&folder, "/", FolderOfJob(settings_.job_number));
+  DDP_ASSIGN_OR_RETURN(const std::shared_ptr<OutputFolder> output, ClaimOutput());
+  return CopyCheckpoints(folder, *output);
+}
+
+absl::Status ElasticSession::CheckNothingIsLost(int64_t restored_step) {
+  const v1::KeptCheckpoint& kept = order_.command.assignment().checkpoint();
+  if (!kept.required() || settings_.job_number != 1 ||
+      restored_step >= (kept.job_number() > 1 ? 1 : kept.step()))
+    return absl::OkStatus();
+  v1::TrainerEvent event;
+  event.set_lacks_checkpoint(true);
+  Report(std::move(event));
+  return PeerLost(absl::StrCat("it lacks the checkpoint of step ", kept.step()));
+}
+
+void ElasticSession::ReportCheckpoint(int64_t step) {
+  v1::TrainerEvent event;
+  event.mutable_checkpoint()->set_output(settings_.output);
+  event.mutable_checkpoint()->set_step(step);
+  event.mutable_checkpoint()->set_job_number(settings_.job_number);
+  link_.Report(event);
+}
+
+absl::StatusOr<std::shared_ptr<OutputFolder>> ElasticSession::ClaimOutput() {
+  absl::StatusOr<std::shared_ptr<OutputFolder>> folder =
+      OutputFolder::Claim(settings_.output, settings_.run_id, generation_, settings_.resume);
+  if (IsPeerLost(folder.status())) {
+    v1::TrainerEvent event;
+    event.set_outdated_by(OutputFolder::LatestGeneration(settings_.output, settings_.run_id));
+    Report(std::move(event));
+  } else if (folder.ok() && !settings_.owner.empty()) {
+    (*folder)->Write(kOwnerFile, settings_.owner).IgnoreError();
+  }
+  return folder;
 }
 
 // A rank that has read no file is left without a state, and is then given its part.
@@ -214,6 +284,7 @@ void ElasticSession::Stall(const absl::Status& peer_lost) {
   group_ = nullptr;
   v1::TrainerEvent event;
   event.set_stalled(Printable(peer_lost.message()));
+  if (const std::optional<int> peer = CutPeerOf(peer_lost)) event.set_cut_from(*peer);
   Report(std::move(event));
 }
 
@@ -222,17 +293,40 @@ void ElasticSession::GoOnAlone(int64_t generation) {
   members_ = {rank_};
 }
 
+bool ElasticSession::RefusesToLeave(const absl::Status& saved) {
+  if (saved.ok()) return false;
+  if (order_.command.stop().may_refuse()) {
+    link_.Refuse(std::string(saved.message()));
+    return true;
+  }
+  recorder_->Warn(
+      absl::StrCat("no checkpoint on leaving, so the latest steps are lost: ", saved.message()));
+  return false;
+}
+
+absl::StatusOr<bool> ElasticSession::SettleNotice() {
+  v1::ShardReport own;
+  own.set_problem(settings_.output.empty() ? "the job has no output"
+                                           : std::string(checkpoints_->Outcome().message()));
+  DDP_ASSIGN_OR_RETURN(const std::vector<v1::ShardReport> reports, AllGather(own));
+  const std::optional<v1::Stop> notice = link_.Notice();
+  if (!notice) return false;
+  if (reports[0].problem().empty() || !notice->may_refuse()) return true;
+  link_.Refuse(reports[0].problem());
+  return false;
+}
+
 absl::Status ElasticSession::FollowLead() {
   if (!leads()) return Resign(), absl::OkStatus();
   if (led_generation_ == generation_) return absl::OkStatus();
   checkpoints_->AwaitIdle();  // The new claim would fence it off.
   Resign();
   if (!settings_.output.empty()) {
-    DDP_ASSIGN_OR_RETURN(output_, OutputFolder::Claim(settings_.output, settings_.run_id,
-                                                      generation_, settings_.resume));
+    DDP_ASSIGN_OR_RETURN(output_, ClaimOutput());
   }
   recorder_->Lead(generation_, output_);
   led_generation_ = generation_;
+  only_mirrors_ = false;
   return absl::OkStatus();
 }
 
@@ -251,9 +345,9 @@ void ElasticSession::SaveCheckpoint(SavedState state, CheckpointRanking ranking)
 
 absl::Status ElasticSession::MirrorCheckpoints() {
   checkpoints_->AwaitIdle();  // The new claim would fence it off.
-  DDP_ASSIGN_OR_RETURN(mirror_, OutputFolder::Claim(settings_.output, settings_.run_id, generation_,
-                                                    settings_.resume));
+  DDP_ASSIGN_OR_RETURN(mirror_, ClaimOutput());
   mirrored_generation_ = generation_;
+  only_mirrors_ = true;
   return absl::OkStatus();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <optional>
 
 #include "worker/runtime/checkpoint/checkpoint_manager.h"
@@ -21,6 +22,8 @@ struct RunSettings {
   std::string fingerprint;
   RateChanges rates;
   v1::JobResult provenance;  // What each result starts from.
+  std::string owner;
+  int job_number = 1;  // Among a script's.
 };
 
 // One rank's part in a job, through all of its generations. The engine and PyTorch scripts both
@@ -29,6 +32,7 @@ struct RunSettings {
 class ElasticSession {
  public:
   ElasticSession(SupervisorLink& link, RunSettings settings);
+  ~ElasticSession() { checkpoints_ = nullptr; }  // Its thread uses the other members.
 
   // Waits for a place in a new generation. Returns the order to stop, if that comes instead.
   std::optional<v1::Stop> AwaitGeneration();
@@ -50,6 +54,14 @@ class ElasticSession {
   void Stall(const absl::Status& peer_lost);
   // Makes this rank the only member, to write a checkpoint in the name of a stop's generation.
   void GoOnAlone(int64_t generation);
+
+  // After the checkpoint that a Stop asked for. If `saved` is an error and the Stop allows it, this
+  // tells the supervisor and returns true: the rank then waits for the next generation.
+  bool RefusesToLeave(const absl::Status& saved);
+  // The same for a Stop with `hand_over`, which every member calls after a checkpoint in shards. If
+  // that is not on disk, the ranks that may refuse stay. Returns whether this one is to go.
+  absl::StatusOr<bool> SettleNotice();
+  std::optional<v1::Stop> Notice() { return link_.Notice(); }
 
   // Each member's message, in the order of the members.
   template <typename Message>
@@ -100,6 +112,10 @@ class ElasticSession {
   absl::StatusOr<std::optional<SavedState>> Restore(TrainState& state,
                                                     bool needs_checkpoint_to_resume,
                                                     std::optional<int64_t> before = {});
+  absl::Status FetchKeptCheckpoint();
+  absl::Status CheckNothingIsLost(int64_t restored_step);
+  absl::StatusOr<std::shared_ptr<OutputFolder>> ClaimOutput();
+  void ReportCheckpoint(int64_t step);
   absl::Status RestoreShards(TrainState& state, const SavedState& manifest);
   absl::Status SendReplicated(const RecoveryPlan& plan, TrainState& state,
                               TrainState::Delivery& delivery);
@@ -119,6 +135,7 @@ class ElasticSession {
   std::optional<int64_t> led_generation_;
   std::shared_ptr<OutputFolder> output_;
   std::optional<int64_t> mirrored_generation_;
+  std::atomic<bool> only_mirrors_ = false;  // Its checkpoints then lack some of their shards.
   std::shared_ptr<OutputFolder> mirror_;
 };
 

@@ -4,6 +4,7 @@
 
 #include "common/base/digest.h"
 #include "common/os/pages.h"
+#include "worker/runtime/comm/whereabouts.h"
 
 namespace ddp::runtime {
 namespace {
@@ -54,6 +55,7 @@ bool ShardCheckpointWriter::is_writing() const {
 
 absl::Status ShardCheckpointWriter::Commit() {
   if (!is_pending()) return absl::OkStatus();
+  const Doing doing("writing its shard", -1, Doing::kLongWork);
   const absl::StatusOr<v1::ShardFile> file = file_.get();
   v1::ShardReport own;
   own.set_problem(std::string(file.status().message()));
@@ -78,9 +80,7 @@ absl::Status ShardCheckpointWriter::Commit() {
   const std::string folder = absl::StrCat(session_.settings().output, "/", ShardsName(step), "/");
   for (const v1::ShardFile& written : manifest.header.shards())
     std::filesystem::remove(folder + written.name(), ignored);
-  session_.checkpoints().Postpone();
-  if (session_.leads())
-    session_.recorder().Warn(absl::StrCat("no checkpoint of step ", step, ": ", problem));
+  session_.checkpoints().NoteFailure(step, problem, session_.leads());
   return absl::OkStatus();
 }
 

@@ -25,6 +25,10 @@ class SupervisorLink {
   virtual absl::StatusOr<std::unique_ptr<ProcessGroup>> Connect(const Order& order) = 0;
   // A Stop with `hand_over`, which is no order: it ends no generation.
   virtual std::optional<v1::Stop> Notice() { return std::nullopt; }
+  // Stays after a Stop with `may_refuse`, and waits for the next order.
+  virtual void Refuse(const std::string& /*why*/) {}
+  // An output folder that has the assignment's checkpoint, or "" if that cannot be had.
+  virtual absl::StatusOr<std::string> FetchCheckpoint() { return ""; }
   // Any thread may call it.
   virtual void Report(const v1::TrainerEvent& event) = 0;
 

@@ -10,6 +10,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/strip.h>
 #include <absl/time/clock.h>
+#include <nlohmann/json.hpp>
 
 #include "worker/runtime/comm/membership.h"
 #include "worker/runtime/output/tensorboard.h"
@@ -36,6 +37,12 @@ std::string DraftsPrefix(const std::string& run_id) {
   return absl::StrCat(kDraftsPrefix, run_id, "-");
 }
 
+bool SaysSucceeded(const std::string& result_file) {
+  const auto result = nlohmann::json::parse(ReadFile(result_file, 1 << 24).value_or(""), nullptr,
+                                            /*allow_exceptions=*/false);
+  return result.contains("state") && result["state"] == "succeeded";
+}
+
 // Of two runs that race for an empty folder, the one that creates the metrics file wins.
 absl::Status ClaimEmpty(const std::string& path) {
   const UniqueFd metrics(open(absl::StrCat(path, "/", kMetricsFile).c_str(),
@@ -54,6 +61,17 @@ bool OutputFolder::BelongsTo(const std::string& path, const std::string& run_id)
   });
 }
 
+int64_t OutputFolder::LatestGeneration(const std::string& path, const std::string& run_id) {
+  int64_t latest = 0;
+  for (const std::string& name : ListFolder(path)) {
+    absl::string_view number = name;
+    int64_t generation = 0;
+    if (absl::ConsumePrefix(&number, DraftsPrefix(run_id)) && absl::SimpleAtoi(number, &generation))
+      latest = std::max(latest, generation);
+  }
+  return latest;
+}
+
 absl::StatusOr<std::shared_ptr<OutputFolder>> OutputFolder::Claim(const std::string& path,
                                                                   const std::string& run_id,
                                                                   int64_t generation,
@@ -61,7 +79,8 @@ absl::StatusOr<std::shared_ptr<OutputFolder>> OutputFolder::Claim(const std::str
   const auto folder = std::make_shared<OutputFolder>();
   folder->path_ = path;
   folder->drafts_ = folder->PathOf(absl::StrCat(DraftsPrefix(run_id), generation));
-  const bool fresh = !take_over && !BelongsTo(path, run_id);
+  const bool was_ours = BelongsTo(path, run_id);
+  const bool fresh = !take_over && !was_ours;
   std::error_code error;
   for (const char* file :
        {kResultFile, kWeightsFile, kModelFile, kMetricsFile, kValidationFile, "checkpoints"}) {
@@ -87,10 +106,14 @@ absl::StatusOr<std::shared_ptr<OutputFolder>> OutputFolder::Claim(const std::str
     return claim;
   }
   for (const std::string& name : earlier) folder->Remove(name);
-  folder->Remove(kResultFile);  // It describes a run that is now being continued.
-  mkdir(folder->PathOf("checkpoints").c_str(), 0777);
+  // Any other result describes a run that is now being continued. This run's success may already
+  // be on its way to the coordinator, and can only be written again as it is.
+  if (!was_ours || !SaysSucceeded(folder->PathOf(kResultFile))) folder->Remove(kResultFile);
+  folder->MakeFolder("checkpoints");
   return folder;
 }
+
+void OutputFolder::MakeFolder(absl::string_view name) const { mkdir(PathOf(name).c_str(), 0777); }
 
 std::string OutputFolder::DraftOf(absl::string_view file) const {
   return drafts_ / std::filesystem::path(std::string(file)).filename();

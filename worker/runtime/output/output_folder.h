@@ -24,6 +24,9 @@ class OutputFolder {
   // Whether this run has written there before.
   static bool BelongsTo(const std::string& path, const std::string& run_id);
 
+  // The latest in which this run has claimed it, or 0.
+  static int64_t LatestGeneration(const std::string& path, const std::string& run_id);
+
   // Creates the folder. Refuses one that holds another run's files, unless told to `take_over`.
   static absl::StatusOr<std::shared_ptr<OutputFolder>> Claim(const std::string& path,
                                                              const std::string& run_id,
@@ -35,6 +38,7 @@ class OutputFolder {
     return Write(file, std::span(&content, 1));
   }
   void Remove(absl::string_view file) const;
+  void MakeFolder(absl::string_view name) const;
 
   // The next AppendMetrics replaces what is there.
   void BeginMetricsAnew();

@@ -57,6 +57,11 @@ void RunRecorder::AnnouncePlan() {
   Report(std::move(event));
 }
 
+void RunRecorder::Announce(v1::TrainerEvent event) {
+  const std::lock_guard lock(mutex_);
+  Report(std::move(event));
+}
+
 void RunRecorder::Record(Edit edit) {
   const std::lock_guard lock(queue_mutex_);
   queue_.edits.push_back(std::move(edit));

@@ -30,6 +30,8 @@ class RunRecorder {
   void SetPlan(v1::TrainingPlan plan);
   // To the coordinator, the plan also means that all ranks have the job's state.
   void AnnouncePlan();
+  // Sends it in the generation's name, if this rank leads.
+  void Announce(v1::TrainerEvent event);
 
   // These three are on the step's path. They only queue their work.
   void Record(Edit edit);

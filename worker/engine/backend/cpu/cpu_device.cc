@@ -14,6 +14,7 @@
 #include "worker/engine/backend/cpu/thread_team.h"
 #include "worker/engine/backend/cpu/timed.h"
 #include "worker/engine/backend/numerics.h"
+#include "worker/runtime/comm/whereabouts.h"
 
 namespace ddp::engine {
 namespace cpu {
@@ -94,6 +95,7 @@ class CpuExecutable : public Executable {
     rows_ = rows;
     values_ = values;
     for (Stream& stream : streams_) stream.finished = -1;
+    const runtime::Doing doing("running its commands", -1, runtime::Doing::kWaitForThreads);
     machine_.team.Run([this](int member) { RunStream(streams_[member]); });
     for (const Stream& stream : streams_) DDP_RETURN_IF_ERROR(stream.status);
     std::memcpy(static_cast<void*>(&machine_.stats), machine_.At(list_.stats), sizeof(BatchStats));
@@ -148,12 +150,15 @@ class CpuExecutable : public Executable {
       }
       // After an error the stream skips its work, but still releases those who wait for it.
       if (stream.status.ok()) {
+        const runtime::Doing number("command", index);
+        const runtime::Doing name(NameOf(command.work));
         const double start = Now();
         stream.status =
             std::visit([&](const auto& work) { return Do(work, stream); }, command.work);
         if (!std::holds_alternative<Update>(command.work))
           Note(stream, {NameOf(command.work), command.stream, start});
       }
+      runtime::NoteProgress();
       stream.finished = index;
       stream.doorbell.Ring();
     }
@@ -164,6 +169,7 @@ class CpuExecutable : public Executable {
     const std::vector<UpdateChunk>& chunks = *update.chunks;
     const auto for_each_chunk = [&](const auto& visit) {
       machine_.team.Run([this, &visit](int member) {
+        const runtime::Doing doing("update");
         const Range share = EvenShare({0, std::ssize(squares_)}, std::ssize(streams_), member);
         Timed(ProfileOf(streams_[member]), "update", 0, [&] {
           for (int64_t i = share.first; i < share.end; ++i) visit(i);
@@ -244,7 +250,7 @@ class CpuDevice : public Device {
         traits_{.kind = "cpu",
                 .description =
                     absl::StrCat("CPU (", InstructionSet(), ", ", Count(threads, "thread"), ")"),
-                .fingerprint = "cpu, " DDP_NUMERICS,
+                .fingerprint = absl::StrCat("cpu, ", DDP_NUMERICS),
                 .streams = threads,
                 .sum_window = 64 * int64_t{1024}} {}
 

@@ -40,6 +40,10 @@ struct Handshake {
   size_t heard_bytes = 0;
 };
 
+bool IsUnreachable(int error) {
+  return error == EHOSTUNREACH || error == ENETUNREACH || error == ETIMEDOUT;
+}
+
 // In constant time.
 bool Same(const Secret& a, const Secret& b) { return ((a[0] ^ b[0]) | (a[1] ^ b[1])) == 0; }
 
@@ -60,7 +64,10 @@ class Connector {
     for (int peer = 0; peer < membership_.host_ranks.first; ++peer) DDP_RETURN_IF_ERROR(Call(peer));
     for (const Stopwatch watch; missing_ > 0;) {
       if (membership_.over.stop_requested()) return GenerationOver();
-      if (watch.Seconds() > kConnectSeconds)
+      for (const Handshake& one : handshakes_) {  // Its kernel would have answered, however busy.
+        if (one.must_speak && watch.Seconds() > membership_.cut_seconds) return CutOff(one.callee);
+      }
+      if (watch.Seconds() > std::max(kConnectSeconds, 2 * membership_.cut_seconds))
         return PeerLost("it did not connect. Check the firewall between the workers' hosts");
       DDP_RETURN_IF_ERROR(Serve());
     }
@@ -105,7 +112,7 @@ class Connector {
     if (connect(link.get(), reinterpret_cast<sockaddr*>(&theirs.address), theirs.address_size) !=
             0 &&
         errno != EINPROGRESS)
-      return PeerLost(SystemError(absl::StrCat("cannot reach rank ", peer)).message());
+      return ErrorOfLink(peer);
     handshakes_.push_back({std::move(link), peer, true});
     return absl::OkStatus();
   }
@@ -119,6 +126,7 @@ class Connector {
     const pollfd* news = watched.data();
     for (Handshake& one : handshakes_) {
       if ((news++)->revents == 0 || Advance(one)) continue;
+      if (one.callee >= 0 && IsUnreachable(errno)) return CutOff(one.callee);
       if (one.callee >= 0)
         return PeerLost(
             absl::StrCat("rank ", one.callee, " did not answer, or did not prove itself"));
@@ -137,6 +145,7 @@ class Connector {
 
   // Returns false if it failed. One that succeeds loses its socket to `links_`.
   bool Advance(Handshake& one) {
+    errno = 0;
     if (std::exchange(one.must_speak, false))
       return Say(one.socket, invitations_[one.callee].password);
     const ssize_t count =
@@ -157,6 +166,12 @@ class Connector {
   bool Keep(Handshake& one, int peer) {
     const int on = 1;
     setsockopt(one.socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    // A probe a second keeps acknowledgements coming on a link that is idle.
+    constexpr int kMostProbes = 127;
+    setsockopt(one.socket.get(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
+    for (const auto& [option, value] :
+         {std::pair(TCP_KEEPIDLE, 1), {TCP_KEEPINTVL, 1}, {TCP_KEEPCNT, kMostProbes}})
+      setsockopt(one.socket.get(), IPPROTO_TCP, option, &value, sizeof value);
     links_[peer] = std::move(one.socket);
     --missing_;
     return true;
@@ -171,6 +186,20 @@ class Connector {
 };
 
 }  // namespace
+
+absl::Status ErrorOfLink(int peer) {
+  return IsUnreachable(errno) ? CutOff(peer)
+                              : PeerLost(SystemError(absl::StrCat("rank ", peer)).message());
+}
+
+// TCP_USER_TIMEOUT would also give up on a peer that is only slow to read.
+bool IsUnacknowledged(const UniqueFd& link, double seconds) {
+  tcp_info info = {};
+  socklen_t size = sizeof info;
+  getsockopt(link.get(), IPPROTO_TCP, TCP_INFO, &info, &size);
+  return (info.tcpi_probes > 0 || info.tcpi_retransmits > 0) &&
+         std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv) > seconds * 1000;
+}
 
 absl::StatusOr<std::vector<UniqueFd>> ConnectToOtherHosts(const Membership& membership) {
   return Connector(membership).Connect();

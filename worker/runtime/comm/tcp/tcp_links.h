@@ -13,4 +13,10 @@ namespace ddp::runtime {
 // A stranger who connects is dropped, and delays nobody.
 absl::StatusOr<std::vector<UniqueFd>> ConnectToOtherHosts(const Membership& membership);
 
+// From errno.
+absl::Status ErrorOfLink(int peer);
+
+// Whether a packet awaits its acknowledgement, and none has come for that long.
+bool IsUnacknowledged(const UniqueFd& link, double seconds);
+
 }  // namespace ddp::runtime

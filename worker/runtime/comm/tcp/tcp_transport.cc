@@ -12,9 +12,7 @@
 namespace ddp::runtime {
 namespace {
 
-// Heartbeats find dead peers. This is only for a cut between trainers whose workers both still
-// reach the coordinator, so it must outlast any honest wait for a slow peer.
-constexpr int kPatienceMilliseconds = 600'000;
+constexpr int kLookMilliseconds = 200;
 // A reply often comes sooner than a sleeping core wakes.
 constexpr double kSpinSeconds = 200e-6;
 
@@ -24,6 +22,7 @@ absl::StatusOr<std::unique_ptr<TcpTransport>> TcpTransport::Join(const Membershi
   auto transport = std::make_unique<TcpTransport>();
   DDP_ASSIGN_OR_RETURN(transport->links_, ConnectToOtherHosts(membership));
   transport->over_ = membership.over;
+  transport->cut_seconds_ = membership.cut_seconds;
   transport->alarm_ = UniqueFd(eventfd(0, EFD_CLOEXEC));
   transport->lanes_.resize(2 * transport->links_.size());
   return transport;
@@ -39,6 +38,7 @@ absl::Status TcpTransport::Exchange(std::span<const PeerBuffer> sends,
     }
   }
   const std::stop_callback wake(over_, [this] { eventfd_write(alarm_.get(), 1); });
+  std::optional<int> suspect;
   for (Stopwatch idle;;) {
     waiting_.assign(1, {alarm_.get(), POLLIN});
     bool moved = false;
@@ -56,10 +56,19 @@ absl::Status TcpTransport::Exchange(std::span<const PeerBuffer> sends,
       idle = {};
     } else if (idle.Seconds() < kSpinSeconds) {
       sched_yield();
-    } else if (poll(waiting_.data(), waiting_.size(), kPatienceMilliseconds) == 0) {
-      return PeerLost("it was silent for ten minutes");
+    } else if (poll(waiting_.data(), waiting_.size(), kLookMilliseconds) == 0) {
+      // At the first look, an acknowledgement may be on its way.
+      const std::optional<int> earlier = std::exchange(suspect, FindSilentPeer());
+      if (suspect && suspect == earlier) return CutOff(*suspect);
     }
   }
+}
+
+std::optional<int> TcpTransport::FindSilentPeer() const {
+  for (int peer = 0; peer < std::ssize(links_); ++peer) {
+    if (links_[peer].valid() && IsUnacknowledged(links_[peer], cut_seconds_)) return peer;
+  }
+  return std::nullopt;
 }
 
 absl::StatusOr<bool> TcpTransport::Advance(size_t peer, bool sending) {
@@ -71,7 +80,7 @@ absl::StatusOr<bool> TcpTransport::Advance(size_t peer, bool sending) {
       sending ? sendmsg(link, &message, MSG_NOSIGNAL) : recvmsg(link, &message, 0);
   if (count < 0 && (errno == EAGAIN || errno == EINTR)) return false;
   if (count == 0) return PeerLost(absl::StrCat("rank ", peer, " hung up"));
-  if (count < 0) return PeerLost(SystemError(absl::StrCat("rank ", peer)).message());
+  if (count < 0) return ErrorOfLink(static_cast<int>(peer));
   for (size_t left = count; left > 0;) {
     iovec& part = lane.parts[lane.next];
     const size_t taken = std::min(left, part.iov_len);

@@ -28,9 +28,11 @@ class TcpTransport {
 
   // Returns whether anything moved.
   absl::StatusOr<bool> Advance(size_t peer, bool sending);
+  std::optional<int> FindSilentPeer() const;
 
   std::vector<UniqueFd> links_;
   std::stop_token over_;
+  double cut_seconds_ = 0;
   UniqueFd alarm_;
   // Kept between calls so that a step allocates nothing.
   std::vector<Lane> lanes_;  // By peer: in, then out.
