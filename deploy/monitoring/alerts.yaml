@@ -18,11 +18,11 @@ groups:
         annotations:
           summary: A worker computed wrong results.
       - alert: DdpJobStalled
-        expr: changes(ddp_job_step[15m]) == 0 and on (job_id) ddp_job_state{state="running"}
+        expr: ddp_job_stalled == 1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Job {{ $labels.job_id }} is running, but takes no steps.
+          summary: Job {{ $labels.job_id }} makes no progress. ddpctl status says where it hangs.
       - alert: DdpJobWaiting
         expr: ddp_job_state{state="waiting"}
         for: 15m

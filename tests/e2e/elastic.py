@@ -15,6 +15,7 @@ def await_training(cluster, job_id, names, after=None):
     """Until exactly these workers finish steps, in a later generation than `after`'s."""
 
     def trains(state):
+        assert state["state"] != "failed", state["error"]
         if state["state"] != "running" or sorted(ranks(state)) != sorted(names):
             return False
         newer = after is None or state["generation"] > after["generation"]

@@ -1,6 +1,7 @@
 """A job that gets nowhere says which rank it waits for, and where that is."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -21,7 +22,7 @@ def await_stall(cluster, job_id, timeout=30):
 def test_the_engine_names_a_stuck_rank_and_replaces_it(cluster, job, thread):
     cluster.start_workers("a")
     cluster.start_worker("b", "--threads=2")
-    job_id = cluster.submit(job, {**FOREVER, "workers": 2, "stall_timeout": 2, "micro_batch": 5})
+    job_id = cluster.submit(job, {**FOREVER, "workers": 2, "stall_timeout": 2})
     before = await_training(cluster, job_id, "ab")
     stacks = cluster.ask("stacks", job_id)["stacks"]
     assert [(each["rank"], each["worker"]) for each in stacks] == [(0, "a"), (1, "b")]
@@ -29,11 +30,11 @@ def test_the_engine_names_a_stuck_rank_and_replaces_it(cluster, job, thread):
 
     survivor, stuck = cluster.trainer_of("a"), cluster.trainer_of("b")
 
-    def find_helper():
-        text = cluster.ask("stacks", job_id)["stacks"][1]["text"]
-        return re.search(r"thread (\d+): command", text)
+    def nanoseconds(thread):
+        return int(Path(f"/proc/{thread}/schedstat").read_text().split()[0])
 
-    helper = wait_for(find_helper, "the second thread at work")[1]
+    wait_for(lambda: nanoseconds(stuck.pid) > 5e8, "its threads to have worked")
+    helper = max({each.id for each in stuck.threads()} - {stuck.pid}, key=nanoseconds)
     if not hold_thread(cluster, stuck.pid if thread == "first" else helper):
         pytest.skip("holding a thread needs root")
     stall = await_stall(cluster, job_id)

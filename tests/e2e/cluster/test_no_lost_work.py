@@ -192,7 +192,9 @@ def test_sigterm_to_every_process_of_the_engine(cluster, job, tmp_path):
 
 def test_sigterm_to_every_process_of_a_script(cluster, tmp_path):
     start_host(cluster, "a", tmp_path)
-    script = PacedScript(cluster, tmp_path, "--output", tmp_path / "out", "--env=LOADERS=1")
+    # A loader's socket needs a shorter path than the test's folder has.
+    loaders = ("--env=LOADERS=1", "--env=TMPDIR=/dev/shm")
+    script = PacedScript(cluster, tmp_path, "--output", tmp_path / "out", *loaders)
     plain = cluster.ask(
         "run", "--detach", "--no-ship", "--workdir=/usr", "--no-python", "sleep", 1000
     )["id"]

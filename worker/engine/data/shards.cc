@@ -18,7 +18,7 @@ Array Joined(std::vector<Array> shards) {
     ends.push_back(all.shape[0] += shard.rows());
   }
   absl::StrAppend(&all.name, " and ", Count(std::ssize(shards) - 1, "more file"));
-  all.shards = std::make_shared<Shards>(std::move(shards), std::move(ends));
+  all.shards = std::make_shared<Shards>(Shards{std::move(shards), std::move(ends)});
   return all;
 }
 

@@ -99,7 +99,7 @@ Whereabouts FindWhereabouts() {
     }
     const bool held = IsHeld(trail.thread);
     if (held)
-      absl::StrAppend(&line, line.empty() ? "between two commands" : "",
+      absl::StrAppend(&line, line.empty() ? "the gap between two commands" : "",
                       ", stopped or waiting for a disk");
     if (line.empty()) continue;
     absl::StrAppend(&found.text, "thread ", trail.thread, ": ", line, "\n");
