@@ -186,9 +186,12 @@ class Parser {
         ->allow_extra_args(false);
     run.add_option("--workdir", options.workdir,
                    "The folder to run in, and to ship to a cluster (default there: the script's)");
+    run.add_option("--requirements", options.requirements,
+                   "Run in an environment that each host builds from this file")
+        ->type_name("FILE");
     run.add_flag("--no-ship", options.no_ship, "The workers see this folder under the same path");
     run.add_option("--output", options.output,
-                   "The folder for a ddpctl.Job's checkpoints and results");
+                   "The folder or s3:// prefix for a ddpctl.Job's checkpoints and results");
     run.add_flag("--resume", options.launch.resume, "Continue from the checkpoints in the output");
     run.add_flag("--detach", options.launch.detach, "Return once the job is queued");
     AddOverrides(run, options.overrides);

@@ -17,6 +17,7 @@ install(DIRECTORY deploy/systemd/defaults DESTINATION share/ddpctl COMPONENT mai
 install(FILES deploy/completion/ddpctl.bash DESTINATION share/bash-completion/completions RENAME ddpctl COMPONENT main)
 install(FILES deploy/completion/ddpctl.zsh DESTINATION share/zsh/vendor-completions RENAME _ddpctl COMPONENT main)
 install(FILES deploy/completion/ddpctl.fish DESTINATION share/fish/vendor_completions.d COMPONENT main)
+install(PROGRAMS deploy/slurm.sh deploy/slurm-job.sh DESTINATION share/ddpctl COMPONENT main)
 install(DIRECTORY deploy/monitoring DESTINATION share/ddpctl COMPONENT main)
 install(FILES examples/lenet/job.yaml examples/lenet/lenet.onnx DESTINATION share/ddpctl/lenet COMPONENT main)
 install(DIRECTORY docs/ DESTINATION share/doc/ddpctl COMPONENT main)

@@ -28,6 +28,9 @@ int main(int argc, char** argv) {
   app.add_option("--tokens", options.tokens, "The hashes of the first tokens, from ddpctl init")
       ->type_name("PATH");
   app.add_flag("--insecure", options.insecure, "Listen off loopback even without TLS and tokens");
+  app.add_option("--linger", options.linger,
+                 "Seconds to go on after SIGTERM, while workers that got it too are leaving")
+      ->check(CLI::Range(0.0, 86400.0));
   app.add_option("--keep-jobs", options.keep_jobs, "How many finished jobs to remember")
       ->check(CLI::Range(1, 1'000'000))
       ->capture_default_str();

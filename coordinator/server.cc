@@ -5,12 +5,14 @@
 #include <iostream>
 
 #include <absl/synchronization/notification.h>
+#include <absl/time/clock.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/server_builder.h>
 #include <spdlog/spdlog.h>
 
+#include "common/base/stopwatch.h"
 #include "common/base/text.h"
 #include "common/job/job_check.h"
 #include "common/job/json.h"
@@ -104,7 +106,7 @@ void AwaitStopSignal() {
   stop.WaitForNotification();
 }
 
-absl::Status Serve(Listeners& listeners, Backend& backend) {
+absl::Status Serve(Listeners& listeners, Backend& backend, double linger) {
   AllowManyConnections();
   std::shared_ptr<HttpServer> http;
   if (listeners.web) {
@@ -145,6 +147,11 @@ absl::Status Serve(Listeners& listeners, Backend& backend) {
   const auto watchdog = FeedWatchdog([&] { return backend.cluster_host.IsTicking(); });
   AwaitStopSignal();
   TellSystemd("STOPPING=1");
+  const auto has_a_job = [](const v1::Worker& worker) { return !worker.job_id().empty(); };
+  for (const Stopwatch watch;
+       watch.Seconds() < linger &&
+       std::ranges::any_of(backend.cluster_host.Status().workers(), has_a_job);)
+    absl::SleepFor(absl::Milliseconds(50));
   server->Shutdown(std::chrono::system_clock::now());
   gateway.Stop();
   return absl::OkStatus();
@@ -178,7 +185,7 @@ absl::Status RunCoordinator(const CoordinatorOptions& options) {
           ? Authorizer(*listeners.tokens, std::bind_front(&ClusterHost::SaveToken, &cluster_host))
           : Authorizer();
   Backend backend = {cluster_host, authorizer, *artifacts, state == kNoState ? "" : state};
-  return Serve(listeners, backend);
+  return Serve(listeners, backend, options.linger);
 }
 
 }  // namespace ddp::coordinator

@@ -16,6 +16,7 @@ struct CoordinatorOptions {
   std::string tls_key;
   std::string tokens;
   bool insecure = false;
+  double linger = 0;
   int64_t keep_jobs = 10'000;
   double keep_days = 365;
   std::string keep_bytes = "20GB";

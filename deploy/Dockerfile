@@ -1,8 +1,11 @@
 # From the repository's root: docker build -f deploy/Dockerfile --target cpu -t ddpctl:cpu .
 ARG CUDA_IMAGE=nvidia/cuda:12.8.1-cudnn-devel-ubuntu22.04
+ARG DEBIAN_IMAGE=debian:12-slim
+# What the target pytorch adds Python to: cpu or cuda.
+ARG BASE=cpu
 FROM ${CUDA_IMAGE} AS nvidia
 
-FROM debian:12-slim AS build
+FROM ${DEBIAN_IMAGE} AS build
 COPY . /source
 RUN /source/scripts/deb /packages
 
@@ -18,7 +21,11 @@ RUN --mount=from=nvidia,source=/usr/lib/x86_64-linux-gnu,target=/nvidia \
 RUN cd /source && cmake --preset release && scripts/build && \
     cmake --install build --component cuda --prefix /gpu
 
-FROM debian:12-slim AS cpu
+FROM build AS build-wheel
+RUN /source/scripts/wheel --packages && apt-get install -y --no-install-recommends python3-pip && \
+    CXX=c++ pip wheel --no-deps --config-settings=cmake.define.DDP_WERROR=ON --wheel-dir /wheels /source
+
+FROM ${DEBIAN_IMAGE} AS cpu
 RUN --mount=from=build,source=/packages,target=/packages \
     apt-get update && apt-get install -y --no-install-recommends /packages/ddpctl_*.deb && \
     rm -r /var/lib/apt/lists/* && \
@@ -31,3 +38,14 @@ COPY --from=build-cuda /libraries/ /usr/lib/ddpctl/nvidia/
 COPY --from=build-cuda /gpu/ /usr/
 ENV LD_LIBRARY_PATH=/usr/lib/ddpctl/nvidia:/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+# Under /usr, which every job may read. The programs stay those of the Debian package.
+FROM ${BASE} AS pytorch
+ARG PYTHON_PACKAGES=torch
+USER root
+RUN --mount=from=build-wheel,source=/wheels,target=/wheels \
+    apt-get update && apt-get install -y --no-install-recommends ca-certificates python3-venv && \
+    rm -r /var/lib/apt/lists/* && python3 -m venv /usr/lib/ddpctl/python && cd /usr/lib/ddpctl/python && \
+    bin/pip install --no-cache-dir /wheels/*.whl uv ${PYTHON_PACKAGES} && rm bin/ddp*
+ENV PATH=/usr/lib/ddpctl/python/bin:/usr/local/bin:/usr/bin:/bin
+USER 7470:7470

@@ -2,8 +2,6 @@
 name: ddpctl
 
 x-container: &container
-  build: {context: .., dockerfile: deploy/Dockerfile, target: cpu}
-  image: ddpctl:cpu
   # Compose mounts secrets with their owner and mode unchanged.
   user: ${DDP_USER:?set DDP_USER to the uid:gid that owns deploy/secrets}
   init: true
@@ -13,6 +11,8 @@ x-container: &container
 services:
   coordinator:
     <<: *container
+    build: {context: .., dockerfile: deploy/Dockerfile, target: cpu}
+    image: ddpctl:cpu
     command:
       - ddp-coordinator
       - --listen=0.0.0.0:7470
@@ -27,12 +27,16 @@ services:
 
   worker:
     <<: *container
+    build: {context: .., dockerfile: deploy/Dockerfile, target: pytorch}
+    image: ddpctl:pytorch
     command:
       - ddp-worker
       - --coordinator=coordinator:7470
       - --ca=/run/secrets/ca.pem
       - --token-file=/run/secrets/worker.token
       - --write-root=/shared
+      - --cache=/tmp/cache
+      - --allow-commands
     environment: {XDG_STATE_HOME: /tmp/state}
     depends_on: [coordinator]
     secrets: [ca.pem, worker.token]

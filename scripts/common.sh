@@ -18,7 +18,8 @@ need_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
 }
 
-LIBRARIES=(libabsl-dev libboost-context-dev libcli11-dev libdlpack-dev libgmock-dev libgrpc++-dev
+LIBRARIES=(libabsl-dev libboost-context-dev libcli11-dev libcurl4-openssl-dev libdlpack-dev
+  libgmock-dev libgrpc++-dev libpugixml-dev
   libgtest-dev libhwy-dev libjpeg-dev libminizip-dev libonnx-dev libpng-dev libprotobuf-dev
   libspdlog-dev libsqlite3-dev libssl-dev libsystemd-dev libwebp-dev libxxhash-dev libyaml-cpp-dev
   nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev)
@@ -42,15 +43,21 @@ need_python_3_12() {
 }
 
 # Debian lacks these. Without micromamba, the tests that need them look on PATH, or skip.
-need_conda_programs() {
-  export PATH=$PATH:$CACHE/kubernetes/bin
+need_conda_packages() {
+  local prefix=$CACHE/programs/$1
+  export PATH=$PATH:$prefix/bin
   command -v micromamba >/dev/null || return 0
-  hash "$@" 2>/dev/null || micromamba create --quiet --yes --prefix "$CACHE/kubernetes" -c conda-forge "$@"
+  [[ -d $prefix/bin ]] || micromamba create --quiet --yes --prefix "$prefix" -c conda-forge "${@:2}"
+}
+
+need_platforms() {
+  need_packages buildah munge slurm-wlm
+  need_conda_packages kubernetes etcd kubernetes-client kubernetes-server
 }
 
 need_test_programs() {
   need_packages chromium chromium-driver debootstrap fish fonts-dejavu-core fortunes iproute2 \
     libonnx-testdata prometheus systemd util-linux zsh
-  need_conda_programs kustomize docker-compose
+  need_conda_packages tests docker-compose kubernetes-helm kustomize minio-server
   need_python
 }

@@ -7,9 +7,11 @@
 #include <absl/strings/str_split.h>
 
 #include "client/api/pack_folder.h"
+#include "client/api/requirements.h"
 #include "client/ui/table.h"
 #include "common/job/gpu_probe.h"
 #include "common/job/job_output.h"
+#include "common/job/object_path.h"
 #include "common/os/subprocess.h"
 
 namespace ddp {
@@ -56,6 +58,7 @@ absl::StatusOr<v1::SubmitJobRequest> RequestFor(const CoordinatorClient& client,
                                                 const v1::JobSpec& spec, bool local) {
   v1::SubmitJobRequest request;
   *request.mutable_spec() = spec;
+  DDP_RETURN_IF_ERROR(ResolveRequirements(client, *request.mutable_spec()));
   if (!spec.has_ship()) request.mutable_spec()->set_ship(!local);
   if (!request.spec().ship()) return request;
   if (spec.command().empty()) {
@@ -72,7 +75,9 @@ absl::StatusOr<v1::SubmitJobRequest> RequestFor(const CoordinatorClient& client,
 }
 
 bool AwaitsDownload(const v1::Job& job) {
-  if (!job.spec().ship() || job.spec().output().empty() || !job.has_result()) return false;
+  if (!job.spec().ship() || job.spec().output().empty() || IsObjectPath(job.spec().output()) ||
+      !job.has_result())
+    return false;
   const std::string here = ReadFile(OutputOf(job) + "/result.json", 1 << 24).value_or("");
   return here.empty() || !absl::StrContains(here, job.result().weights_digest());
 }

@@ -47,6 +47,7 @@ struct RunOptions {
   std::map<std::string, std::string> torchrun;  // By the names of kTorchrunFlags. "" is unset.
   int max_restarts = -1;
   std::string workdir;
+  std::string requirements;
   std::string output;
   std::vector<std::string> variables;
   std::vector<std::string> overrides;

@@ -1,4 +1,5 @@
 #include "client/commands/commands.h"
+#include "client/commands/staged_files.h"
 #include "common/base/text.h"
 #include "common/job/gpu_probe.h"
 #include "common/os/cores.h"
@@ -47,7 +48,9 @@ std::string DescribeGpuPlan(const v1::GpuPlanReport& report) {
 }
 
 ExitStatus PlanForGpu(const Context& context, const DoctorOptions& options) {
-  DDP_ASSIGN_OR_RETURN(const v1::JobSpec spec, options.job.Load());
+  DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, options.job.Load());
+  StagedFiles staged;
+  DDP_RETURN_IF_ERROR(staged.Stage(spec));
   if (spec.model().empty())
     return BadInput(options.job.path,
                     " has no model. --plan is for the engine's jobs, not scripts.");

@@ -8,6 +8,7 @@
 #include <absl/strings/ascii.h>
 
 #include "client/commands/commands.h"
+#include "client/commands/staged_files.h"
 #include "common/job/gpu_probe.h"
 #include "common/os/cores.h"
 
@@ -37,7 +38,8 @@ ExitStatus RunEngine(std::vector<std::string> words, const std::string& input) {
 
 absl::StatusOr<std::string> ResultOf(const v1::JobSpec& spec) {
   const std::string path = spec.output() + "/model.safetensors";
-  if (std::error_code ignored; std::filesystem::exists(path, ignored)) return path;
+  if (std::error_code ignored; IsObjectPath(path) || std::filesystem::exists(path, ignored))
+    return path;
   const std::string newest = Glob(spec.output() + "/checkpoints/step-*.ckpt").back();
   return BadInput(path, " does not exist. Train the job first, or give --weights",
                   newest.ends_with("*.ckpt") ? "." : " " + newest);
@@ -67,9 +69,18 @@ absl::Status ChooseSamples(const InferenceOptions& options, v1::DataSpec& data) 
 ExitStatus UseTrainedModel(const char* command, const Context& context,
                            const InferenceOptions& options) {
   DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, options.job.Load());
-  DDP_ASSIGN_OR_RETURN(const std::string weights,
+  DDP_ASSIGN_OR_RETURN(std::string weights,
                        options.weights.empty() ? ResultOf(spec) : options.weights);
   DDP_RETURN_IF_ERROR(ChooseSamples(options, *spec.mutable_data()));
+  StagedFiles staged;
+  spec.clear_init();
+  spec.mutable_data()->clear_validation();
+  v1::DataFiles train = spec.data().train();
+  if (spec.data().has_test())
+    spec.mutable_data()->clear_train();  // It is not read, and may be large.
+  DDP_RETURN_IF_ERROR(staged.Stage(spec));
+  DDP_RETURN_IF_ERROR(staged.Stage("init", weights));
+  if (!spec.data().has_train()) *spec.mutable_data()->mutable_train() = std::move(train);
   DDP_ASSIGN_OR_RETURN(const std::string device, DeviceFor(spec));
   std::vector<std::string> words = {command, device, FormOf(context), weights};
   if (options.raw_outputs) words.emplace_back("raw");
@@ -90,6 +101,8 @@ absl::StatusOr<std::string> DeviceFor(const v1::JobSpec& spec) {
 
 ExitStatus Inspect(const Context& context, const InspectOptions& options) {
   std::vector<std::string> words = {"inspect", FormOf(context), options.model};
+  StagedFiles staged;
+  DDP_RETURN_IF_ERROR(staged.Stage("model", words.back()));
   for (const int64_t size : options.sample_shape) words.push_back(absl::StrCat(size));
   return RunEngine(words, "");
 }

@@ -9,6 +9,7 @@
 
 #include "client/api/coordinator_client.h"
 #include "client/commands/commands.h"
+#include "client/commands/staged_files.h"
 #include "client/ui/describe.h"
 #include "client/ui/table.h"
 #include "common/job/gpu_probe.h"
@@ -141,6 +142,8 @@ std::string DescribeSetup(v1::TrainingPlan plan, const v1::Forecast::Setup& setu
 ExitStatus Plan(const Context& context, const PlanOptions& options) {
   v1::Forecast forecast;
   DDP_ASSIGN_OR_RETURN(*forecast.mutable_spec(), options.job.Load());
+  StagedFiles staged;
+  DDP_RETURN_IF_ERROR(staged.Stage(*forecast.mutable_spec()));
   if (!forecast.spec().command().empty())
     return BadInput(options.job.path, " has a command. plan needs a job with a model.");
   DDP_RETURN_IF_ERROR(AddSetups(context, options, forecast));

@@ -3,6 +3,7 @@
 #include <google/protobuf/util/json_util.h>
 
 #include "client/commands/commands.h"
+#include "client/commands/staged_files.h"
 #include "common/base/text.h"
 #include "common/job/gpu_probe.h"
 #include "common/job/job_check.h"
@@ -60,8 +61,10 @@ std::string InWords(const v1::Reproduction& found, const v1::JobSpec& spec) {
 ExitStatus Reproduce(const Context& context, const ReproduceOptions& options) {
   v1::ReproduceRequest request;
   request.set_output(options.output);
+  StagedFiles staged;
+  DDP_RETURN_IF_ERROR(staged.Stage("output", *request.mutable_output()));
   if (options.from >= 0) request.set_from_step(options.from);
-  DDP_ASSIGN_OR_RETURN(*request.mutable_result(), ReadResult(options.output));
+  DDP_ASSIGN_OR_RETURN(*request.mutable_result(), ReadResult(request.output()));
   v1::JobSpec& spec = *request.mutable_result()->mutable_job();
   if (!options.job.path.empty()) {
     DDP_ASSIGN_OR_RETURN(const v1::JobSpec moved, options.job.Load());
@@ -70,6 +73,7 @@ ExitStatus Reproduce(const Context& context, const ReproduceOptions& options) {
   spec.mutable_data()->clear_test();  // No weight depends on them.
   spec.mutable_data()->clear_validation();
   spec.clear_memory_limit();
+  DDP_RETURN_IF_ERROR(staged.Stage(spec));
   spec.set_device(request.result().fingerprint().starts_with("cpu") ? "cpu" : "auto");
   DDP_ASSIGN_OR_RETURN(const std::string device, DeviceFor(spec));
   DDP_ASSIGN_OR_RETURN(const auto found, AskTrainer<v1::Reproduction>({"reproduce", device},

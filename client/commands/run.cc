@@ -42,14 +42,15 @@ absl::StatusOr<v1::JobSpec> SpecFor(const RunOptions& options, bool local) {
   v1::JobSpec spec;
   spec.set_ship(!local && !options.no_ship);
   if (!options.workdir.empty()) spec.set_workdir(fs::absolute(options.workdir));
-  if (!options.output.empty()) spec.set_output(fs::absolute(options.output));
+  spec.set_output(options.output);
+  spec.set_requirements(options.requirements);
   spec.set_exact(options.exact);
   if (options.world_size > 0) spec.set_world_size(options.world_size);
   if (options.max_restarts >= 0) spec.set_max_restarts(options.max_restarts);
   std::vector<std::string> words = options.words;
   if (options.no_python ? absl::StrContains(words[0], '/') && words[0][0] != '/' : !options.module)
     DDP_RETURN_IF_ERROR(PlaceScript(options, words[0], spec));
-  if (!options.no_python) spec.add_command(Python());
+  if (!options.no_python) spec.add_command(options.requirements.empty() ? Python() : "python3");
   if (options.module) spec.add_command("-m");
   spec.mutable_command()->Add(words.begin(), words.end());
   return spec;

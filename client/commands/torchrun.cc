@@ -75,7 +75,7 @@ absl::Status BecomeAgent(const std::string& python, const RunOptions& options) {
   const LaunchOptions& launch = options.launch;
   if (options.exact || options.world_size > 0 || !options.workers.empty() || launch.detach ||
       launch.resume || !options.output.empty() || !options.overrides.empty() ||
-      !options.workdir.empty()) {
+      !options.workdir.empty() || !options.requirements.empty()) {
     return BadInput(Printable(FlagForAgent(options)),
                     " goes only with torchrun's own flags and --env. For the others on several "
                     "hosts, start a cluster and give --workers.");

@@ -99,6 +99,8 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const LocalPla
                                         "--name",
                                         absl::StrCat("local-", index)};
     for (const std::string& flag : plan.worker_flags[index]) command.push_back(flag);
+    if (const char* limit = std::getenv("DDP_CACHE_BYTES"))
+      command.push_back(absl::StrCat("--cache-bytes=", limit));
     if (allow_commands) command.emplace_back("--allow-commands");
     DDP_ASSIGN_OR_RETURN(auto worker, Subprocess::Start(command, {}));
     cluster->workers_.push_back(std::move(worker));

@@ -217,6 +217,7 @@ std::string DescribeJob(const v1::Job& job) {
   std::string text =
       Line("job ", job.id(), " (", job.spec().name(), "): ", v1::Job::State_Name(job.state()));
   if (!job.waiting_for().empty()) text += Line("waiting for ", job.waiting_for());
+  if (job.has_staging()) text += Line(StagingLine(job.staging()));
   if (job.has_plan()) text += DescribePlan(job);
   for (const v1::Member& member : job.members()) text += DescribeMember(member);
   const bool succeeded = job.state() == v1::Job::succeeded;
@@ -283,6 +284,11 @@ std::string DescribeCluster(const v1::ClusterStatus& status) {
   return Line("coordinator ", status.version()) + Line("workers: ", tally(workers)) +
          Line("jobs: ", tally({status.job_counts().begin(), status.job_counts().end()})) +
          (active.empty() ? "" : "\n" + JobTable(active));
+}
+
+std::string StagingLine(const v1::Staging& staging) {
+  return Printable(absl::StrCat("staging ", FormatBytes(staging.bytes()), " of ",
+                                FormatBytes(staging.total_bytes()), " from ", staging.path()));
 }
 
 std::string DescribeStacks(const v1::GetStacksResponse& all) {

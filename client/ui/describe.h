@@ -30,6 +30,7 @@ std::string DescribeJob(const v1::Job& job);
 std::string JobTable(const google::protobuf::RepeatedPtrField<v1::Job>& jobs);
 std::string WorkerTable(const google::protobuf::RepeatedPtrField<v1::Worker>& workers);
 std::string DescribeCluster(const v1::ClusterStatus& status);
+std::string StagingLine(const v1::Staging& staging);
 std::string DescribeStacks(const v1::GetStacksResponse& all);
 std::string DescribeLogLine(const v1::LogLine& line);
 

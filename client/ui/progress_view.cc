@@ -8,6 +8,7 @@
 
 #include "client/ui/describe.h"
 #include "common/base/text.h"
+#include "common/job/shipped_folder.h"
 #include "common/os/files.h"
 
 namespace ddp {
@@ -22,7 +23,8 @@ bool IsCapableTerminal(int fd) {
 
 // The progress line stands for the rest of a trainer's log.
 bool IsAlwaysShown(const std::string& text) {
-  return text.starts_with("warning: ") || text.starts_with("validation after step ");
+  return text.starts_with("warning: ") || text.starts_with("validation after step ") ||
+         text.ends_with(kBuildingEnvironment);
 }
 
 int Columns(int fd) {
@@ -67,25 +69,29 @@ void ProgressView::Show(const v1::Job& job,
                    warnings.end());
     Write(DescribePlan(shown));
   }
+  if (const v1::Staging& staging = job.staging(); job.has_staging() && !job.has_progress())
+    return ShowProgress(StagingLine(staging), staging.bytes(), staging.total_bytes());
   if (job.progress().step() == step_shown_) return;
+  if (std::exchange(step_shown_, job.progress().step()) == 0) next_line_time_ = {};
+  ShowProgress(ProgressLine(job), job.progress().step(), job.plan().total_steps());
+}
+
+void ProgressView::ShowProgress(const std::string& line, int64_t count, int64_t total) {
   const auto now = std::chrono::steady_clock::now();
   if (terminal_) {
-    DrawBar(job);
+    DrawBar(line, count, total);
   } else if (now >= next_line_time_) {
-    Write(ProgressLine(job) + "\n");
+    Write(line + "\n");
     next_line_time_ = now + kLineInterval;
   }
-  step_shown_ = job.progress().step();
 }
 
 // A line that wraps cannot be redrawn, so the bar takes only what room the figures leave.
-void ProgressView::DrawBar(const v1::Job& job) {
+void ProgressView::DrawBar(const std::string& line, int64_t count, int64_t total) {
   const int room = Columns(fd_) - 1;
-  const std::string figures = ProgressLine(job).substr(0, room);
-  const int width =
-      std::min(room - static_cast<int>(figures.size()) - 3, job.plan().total_steps() > 0 ? 30 : 0);
-  const double done = static_cast<double>(job.progress().step()) /
-                      static_cast<double>(std::max<int64_t>(job.plan().total_steps(), 1));
+  const std::string figures = Printable(line.substr(0, room));
+  const int width = std::min(room - static_cast<int>(figures.size()) - 3, total > 0 ? 30 : 0);
+  const double done = static_cast<double>(count) / static_cast<double>(std::max<int64_t>(total, 1));
   std::string bar;
   for (int cell = 0; cell < width; ++cell) bar += cell < done * width ? '#' : '-';
   Write(bar.empty() ? figures : absl::StrCat("[", bar, "] ", figures));

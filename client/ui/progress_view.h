@@ -20,7 +20,8 @@ class ProgressView {
   void Show(const v1::Job& job, const google::protobuf::RepeatedPtrField<v1::LogLine>& log);
 
  private:
-  void DrawBar(const v1::Job& job);
+  void ShowProgress(const std::string& line, int64_t count, int64_t total);
+  void DrawBar(const std::string& line, int64_t count, int64_t total);
   // Replaces the bar, if there is one.
   void Write(const std::string& text);
 

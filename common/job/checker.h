@@ -3,10 +3,12 @@
 #include <cfloat>
 #include <vector>
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 
 #include "common/base/text.h"
 #include "common/job/job_check.h"
+#include "common/job/object_path.h"
 
 namespace ddp {
 
@@ -41,6 +43,15 @@ class Checker {
     Require(path.size() <= kLongestPath && Printable(path) == path, key,
             "is too long or has control characters: ", Quoted(path),
             ". Put a path with backslashes in single quotes.");
+    if (IsObjectPath(path) && key != "workdir" && key != "requirements") {
+      const absl::Status parsed = ObjectPath::Parse(path).status();
+      return Require(parsed.ok(), key, parsed.message());
+    }
+    Require(!absl::StrContains(path, "://") || path.starts_with('/'), key, "is ", Quoted(path),
+            key == "workdir" || key == "requirements"
+                ? ". Give a local path."
+                : ". Give a local path, or one that begins with s3://. AWS_ENDPOINT_URL names "
+                  "another store than Amazon's.");
     Require(path.starts_with('/'), key, "must be an absolute path, not ", Quoted(path), ".");
   }
 

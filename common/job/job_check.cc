@@ -96,6 +96,9 @@ void CheckModelJob(Checker& check, v1::JobSpec& spec) {
   if (spec.name().empty()) spec.set_name(std::filesystem::path(spec.model()).stem());
   check.Require(spec.env().empty(), "env", "is for a job with a command. Remove it.");
   check.Require(spec.workdir().empty(), "workdir", "is for a job with a command. Remove it.");
+  check.Require(spec.requirements().empty() && spec.requirements_lock().empty(), "requirements",
+                "is for a job with a command. Remove it.");
+  if (IsObjectPath(spec.init())) check.Path("init", spec.init(), "weights");
   check.Require(!spec.exact(), "exact", "is for a job with a command. A model's is always exact.");
   check.Require(!spec.has_world_size(), "world_size",
                 "is for a job with a command. Set global_batch.");

@@ -10,6 +10,7 @@ namespace ddp {
 namespace {
 
 constexpr size_t kLargestCommand = 128 << 10;  // The kernel's limit for one argument.
+constexpr size_t kLargestLock = 256 << 10;
 
 bool IsPassable(const std::string& text) { return IsUtf8(text) && !absl::StrContains(text, '\0'); }
 
@@ -41,6 +42,8 @@ void CheckCommand(Checker& check, v1::JobSpec& spec) {
                                               "mix_fingerprints",
                                               "max_restarts",
                                               "stall_timeout",
+                                              "requirements",
+                                              "requirements_lock",
                                               "checkpoint",
                                               "memory_limit",
                                               "exact",
@@ -70,6 +73,12 @@ void CheckCommand(Checker& check, v1::JobSpec& spec) {
   check.Require(bytes <= kLargestCommand, "command", "and env hold more than ",
                 FormatBytes(kLargestCommand), ". Put the settings in a file.");
   check.Path("workdir", spec.workdir(), "the folder to run in");
+  if (!spec.requirements().empty())
+    check.Path("requirements", spec.requirements(), "a requirements file");
+  check.Require(
+      spec.requirements_lock().size() <= kLargestLock && IsPassable(spec.requirements_lock()),
+      "requirements", "resolves to more than ", FormatBytes(kLargestLock),
+      ", or to what is not text.");
   if (spec.name().empty()) spec.set_name(NameFor(spec));
 }
 

@@ -4,6 +4,8 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include <absl/strings/match.h>
+
 #include "common/job/job_check.h"
 #include "common/job/yaml_reader.h"
 #include "common/os/files.h"
@@ -25,6 +27,12 @@ class PathResolver {
 
   // A path in the file starts from the file's folder, and one typed in a shell from the shell's.
   void Resolve(const std::string& key, std::string& path) const {
+    const size_t scheme = path.find("://");
+    if (scheme != std::string::npos && path.find('/') > scheme) {
+      if (absl::StartsWithIgnoreCase(path, "s3://")) path[0] = 's';
+      while (path.size() > scheme + 3 && path.back() == '/') path.pop_back();
+      return;
+    }
     if (path.empty()) return;
     const char* home = std::getenv("HOME");
     if (path.starts_with("~/") && home != nullptr) path.replace(0, 1, home);
@@ -75,6 +83,7 @@ absl::StatusOr<v1::JobSpec> CompleteJob(v1::JobSpec spec, const std::string& pat
     origins.erase("workdir");
   }
   paths.Resolve("workdir", *spec.mutable_workdir());
+  paths.Resolve("requirements", *spec.mutable_requirements());
   paths.Resolve("model", *spec.mutable_model());
   paths.Resolve("init", *spec.mutable_init());
   paths.Resolve("output", *spec.mutable_output());

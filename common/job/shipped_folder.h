@@ -18,6 +18,8 @@ inline constexpr int kLargestRequest = 48'000'000;
 
 // The one file of the artifact in which such a folder travels.
 inline constexpr char kShippedFolderFile[] = "folder.binpb";
+// What a launcher logs, and a client shows, while the packages that the folder needs are installed.
+inline constexpr char kBuildingEnvironment[] = "building the job's Python environment";
 
 // Refuses paths that would lead out of the folder.
 absl::Status CheckShippedFolder(const v1::ShippedFolder& folder);

@@ -17,7 +17,8 @@ inline constexpr int kOldestWorkerProtocol = 1;
 inline constexpr int kProtocolWithFolderArtifacts = 2;
 // Older workers would ignore `exact`, `world_size` and `shard`.
 inline constexpr int kProtocolWithWorldSize = 3;
-// Older workers neither hand in checkpoints nor say where their trainers are.
+// Older workers neither hand in checkpoints nor say where their trainers are, and know nothing of
+// s3:// or `requirements`.
 inline constexpr int kProtocolWithStacks = 4;
 
 struct Endpoint {

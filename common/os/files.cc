@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <poll.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -183,6 +184,31 @@ std::vector<std::string> Glob(const std::string& pattern) {
 
 std::string StateFolder() { return UserFolder("XDG_STATE_HOME", ".local/state"); }
 std::string ConfigFolder() { return UserFolder("XDG_CONFIG_HOME", ".config"); }
+
+std::string CacheFolder() {
+  const char* given = std::getenv("DDP_CACHE");
+  return given != nullptr && *given != '\0' ? given : UserFolder("XDG_CACHE_HOME", ".cache");
+}
+
+int64_t BytesIn(const std::string& folder) {
+  int64_t bytes = 0;
+  std::error_code error;
+  for (std::filesystem::recursive_directory_iterator entry(folder, error), end; entry != end;
+       entry.increment(error)) {
+    if (struct stat facts = {}; lstat(entry->path().c_str(), &facts) == 0 && S_ISREG(facts.st_mode))
+      bytes += facts.st_size;
+  }
+  return bytes;
+}
+
+absl::StatusOr<UniqueFd> LockFile(const std::string& path, int how) {
+  std::error_code ignored;
+  std::filesystem::create_directories(std::filesystem::path(path).parent_path(), ignored);
+  UniqueFd file(open(path.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0600));
+  if (file.valid() && flock(file.get(), how) == 0) return file;
+  if (file.valid() && errno == EWOULDBLOCK) return UniqueFd();
+  return SystemError("cannot lock " + path);
+}
 
 std::string BesideProgram(absl::string_view name) {
   std::error_code ignored;

@@ -91,6 +91,16 @@ std::string StateFolder();
 // Likewise XDG_CONFIG_HOME, or else ~/.config.
 std::string ConfigFolder();
 
+// DDP_CACHE or, likewise, in XDG_CACHE_HOME or ~/.cache.
+std::string CacheFolder();
+
+// Of all regular files in it, at any depth.
+int64_t BytesIn(const std::string& folder);
+
+// Creates the file if need be, and takes flock's lock `how`. Unlike a folder's, a file's lock holds
+// between the hosts of an NFS mount. With LOCK_NB, the result is invalid if another has it.
+absl::StatusOr<UniqueFd> LockFile(const std::string& path, int how);
+
 // The path of `name`, relative to the folder of the running program.
 std::string BesideProgram(absl::string_view name);
 

@@ -37,7 +37,11 @@ absl::StatusOr<Pages> Pages::MapShared(int fd, int64_t bytes) {
 
 absl::StatusOr<Pages> Pages::MapFile(const std::string& path) {
   DDP_ASSIGN_OR_RETURN(const OpenFile file, OpenRegularFile(path));
-  return Within(path, Map(file.fd.get(), PROT_READ, MAP_SHARED, file.size));
+  return Within(path, MapOpenFile(file.fd.get(), file.size));
+}
+
+absl::StatusOr<Pages> Pages::MapOpenFile(int fd, int64_t bytes) {
+  return Map(fd, PROT_READ, MAP_SHARED, bytes);
 }
 
 Pages Pages::Part(size_t offset, size_t size) const {

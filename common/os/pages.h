@@ -24,6 +24,8 @@ class Pages {
   // The whole of a regular file, to read. The system may drop its pages and read them again.
   static absl::StatusOr<Pages> MapFile(const std::string& path);
 
+  static absl::StatusOr<Pages> MapOpenFile(int fd, int64_t bytes);
+
   // Keeps the whole mapping alive.
   Pages Part(size_t offset, size_t size) const;
 

@@ -11,6 +11,7 @@
 
 #include "common/base/text.h"
 #include "common/job/job_check.h"
+#include "common/job/object_path.h"
 #include "common/os/files.h"
 #include "common/rpc/access.h"
 
@@ -30,6 +31,19 @@ bool IsList(const CLI::Option& option) { return option.get_items_expected_max() 
 std::string Variable(const std::string& name) {
   const char* value = std::getenv(name.c_str());
   return value != nullptr ? value : "";
+}
+
+// At each colon but that of s3://.
+std::vector<std::string> SplitList(const std::string& text) {
+  std::vector<std::string> items;
+  for (const absl::string_view part : absl::StrSplit(text, ':', absl::SkipEmpty())) {
+    if (!items.empty() && items.back() == "s3" && part.substr(0, 2) == "//") {
+      absl::StrAppend(&items.back(), ":", part);
+    } else {
+      items.emplace_back(part);
+    }
+  }
+  return items;
 }
 
 absl::Status ReadEntry(const std::string& file, const Options& options, const YAML::Node& key,
@@ -56,7 +70,7 @@ absl::Status ReadEntry(const std::string& file, const Options& options, const YA
     std::string text = item.Scalar();
     if (option.get_type_name().starts_with("PATH")) {
       if (text.starts_with("~/")) text.replace(0, 1, Variable("HOME"));
-      text = std::filesystem::path(file).parent_path() / text;
+      if (!IsObjectPath(text)) text = std::filesystem::path(file).parent_path() / text;
     }
     setting.values.push_back(text);
   }
@@ -102,7 +116,7 @@ absl::Status ApplySettings(CLI::App& app, const std::string& file, const CLI::Ap
         "DDP_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}}));
     if (const std::string value = Variable(variable); !value.empty()) {
       settings[name] = {{value}, variable};
-      if (IsList(*option)) settings[name].values = absl::StrSplit(value, ':', absl::SkipEmpty());
+      if (IsList(*option)) settings[name].values = SplitList(value);
     }
     if (settings[name].values.empty()) continue;
     try {

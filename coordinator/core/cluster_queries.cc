@@ -2,6 +2,8 @@
 
 #include <fnmatch.h>
 
+#include <regex>
+
 #include "common/base/text.h"
 #include "common/job/job_check.h"
 #include "coordinator/core/cluster.h"
@@ -22,6 +24,12 @@ bool Fits(const v1::ListJobsRequest& request, const v1::Job& job) {
 
 v1::Job Shown(v1::Job job) {
   for (auto& [name, value] : *job.mutable_spec()->mutable_env()) value = "(hidden)";
+  // An index's address may hold a password.
+  if (std::string& lock = *job.mutable_spec()->mutable_requirements_lock();
+      lock.find('@') != std::string::npos) {
+    static const std::regex kCredentials("://[^/@\\s]{1,2000}@");
+    lock = std::regex_replace(lock, kCredentials, "://(hidden)@");
+  }
   return job;
 }
 
@@ -68,6 +76,11 @@ v1::ClusterStatus Cluster::Status() const {
   for (const auto& [name, connection] : by_name_)
     *status.add_workers() = Describe(workers_.at(connection));
   for (const v1::Worker& worker : lost_) *status.add_workers() = worker;
+  for (const Job* run : unfinished_) {
+    if (!run->active()) continue;
+    status.set_workers_needed(status.workers_needed() + run->min_workers());
+    status.set_workers_wanted(status.workers_wanted() + run->max_workers());
+  }
   std::map<v1::Job::State, int64_t> counts;
   int finished = 0;
   for (auto entry = jobs_.rbegin(); entry != jobs_.rend(); ++entry) {

@@ -96,6 +96,10 @@ absl::StatusOr<v1::Job> Cluster::Submit(const v1::SubmitJobRequest& request, Eve
     return BadInput("a request has a folder if, and only if, its job has ship and a command.");
   if (!request.upload_id().empty() && (!spec.ship() || !spec.command().empty()))
     return BadInput("upload_id is for a job with ship and a model.");
+  if (!spec.requirements().empty() && spec.requirements_lock().empty())
+    return BadInput(
+        "requirements has not been resolved. Submit the job with ddpctl, or give requirements_lock "
+        "too.");
   job.set_owner(owner.name);
   row.set_by_admin(owner.is_admin);
   if (owner.max_workers) row.set_owner_max_workers(*owner.max_workers);

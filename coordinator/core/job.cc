@@ -4,6 +4,7 @@
 
 #include "common/base/text.h"
 #include "common/job/job_check.h"
+#include "common/job/object_path.h"
 #include "coordinator/core/bottleneck.h"
 
 namespace ddp::coordinator {
@@ -52,6 +53,7 @@ Member& Job::Enrol(const WorkerInfo& info) {
 }
 
 void Job::Remove(ConnectionId connection) {
+  if (!members().at(connection).ready) record_.mutable_job().clear_staging();
   rendezvous_.Remove(connection);
   // Nothing has been computed yet, so any workers will do.
   if (job().generation() == 0 && members().empty()) record_.mutable_stored().clear_placement();
@@ -75,6 +77,7 @@ void Job::Add(WorkerInfo& info, EventContext& context) {
   prepare.set_ticket(++info.ticket);
   prepare.set_attached(job().attached());
   prepare.set_upload_id(stored().upload_id());
+  prepare.set_is_under_way(job().generation() > 0);
   prepare.set_owner(job().owner());
   prepare.set_by_admin(stored().by_admin());
   if (!stored().checkpoint().artifact().empty())
@@ -119,7 +122,14 @@ std::vector<ConnectionId> Job::OnEvent(ConnectionId connection, const v1::Traine
   }
   OnCommandEvent(member, event, context);
   if (event.has_stacks()) member.stacks = event.stacks();
-  if (event.moved() && (member.rank || member.leaving)) OnProgress(context);
+  const bool is_awaited = member.rank || member.leaving || !rendezvous_.has_generation();
+  if (event.has_staging()) {
+    event.staging().path().empty()
+        ? record_.mutable_job().clear_staging()
+        : void(*record_.mutable_job().mutable_staging() = event.staging());
+    record_.Changed(context, false);
+  }
+  if ((event.moved() || event.has_staging()) && is_awaited) OnProgress(context);
   if (event.terminated()) Dismiss(connection, /*force=*/true, context);
   if (event.has_refusal()) OnRefusal(member, event.refusal(), context);
   if (event.has_ready()) OnReady(member, event.ready(), context);
@@ -210,6 +220,9 @@ void Job::OnReady(Member& member, const std::string& digest, EventContext& conte
       member.Describe(), DiffersOnlyInDecoding(digest, stored().content_digest())
                              ? " decodes the job's images to other pixels than the job began with. "
                                "Install the same libjpeg and libwebp on every host."
+                         : UsesObjects(job().spec())
+                             ? " finds other objects or files under the job's paths than the job "
+                               "began with. Put the earlier versions back, and resume the job."
                              : " has other model or data files under the job's paths than the job "
                                "began with. Copy the same files to every host.");
   if (job().generation() == 0) return Fail(problem, context);

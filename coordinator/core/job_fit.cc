@@ -1,5 +1,6 @@
 // Which workers a Job can use.
 
+#include "common/job/object_path.h"
 #include "common/net/endpoint.h"
 #include "coordinator/core/job.h"
 
@@ -29,6 +30,9 @@ bool Job::ComputesAlike(const v1::Device& device) const {
 }
 
 bool Job::Accepts(const WorkerInfo& info) const {
+  if (info.hello.protocol() < kProtocolWithStacks &&
+      (!job().spec().requirements_lock().empty() || UsesObjects(job().spec())))
+    return false;
   const bool ships_a_folder = IsCommand() && job().spec().ship();
   if (job().spec().has_world_size() || !job().spec().shard().empty())
     return Suits(info.hello) && info.hello.protocol() >= kProtocolWithWorldSize;

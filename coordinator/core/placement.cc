@@ -41,7 +41,8 @@ WorkerList BestPoolBy(const v1::JobSpec& spec, const WorkerList& candidates, boo
 std::string ScriptFingerprint(const v1::JobSpec& spec, const v1::Device& device) {
   if (spec.command().empty() || device.model().empty()) return device.fingerprint();
   const bool has_workers_python = spec.command(0) == "python3" && !spec.env().contains("PATH") &&
-                                  !spec.env().contains("PYTHONPATH");
+                                  !spec.env().contains("PYTHONPATH") &&
+                                  spec.requirements_lock().empty();
   return has_workers_python ? absl::StrCat(device.model(), ", PyTorch ", device.pytorch())
                             : device.model();
 }

@@ -93,6 +93,10 @@ std::string Measure(ClusterHost& cluster_host) {
   v1::ClusterStatus status = cluster_host.Status();
   Families out;
   out.Add("build_info", "The coordinator's version.", {{"version", status.version()}}, 1);
+  out.Add("workers_needed", "The workers that the unfinished jobs need.", {},
+          status.workers_needed());
+  out.Add("workers_wanted", "The workers that the unfinished jobs could use.", {},
+          status.workers_wanted());
   std::map<int, int> workers;
   for (const v1::Worker& worker : status.workers()) {
     ++workers[worker.state()];

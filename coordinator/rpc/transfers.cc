@@ -86,7 +86,7 @@ absl::Status ReceiveResults(Backend& backend, grpc::ServerContext& context,
     v1::ResultChunk message;
     bool unread = reader.Read(&message);
     DDP_ASSIGN_OR_RETURN(const v1::StoredJob row, backend.cluster_host.FindJob(message.job_id()));
-    if (row.run_id() != message.run_id() || !row.job().spec().ship())
+    if (row.run_id() != message.run_id() || !(row.job().spec().ship() || message.is_checkpoint()))
       return absl::NotFoundError("no job awaits these results.");
     const std::string id =
         message.is_checkpoint() ? kCheckpointPrefix + RandomHex(16) : ResultsOf(row);

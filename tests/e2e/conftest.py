@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from harness import LENET, LIBRARY, ROOT, STAND_IN, Cluster, Job, write_idx
 from mishaps import Disk
 from network import Network
 from secured import SecuredCluster
+from store import KEY, SECRET, Bucket, Minio
 
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 
@@ -38,6 +40,9 @@ def environment():
 def own_home_folders(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("DDP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "aws"))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")  # Never Amazon's.
 
 
 @pytest.fixture
@@ -139,6 +144,23 @@ def secured(tmp_path):
     cluster.start_coordinator()
     yield cluster
     cluster.close()
+
+
+@pytest.fixture(scope="module")
+def minio(tmp_path_factory):
+    minio = Minio(tmp_path_factory.mktemp("minio"))
+    yield minio
+    minio.close()
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    bucket = Bucket(minio, f"test-{uuid.uuid4().hex[:8]}")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.endpoint)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    yield bucket
+    bucket.close()
 
 
 @pytest.fixture

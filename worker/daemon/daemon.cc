@@ -1,6 +1,7 @@
 #include "worker/daemon/daemon.h"
 
 #include <condition_variable>
+#include <filesystem>
 
 #include <spdlog/spdlog.h>
 
@@ -21,11 +22,11 @@ constexpr auto kLongestPause = std::chrono::milliseconds(1000);
 
 class Daemon {
  public:
-  Daemon(Identity identity, Route route, Roots roots, double keep_days)
+  Daemon(Identity identity, Route route, Roots roots, const Storage& storage, double keep_days)
       : identity_(std::move(identity)),
         route_(std::move(route)),
         supervisor_(identity_.trainer_command, identity_.launcher_command, route_, std::move(roots),
-                    keep_days) {}
+                    storage, keep_days) {}
 
   HttpResponse AnswerProbe(const HttpRequest& request) {
     const bool is_member = supervisor_.IsMember();
@@ -92,6 +93,17 @@ class Daemon {
 absl::Status RunDaemon(const WorkerOptions& options) {
   DDP_ASSIGN_OR_RETURN(const Route route, Route::To(options.coordinator));
   DDP_ASSIGN_OR_RETURN(Roots roots, Roots::From(options, !route.token.empty()));
+  const Storage storage = {
+      ObjectStore(options.s3_credentials),
+      std::filesystem::absolute(options.cache.empty() ? CacheFolder() : options.cache)
+              .lexically_normal() /
+          "",
+      ParseBytes(options.cache_bytes).value_or(0)};
+  if (storage.cache_bytes == 0)
+    return BadInput("--cache-bytes is ", Quoted(options.cache_bytes),
+                    ". Write a size, such as 100GB.");
+  if (!options.s3_credentials.empty())
+    DDP_RETURN_IF_ERROR(Within("--s3-credentials", storage.store.Settings().status()));
   DDP_ASSIGN_OR_RETURN(Identity identity, Identity::Establish(options, roots));
   spdlog::info("worker {} owns {}", identity.hello.name(), identity.hello.device().description());
   if (options.device == "auto" && identity.hello.device().kind() == "cpu") {
@@ -110,7 +122,7 @@ absl::Status RunDaemon(const WorkerOptions& options) {
     }
   }
   AdoptOrphans();
-  Daemon daemon(std::move(identity), route, std::move(roots), options.keep_days);
+  Daemon daemon(std::move(identity), route, std::move(roots), storage, options.keep_days);
   std::shared_ptr<HttpServer> probes;
   if (!options.health.empty()) {
     DDP_ASSIGN_OR_RETURN(Endpoint where,

@@ -11,6 +11,7 @@ struct HandIn {
   void Run(v1::TrainerExit& exit) const;
 
   const JobSandbox& sandbox;
+  int64_t generation = 0;
   const ArtifactClient& artifacts;
   // By job number. Empty unless they are wanted.
   std::map<int, v1::CheckpointPlace> checkpoints;

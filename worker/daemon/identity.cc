@@ -6,6 +6,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include <absl/strings/str_split.h>
+
 #include "common/base/digest.h"
 #include "common/base/text.h"
 #include "common/job/gpu_probe.h"
@@ -59,10 +61,16 @@ std::string Build() {
   return DDP_VERSION "+" + Digest().Add(program.text()).Hex().substr(0, 7);
 }
 
-// From the package's files, since importing it takes seconds.
-std::string PyTorchVersion() {
-  const char* program = "from importlib.metadata import version; print(version('torch'), end='')";
-  return Printable(Subprocess::Output({"/usr/bin/env", "python3", "-c", program}).value_or(""));
+// PyTorch's is from the package's files, since importing it takes seconds.
+void AddPythonVersions(v1::Device& device) {
+  const char* program =
+      "import sys, importlib.metadata as packages\n"
+      "print('%d.%d' % sys.version_info[:2], *[each.version for each in "
+      "packages.distributions(name='torch')][:1], end='')";
+  const std::pair<std::string, std::string> versions = absl::StrSplit(
+      Printable(Subprocess::Output({"/usr/bin/env", "python3", "-c", program}).value_or("")), ' ');
+  device.set_python(versions.first);
+  device.set_pytorch(versions.second);
 }
 
 }  // namespace
@@ -92,8 +100,7 @@ absl::StatusOr<Identity> Identity::Establish(const WorkerOptions& options, const
   identity.launcher_command = {BesideProgram("ddp-launcher"), claim.trainer_device, claim.uuid};
   hello.mutable_device()->set_model(ModelOf(hello.device()));
   // A private cluster has one Python, and should start at once.
-  if (!options.coordinator.address.starts_with("unix:"))
-    hello.mutable_device()->set_pytorch(PyTorchVersion());
+  if (!options.coordinator.address.starts_with("unix:")) AddPythonVersions(*hello.mutable_device());
   return identity;
 }
 

@@ -22,11 +22,23 @@ int main(int argc, char** argv) {
       "The address for other hosts' trainers (default: the one that reaches the coordinator)");
   app.add_flag("--allow-commands", options.allow_commands,
                "Run jobs' own programs, with this user's rights");
-  app.add_option("--read-root", options.read_roots, "A folder that jobs may read; may be repeated")
+  app.add_option("--read-root", options.read_roots,
+                 "A folder or s3:// prefix that jobs may read; may be repeated")
       ->type_name("PATH");
   app.add_option("--write-root", options.write_roots,
-                 "A folder that jobs may read and write; may be repeated")
+                 "A folder or s3:// prefix that jobs may read and write; may be repeated")
       ->type_name("PATH");
+  app.add_flag("--unconfined", options.unconfined,
+               "Let jobs use every file, even with a token; for a cluster with one user")
+      ->excludes("--read-root", "--write-root");
+  app.add_option("--s3-credentials", options.s3_credentials,
+                 "A file like ~/.aws/credentials, which no job can read")
+      ->type_name("PATH");
+  app.add_option("--cache", options.cache,
+                 "For objects and Python environments (default: ~/.cache/ddpctl)")
+      ->type_name("PATH");
+  app.add_option("--cache-bytes", options.cache_bytes, "The most that each of those two may take")
+      ->capture_default_str();
   app.add_option("--keep-days", options.keep_days,
                  "How long outputs stay in the worker's own folder")
       ->check(CLI::Range(1e-6, 1e6))

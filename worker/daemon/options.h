@@ -3,6 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "common/base/text.h"
+#include "common/os/cache.h"
 #include "common/rpc/access.h"
 
 namespace ddp {
@@ -20,6 +22,10 @@ struct WorkerOptions {
   std::vector<std::string> write_roots;
   double keep_days = 30;
   std::string health;
+  bool unconfined = false;
+  std::string s3_credentials;
+  std::string cache;
+  std::string cache_bytes = FormatBytes(kUsualCacheBytes);
 };
 
 }  // namespace ddp

@@ -45,7 +45,7 @@ void Supervisor::OnWelcome(const v1::Welcome& welcome) {
   welcomed_ = true;
 }
 
-void Supervisor::OnCommand(const v1::TrainerCommand& command) {
+void Supervisor::OnCommand(v1::TrainerCommand command) {
   if (command.has_prepare()) return Start(command);
   {
     const std::lock_guard lock(mutex_);
@@ -53,6 +53,9 @@ void Supervisor::OnCommand(const v1::TrainerCommand& command) {
       incumbent_.set_has_state(true);
       kept_artifact_ = assignment.checkpoint().artifact();
       if (assignment.rank() > 0) checkpoints_.clear();
+      generation_ = assignment.generation();
+      command.mutable_assignment()->set_asks_for_checkpoint(sandbox_ != nullptr &&
+                                                            sandbox_->remote_output() != nullptr);
     }
     if (command.has_stop()) NoteStop(command.stop());
     if (command.has_where() && handing_in_) {
@@ -68,6 +71,7 @@ void Supervisor::OnCommand(const v1::TrainerCommand& command) {
 
 void Supervisor::NoteStop(const v1::Stop& stop) {
   if (!stop_) since_stop_ = {};
+  generation_ = std::max(generation_, stop.generation());
   (stop_ ? *stop_ : stop_.emplace()).MergeFrom(stop);
   changed_.notify_all();
 }
@@ -83,7 +87,8 @@ void Supervisor::Start(const v1::TrainerCommand& command) {
   running_ = true;
   runs_command_ = !command.prepare().spec().command().empty();
   const auto& program = runs_command_ ? launcher_ : engine_;
-  const auto sandbox = JobSandbox::Create(command.prepare(), roots_);
+  const auto sandbox = JobSandbox::Create(
+      command.prepare(), storage_, std::bind_front(&Supervisor::OnSandboxEvent, this), roots_);
   sandbox_ = sandbox.value_or(nullptr);
   auto started =
       program.empty() ? BadInput("it was started without --allow-commands")
@@ -94,7 +99,7 @@ void Supervisor::Start(const v1::TrainerCommand& command) {
   if (started.ok()) trainer_ = std::move(*started);
   lock.unlock();
   if (trainer_ != nullptr) {
-    provisioning_ = std::jthread(std::bind_front(&Supervisor::Provision, this));
+    provisioning_ = std::jthread(&Supervisor::Provision, this, exited_.get_token());
     return;
   }
   v1::TrainerEvent failure;
@@ -111,12 +116,21 @@ void Supervisor::Provision(const std::stop_token& stop) {
     *command.mutable_prepare() = *job;
     return trainer_->Tell(command);
   }
+  if (!stop.stop_requested()) Fail(std::string(job.status().message()));
+}
+
+void Supervisor::Fail(const std::string& error) {
   const std::lock_guard lock(mutex_);
-  if (!stop.stop_requested()) refusal_ = Printable(job.status().message());
+  refusal_ = Printable(error);
   trainer_->Kill();
 }
 
+void Supervisor::OnSandboxEvent(const v1::TrainerEvent& event) {
+  event.has_exit() ? Fail(event.exit().error()) : OnEvent(event);
+}
+
 void Supervisor::Discard() {
+  exited_.request_stop();
   provisioning_ = {};
   discarding_.request_stop();
   if (trainer_ != nullptr) trainer_->Kill();
@@ -128,7 +142,9 @@ void Supervisor::Discard() {
   refusal_.clear();
   stop_.reset();
   checkpoints_.clear();
+  exited_ = {};
   discarding_ = {};
+  generation_ = 0;
 }
 
 void Supervisor::FetchCheckpoint(const std::stop_token& stop) {
@@ -137,6 +153,9 @@ void Supervisor::FetchCheckpoint(const std::stop_token& stop) {
   lock.unlock();
   const absl::StatusOr<std::string> folder = sandbox_->FetchCheckpoint(artifacts_, id, stop);
   if (stop.stop_requested()) return;
+  // Starting over would silently replace what is in the store.
+  if (!folder.ok() && sandbox_->remote_output() != nullptr)
+    return Fail(absl::StrCat("output: ", folder.status().message()));
   if (!folder.ok()) {
     v1::TrainerEvent event;
     event.set_log("warning: cannot fetch the job's checkpoint: " +
@@ -158,8 +177,12 @@ void Supervisor::OnEvent(v1::TrainerEvent event) {
   const std::lock_guard lock(mutex_);
   if (event.has_checkpoint()) {
     checkpoints_[event.checkpoint().job_number()] = event.checkpoint();
+    if (sandbox_->remote_output() != nullptr)
+      sandbox_->UploadCheckpoint(generation_, event.checkpoint());
     return;
   }
+  if (event.has_plan() && sandbox_->remote_output() != nullptr)
+    sandbox_->remote_output()->Lead(event.generation());
   if (event.has_ready() && !event.has_device() && !runs_command_)
     event.mutable_device()->set_fingerprint("an earlier release");
   if (event.has_device() && !runs_command_) probed_ = event.device();
@@ -173,6 +196,7 @@ void Supervisor::OnEvent(v1::TrainerEvent event) {
 
 void Supervisor::OnExit(v1::TrainerExit exit) {
   std::unique_lock lock(mutex_);
+  exited_.request_stop();
   const v1::Stop stop = stop_.value_or(v1::Stop());
   if (!refusal_.empty() || (stop.kill() && !exit.has_result())) {
     exit.set_cause(refusal_.empty() ? v1::TrainerExit::crashed : v1::TrainerExit::job_error);
@@ -182,6 +206,7 @@ void Supervisor::OnExit(v1::TrainerExit exit) {
     const bool is_wanted = stop.hand_in() || exit.cause() == v1::TrainerExit::job_error;
     const HandIn hand_in = {
         *sandbox_,
+        generation_,
         artifacts_,
         is_wanted ? checkpoints_ : decltype(checkpoints_)(),
         std::bind_front(&Supervisor::OnEvent, this),

@@ -19,10 +19,11 @@ class Supervisor {
  public:
   // Without a `launcher`, it refuses jobs that have a command.
   Supervisor(std::vector<std::string> engine, std::vector<std::string> launcher, const Route& route,
-             Roots roots, double keep_days)
+             Roots roots, const Storage& storage, double keep_days)
       : engine_(std::move(engine)),
         launcher_(std::move(launcher)),
         roots_(std::move(roots)),
+        storage_(storage),
         keep_days_(keep_days),
         artifacts_(route) {
     JobSandbox::Tidy(keep_days_);
@@ -34,7 +35,7 @@ class Supervisor {
   void Disconnect();
 
   void OnWelcome(const v1::Welcome& welcome);
-  void OnCommand(const v1::TrainerCommand& command);
+  void OnCommand(v1::TrainerCommand command);
 
   // Lets the coordinator move the work elsewhere, and returns once the trainer is gone.
   void Leave();
@@ -45,6 +46,8 @@ class Supervisor {
  private:
   void Start(const v1::TrainerCommand& command);
   void Provision(const std::stop_token& stop);
+  void Fail(const std::string& error);
+  void OnSandboxEvent(const v1::TrainerEvent& event);
   void Discard();
   void FetchCheckpoint(const std::stop_token& stop);
   void OnEvent(v1::TrainerEvent event);
@@ -56,6 +59,7 @@ class Supervisor {
   const std::vector<std::string> engine_;
   const std::vector<std::string> launcher_;
   const Roots roots_;
+  const Storage& storage_;
   const double keep_days_;
   const ArtifactClient artifacts_;
   TrainerProcess::Clock::duration patience_{};
@@ -69,9 +73,11 @@ class Supervisor {
   bool runs_command_ = false;
   std::optional<v1::Stop> stop_;  // All that it has been told since its last refusal.
   Stopwatch since_stop_;
+  int64_t generation_ = 0;     // The latest in whose name its trainer may write.
   std::string kept_artifact_;  // Of the latest assignment.
   std::map<int, v1::CheckpointPlace> checkpoints_;
   bool handing_in_ = false;
+  std::stop_source exited_;
   std::stop_source discarding_;
   bool leaving_ = false;
   bool welcomed_ = false;

@@ -4,7 +4,7 @@ endif()
 
 ddp_library(ddp_graph graph HEADERS base PUBLIC ddp_base)
 ddp_library(ddp_onnx onnx HEADERS protobuf PUBLIC ddp_graph ddp_os PRIVATE onnx_protos)
-ddp_library(ddp_data data HEADERS protobuf PUBLIC ddp_job PRIVATE ZLIB::ZLIB JPEG::JPEG PNG::PNG PkgConfig::minizip PkgConfig::webp)
+ddp_library(ddp_data data HEADERS protobuf PUBLIC ddp_job PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB JPEG::JPEG PNG::PNG PkgConfig::minizip PkgConfig::webp)
 set_source_files_properties(data/dataset.cc data/image_transform.cc PROPERTIES COMPILE_OPTIONS -O3)
 add_subdirectory(backend)
 ddp_library(ddp_workload workload HEADERS protobuf

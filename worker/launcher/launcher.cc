@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <future>
 
 #include <absl/strings/match.h>
 
@@ -92,10 +93,38 @@ absl::Status Launcher::Prepare() {
   } else if (job_.spec().has_world_size()) {  // Any other job only loses its stacks.
     return hook.status();
   }
+  if (!job_.spec().requirements_lock().empty())
+    DDP_RETURN_IF_ERROR(Within("requirements", ObtainEnvironment()));
+  if (stopping_) return absl::OkStatus();
   if (job_.attached()) return Start();
   v1::TrainerEvent ready;
   ready.set_ready(kReady);
   daemon_.Send(ready);
+  return absl::OkStatus();
+}
+
+// uv has time limits of its own, so the build counts as progress.
+absl::Status Launcher::ObtainEnvironment() {
+  std::stop_source stop;
+  auto obtained = std::async(std::launch::async, [&] {
+    const auto on_build = [this] { Log(kBuildingEnvironment, true); };
+    return PythonEnvironment::Obtain(job_.spec().requirements_lock(),
+                                     EnvironmentFor(job_, device_, {}, 0), on_build,
+                                     stop.get_token());
+  });
+  v1::TrainerEvent moved;
+  moved.set_moved(true);
+  while (obtained.wait_for(std::chrono::milliseconds(kTickMilliseconds)) !=
+         std::future_status::ready) {
+    daemon_.Send(moved);
+    if (v1::TrainerCommand command;
+        IsReadable(daemon_.fd()) && (!daemon_.Receive(command) || command.has_stop())) {
+      stopping_ = true;
+      stop.request_stop();
+    }
+  }
+  if (stopping_) return absl::OkStatus();
+  DDP_ASSIGN_OR_RETURN(python_environment_, obtained.get());
   return absl::OkStatus();
 }
 
@@ -106,6 +135,7 @@ absl::Status Launcher::Start() {
   // To the script, this means that it starts late.
   job_.set_attached(assignment_.world_size() == 0);
   Subprocess::Environment environment = EnvironmentFor(job_, device_, assignment_, port_);
+  if (python_environment_) python_environment_->Activate(environment);
   environment["DDP_LINK"] = link_name_;
   environment["DDP_LAUNCHER"] = absl::StrCat(getpid());
   if (python_hook_) {

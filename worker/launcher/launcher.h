@@ -2,6 +2,7 @@
 
 #include "common/net/message_socket.h"
 #include "worker/launcher/environment.h"
+#include "worker/launcher/python_environment.h"
 #include "worker/launcher/python_hook.h"
 #include "worker/launcher/running_command.h"
 #include "worker/launcher/store_server.h"
@@ -22,6 +23,7 @@ class Launcher {
 
  private:
   absl::Status Prepare();
+  absl::Status ObtainEnvironment();
   absl::Status Start();
   absl::Status OpenStore();
   void AwaitNews();
@@ -47,6 +49,7 @@ class Launcher {
   UniqueFd listener_;
   v1::Prepare job_;
   std::optional<WorkFolder> folder_;
+  std::optional<PythonEnvironment> python_environment_;
   std::optional<PythonHook> python_hook_;
   std::unique_ptr<StoreServer> store_;
 

@@ -16,13 +16,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-absl::StatusOr<UniqueFd> Lock(const fs::path& folder, int how) {
-  std::error_code ignored;
-  fs::create_directories(folder, ignored);
-  UniqueFd fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!fd.valid() || flock(fd.get(), how) != 0) return SystemError("cannot use " + folder.string());
-  return fd;
+// It keeps unpacking and removing apart.
+absl::StatusOr<UniqueFd> LockAll(const fs::path& folder) {
+  return LockFile(folder.parent_path() / ".lock", LOCK_EX);
 }
+
+std::string LockOf(const fs::path& folder) { return folder.string() + ".lock"; }
 
 absl::Status WriteIfMissing(const fs::path& path, const v1::ShippedFolder::File& file) {
   std::error_code ignored;
@@ -53,15 +52,15 @@ bool RemoveIfOnlyCaches(const fs::path& folder, const std::set<fs::path>& shippe
 
 }  // namespace
 
-// The lock on the parent keeps unpacking and removing apart.
 absl::StatusOr<WorkFolder> WorkFolder::Unpack(const std::string& run_id,
                                               const v1::ShippedFolder& shipped) {
   DDP_RETURN_IF_ERROR(CheckShippedFolder(shipped));
   WorkFolder folder;
   folder.path_ = WorkFolderOf(run_id);
-  DDP_ASSIGN_OR_RETURN(const UniqueFd alone, Lock(folder.path_.parent_path(), LOCK_EX));
-  DDP_ASSIGN_OR_RETURN(folder.in_use_, Lock(folder.path_, LOCK_SH));
-  fchmod(folder.in_use_.get(), 0700);
+  DDP_ASSIGN_OR_RETURN(const UniqueFd alone, LockAll(folder.path_));
+  DDP_ASSIGN_OR_RETURN(folder.in_use_, LockFile(LockOf(folder.path_), LOCK_SH));
+  if (mkdir(folder.path_.c_str(), 0700) != 0 && errno != EEXIST)
+    return SystemError("cannot create " + folder.path_.string());
   for (const auto& file : shipped.files()) {
     DDP_RETURN_IF_ERROR(WriteIfMissing(folder.path_ / file.path(), file));
     folder.digests_.emplace(file.path(), Digest().Add(file.content()).Hex());
@@ -88,9 +87,10 @@ std::vector<std::string> WorkFolder::Written(size_t limit) const {
 }
 
 bool WorkFolder::Leave() {
-  const absl::StatusOr<UniqueFd> alone = Lock(path_.parent_path(), LOCK_EX);
+  const absl::StatusOr<UniqueFd> alone = LockAll(path_);
   const UniqueFd in_use = std::move(in_use_);
   if (!alone.ok() || flock(in_use.get(), LOCK_EX | LOCK_NB) != 0) return false;
+  unlink(LockOf(path_).c_str());
   std::set<fs::path> shipped;
   for (const auto& [name, digest] : digests_) {
     for (fs::path folder = name; !(folder = folder.parent_path()).empty();)

@@ -39,6 +39,10 @@ def choose_settings(
 ) -> Settings:
     """The job's own settings go before the script's. `number` counts the command's Jobs."""
     spec = job.get("spec", {})
+    if output and not spec.get("output") and os.fspath(output).startswith("s3:/"):
+        raise Error(
+            "only a worker reaches an object store. Give that output to ddpctl run, as --output."
+        )
     path = spec.get("output") or (Path(output).absolute() if output else "")
     if number > 0 and spec.get("output"):
         path = Path(path) / f"job-{number + 1}"

@@ -2,11 +2,13 @@
 
 import hashlib
 import shutil
+import stat
+from pathlib import Path
 
 import onnx
 import pytest
 
-from harness import summary
+from harness import summary, wait_for
 
 
 def test_a_job_needs_no_shared_model_or_output(secured, job, tmp_path, monkeypatch):
@@ -75,3 +77,23 @@ def test_results_may_be_larger_than_an_upload(empty_cluster, tmp_path):
     empty_cluster.ask("download", 1, tmp_path / "fetched")
     assert (tmp_path / "fetched/large").stat().st_size == 4_600_000_000
     shutil.rmtree(tmp_path)
+
+
+def test_a_shipped_folder_is_guarded_by_locks_that_nfs_shares(cluster, tmp_path):
+    """NFS passes on a lock only if it is on a regular file that is open for writing."""
+    (tmp_path / "code").mkdir()
+    cluster.start_worker("a", "--allow-commands")
+    command = ["--workdir", tmp_path / "code", "--no-python", "sh", "-c", "echo begun; sleep 999"]
+    job_id = cluster.ask("run", "--detach", *command)["id"]
+    wait_for(lambda: "begun" in cluster.run("logs", job_id).stdout, "the command")
+    process = Path(f"/proc/{cluster.trainer_of('a').pid}")
+    held = [
+        process / "fd" / each.name
+        for each in process.glob("fdinfo/*")
+        if "FLOCK" in each.read_text()
+    ]
+    (lock,) = (
+        each for each in held if "/work/" in str(each.readlink()).removeprefix(str(tmp_path))
+    )
+    assert lock.is_file()
+    assert lock.lstat().st_mode & stat.S_IWUSR

@@ -1,4 +1,4 @@
-"""The Kubernetes manifests, the Compose file and the Slurm script, on the real programs."""
+"""The Kubernetes manifests, the Helm chart and the Compose file, on the real programs."""
 
 import json
 import os
@@ -25,6 +25,14 @@ link.request("GET", path)
 sys.exit(link.getresponse().status != 200)"""
 
 
+def chart(gpus):
+    values = f"--set=worker.gpus={gpus},s3.writeRoots={{s3://runs}},s3.secret=ddp-s3"
+    text = subprocess.check_output(
+        [program("helm"), "template", "ddp", DEPLOY / "helm/ddpctl", values]
+    )
+    return list(yaml.safe_load_all(text))
+
+
 def manifests(overlay):
     text = subprocess.check_output(
         [program("kustomize"), "build", DEPLOY / "kubernetes/overlays" / overlay]
@@ -44,6 +52,9 @@ class Sandbox:
         self.prefix, self.cluster, self.folder = network.enter(network.hub), cluster, folder
         self.secrets = folder / "secrets"
         assert ddpctl("init", self.secrets).returncode == 0
+        (self.secrets / "credentials").write_text(
+            "[default]\naws_access_key_id=a\naws_secret_access_key=b\n"
+        )
         self.containers, self.runners = {}, {}
 
     def start(self, name, command, env, mounts):
@@ -110,7 +121,7 @@ def test_manifests_fit_the_schemas(overlay, gpus):
 
 def start_pod(sandbox, documents, kind):
     pod = pod_of(documents, kind)
-    pattern = r"create secret generic (\S+) --from-file=secrets/{(.*)}"
+    pattern = r"create secret generic (\S+) --from-file=secrets/{?([^}\s]*)"
     secrets = dict(re.findall(pattern, (ROOT / "docs/deploy.md").read_text()))
     files = {
         v["name"]: secrets[v["secret"]["secretName"]].split(",")
@@ -148,6 +159,15 @@ def test_pods_start_and_answer_their_probes(sandbox, overlay, request):
     joined = sandbox.await_worker()
     assert (joined["name"], joined["host"]) == ("ddp-worker-x1", "node")
     assert joined["device"]["kind"] == {"cpu": "cpu", "gpu": "cuda"}[overlay]
+
+
+@pytest.mark.parametrize("gpus", [0, 1, 2])
+def test_the_charts_pods_start(stand_in, sandbox, gpus):
+    documents = chart(gpus)
+    worker = start_pod(sandbox, documents, "Deployment")
+    start_pod(sandbox, documents, "StatefulSet")
+    wait_for(lambda: sandbox.passes(worker, "readinessProbe"), "the workers to be ready")
+    assert [each["device"]["kind"] for each in sandbox.workers()] == (["cuda"] * gpus or ["cpu"])
 
 
 @pytest.fixture
@@ -189,18 +209,10 @@ def test_a_nodes_pod_ends_with_any_of_its_workers(node_pod, sandbox):
 def test_compose_services_start(sandbox, monkeypatch):
     monkeypatch.setenv("DDP_USER", "1000:1000")
     command = [program("docker-compose"), "-f", DEPLOY / "compose.yaml", "config", "--format=json"]
-    for name, service in json.loads(subprocess.check_output(command))["services"].items():
+    services = json.loads(subprocess.check_output(command))["services"]
+    assert len({service["image"] for service in services.values()}) == len(services)
+    for name, service in services.items():
         mounts = {volume["target"]: [] for volume in service["volumes"]}
         mounts |= {"/tmp": [], "/run/secrets": [secret["source"] for secret in service["secrets"]]}
         sandbox.start(name, service["command"], service.get("environment", {}), mounts)
     assert sandbox.await_worker()["state"] == "idle"
-
-
-def test_the_slurm_script_starts_a_worker_that_drains(cluster, tmp_path):
-    (tmp_path / "srun").write_text('#!/bin/sh\nSLURM_JOB_ID=7 SLURM_PROCID=3 exec "$@"\n')
-    (tmp_path / "srun").chmod(0o755)
-    (config := tmp_path / "my worker.yaml").write_text(f"coordinator: {cluster.address}")
-    task = cluster.spawn([DEPLOY / "slurm.sh", config], env={"PATH": f"{tmp_path}:{BIN}:/usr/bin"})
-    cluster.await_worker("slurm-7-3")
-    task.terminate()
-    assert task.wait(30) == 0

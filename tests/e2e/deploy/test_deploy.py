@@ -11,6 +11,7 @@ import sys
 
 import pytest
 
+from debian import bootstrap
 from harness import BIN, ROOT, SCRIPTS, program, wait_for
 
 GUIDE = (ROOT / "docs/deploy.md").read_text()
@@ -31,7 +32,7 @@ class Host:
         self.home = self.root / "home"
         self.home.mkdir(parents=True)
         self.env = {"PATH": f"{self.root}/usr/bin:{os.environ['PATH']}", "HOME": str(self.home)}
-        self.env |= {"XDG_CONFIG_HOME": str(self.home / ".config")}
+        self.env |= {"XDG_CONFIG_HOME": str(self.home / ".config"), "DDP_CACHE": ""}
         self.notices = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.notices.settimeout(30)
         self.notices.bind(str(self.root / "n"))
@@ -77,6 +78,8 @@ class Host:
             shutil.copy(f"{self.root}{source}", credentials / name)
         env = dict(pair.split("=") for line in values("Environment") for pair in line.split())
         env |= {"NOTIFY_SOCKET": self.notices.getsockname(), "WATCHDOG_USEC": "2000000"}
+        if at:
+            env["DDP_ALLOW_COMMANDS"] = "1"
         command = shlex.split(self.localise(*values("ExecStart")))
         self.daemon = self.cluster.spawn([*self.prefix, *command], env=self.env | env)
         self.await_notice("READY=1")
@@ -105,7 +108,13 @@ def test_the_guide_leads_to_a_secured_cluster(network, empty_cluster, lenet, tmp
     result = json.loads((laptop.home / "lenet/out/lenet/result.json").read_text())
     assert (result["plan"]["workers"], result["plan"]["transport"]) == (2, "tcp")
     assert result["weights_digest"] == lenet.train(1, {"epochs": 1})["weights_digest"]
-    assert "the checkpoints stay on that host" in told
+    assert "so rank 0 keeps it in" in told
+
+    # A script's downloads outlive it.
+    (laptop.home / "code").mkdir()
+    keeps = "ddpctl run --workdir code --no-python sh -c 'echo kept > \"$XDG_CACHE_HOME/model\"'"
+    subprocess.run([*laptop.prefix, "sh", "-c", keeps], env=laptop.env, cwd=laptop.home, check=True)
+    assert {path.read_text() for path in tmp_path.glob("*/var/cache/**/model")} == {"kept\n"}
 
     table = [sys.executable, "-m", "deploy.access_table", secrets, head.address]
     subprocess.run([*laptop.prefix, *table], cwd=ROOT / "tests/e2e", check=True)
@@ -132,6 +141,8 @@ def test_systemd_accepts_the_units(installed):
         command = [analyze, "verify", f"--root={installed}", "--man=no", "--recursive-errors=no"]
         done = subprocess.run([*command, unit], capture_output=True, text=True)
         assert (done.returncode, done.stdout + done.stderr) == (0, "")
+        section = (units / unit.replace("@0", "@")).read_text().partition("[Service]")[0]
+        assert "\nStartLimitIntervalSec=0\n" in section
 
 
 def test_the_unit_creates_every_gpu_device(tmp_path):
@@ -166,23 +177,10 @@ def test_shells_complete(installed, shell, typed, word):
     assert subprocess.check_output(command, cwd=installed, text=True).split() == [word]
 
 
-def debian_mirror():
-    command = ["apt-get", "indextargets", "--format=$(REPO_URI)", "Origin: Debian", "Label: Debian"]
-    return subprocess.check_output(command, text=True).split()[0]
-
-
 @pytest.mark.packaging
 @pytest.mark.timeout(1500)
 def test_the_deb_trains_in_a_clean_debian(tmp_path):
-    if os.geteuid() != 0:
-        pytest.skip("debootstrap needs root")
-    root = tmp_path / "root"
-    bootstrap = [program("debootstrap"), "--variant=minbase", "--include=ca-certificates"]
-    subprocess.run([*bootstrap, "bookworm", root, debian_mirror()], check=True)
-    for folder in ("etc/apt/apt.conf.d", "etc/ssl/certs"):  # However this host reaches its mirror.
-        subprocess.run(
-            ["cp", "-rL", "--remove-destination", f"/{folder}/.", root / folder], check=True
-        )
+    root = bootstrap(tmp_path / "root")
     subprocess.run([ROOT / "scripts/deb", root / "root"], check=True)
     script = """
         mount -t proc proc /proc; cd

@@ -60,6 +60,9 @@ def test_prometheus_scrapes_and_alerts(secured, lenet, kind, request):
     assert (
         wait_for(lambda: query("ddp_job_step > 0"), "a scrape")[0]["metric"]["name"] == AWKWARD_NAME
     )
+    secured.submit(lenet, {"workers": "{min: 2, max: 5}"})
+    for name, count in (("needed", 3), ("wanted", 6)):
+        wait_for(lambda n=name, c=count: query(f"ddp_workers_{n} == {c}"), f"the workers {name}")
 
     for panel in json.loads((MONITORING / "grafana.json").read_text())["panels"]:
         expression = panel["targets"][0]["expr"]

@@ -14,7 +14,8 @@ from reference import assert_agrees, export_with, write_job
 SGD = {"lr": 0.003, "momentum": 0.9, "weight_decay": 0.01}
 SPEC = {"optimizer": SGD, "global_batch": 13, "micro_batch": 5, "steps": 5}
 # Rounding can tip a ReLU or a maximum the other way, which changes a gradient by far more.
-TOLERANCE = 2e-4
+# Disturbing MobileNet's weights by 2e-7 moves PyTorch's own result by 2.2e-4.
+TOLERANCE = 3e-4
 
 
 def compare(folder, name, exporter, device="cpu:2", batch=None):
@@ -22,10 +23,13 @@ def compare(folder, name, exporter, device="cpu:2", batch=None):
     export_with(exporter, model, inputs, folder / "model.onnx", batch)
     job = write_job(folder, inputs, labels, **SPEC)
     job.train_alone(device=device)
+    # In float32, PyTorch's own rounding would depend on the processor.
+    model.train().double()
+    inputs = [each.double() if each.is_floating_point() else each for each in inputs]
     losses = reference.train(
-        model.train(), inputs, labels, SPEC, torch.optim.SGD(model.parameters(), **SGD)
+        model, inputs, labels, SPEC, torch.optim.SGD(model.parameters(), **SGD)
     )
-    assert_agrees(job, model, losses, TOLERANCE)
+    assert_agrees(job, model.float(), losses, TOLERANCE)
     return job
 
 

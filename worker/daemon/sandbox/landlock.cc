@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 
 namespace ddp {
@@ -28,8 +29,8 @@ int64_t Version() {
 // The first version forbids moving a file between folders, which is how every output is written.
 bool Landlock::IsAvailable() { return Version() >= 2; }
 
-Landlock::Landlock(std::string secret)
-    : secret_(std::move(secret)), all_rights_((Version() >= 3 ? 2 * kTruncate : kTruncate) - 1) {
+Landlock::Landlock(std::vector<std::string> secrets)
+    : secrets_(std::move(secrets)), all_rights_((Version() >= 3 ? 2 * kTruncate : kTruncate) - 1) {
   const landlock_ruleset_attr handled = {all_rights_};
   ruleset_ =
       UniqueFd(static_cast<int>(syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0)));
@@ -42,12 +43,16 @@ Landlock::Landlock(std::string secret)
   Allow("/dev/shm", true);
 }
 
-// A rule cannot make an exception, so the folders above the secret are allowed entry by entry.
+// A rule cannot make an exception, so the folders above a secret are allowed entry by entry.
 void Landlock::AllowSystem(const std::string& path) {
   std::error_code error;
   const std::string real = fs::canonical(path, error);
-  if (error || (!secret_.empty() && IsWithin(real, secret_))) return;
-  if (secret_.empty() || !IsWithin(secret_, real)) return Add(real, kRead);
+  if (error || std::ranges::any_of(
+                   secrets_, [&](const std::string& secret) { return IsWithin(real, secret); }))
+    return;
+  if (std::ranges::none_of(secrets_,
+                           [&](const std::string& secret) { return IsWithin(secret, real); }))
+    return Add(real, kRead);
   Add(real, LANDLOCK_ACCESS_FS_READ_DIR);
   for (const std::string& name : ListFolder(real)) {
     if (!fs::is_symlink(fs::path(real) / name, error)) AllowSystem(fs::path(real) / name);

@@ -12,13 +12,13 @@ class Landlock {
   static bool IsAvailable();
 
   // It begins with what any program needs: the system's programs, settings and devices.
-  // `secret` is a folder to leave out of those.
-  explicit Landlock(std::string secret);
+  // `secrets` are files and folders to leave out of those.
+  explicit Landlock(std::vector<std::string> secrets);
 
   // A path that does not exist is skipped.
   void Allow(const std::string& path, bool writing);
 
-  // For reading, but without the secret.
+  // For reading, but without the secrets.
   void AllowSystem(const std::string& path);
 
   int fd() const { return ruleset_.get(); }
@@ -26,7 +26,7 @@ class Landlock {
  private:
   void Add(const std::string& path, uint64_t rights);
 
-  std::string secret_;
+  std::vector<std::string> secrets_;
   uint64_t all_rights_;
   UniqueFd ruleset_;
 };

@@ -7,6 +7,7 @@
 #include <spdlog/spdlog.h>
 
 #include "common/os/files.h"
+#include "common/storage/s3_settings.h"
 #include "worker/daemon/sandbox/library_paths.h"
 
 namespace ddp {
@@ -29,6 +30,7 @@ std::vector<std::pair<std::string, std::string>> DataPathsOf(const v1::JobSpec& 
     const size_t member = path.rfind('#');
     std::error_code ignored;
     if (path.empty()) return;
+    if (IsObjectPath(path)) return void(paths.emplace_back(key, path));
     const std::string file = fs::exists(path, ignored) ? path : path.substr(0, member);
     for (const std::string& match : expanded ? Glob(file) : std::vector{file})
       paths.emplace_back(key, match);
@@ -46,24 +48,50 @@ std::vector<std::pair<std::string, std::string>> DataPathsOf(const v1::JobSpec& 
   return paths;
 }
 
+absl::Status Roots::Add(const std::string& path, bool writable) {
+  const char* flag = writable ? "--write-root " : "--read-root ";
+  if (IsObjectPath(path)) {
+    const absl::StatusOr<ObjectPath> prefix = ObjectPath::Parse(path);
+    if (!prefix.ok()) return BadInput(flag, prefix.status().message());
+    prefixes_.emplace_back(*prefix, writable);
+  } else if (std::error_code ignored; fs::is_directory(path, ignored)) {
+    roots_.push_back(
+        {fs::absolute(path).lexically_normal(), Resolved(fs::absolute(path)), writable});
+  } else {
+    return BadInput(flag, path, " is not a folder. Create it, or check the path.");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Roots::KeepSecrets(const WorkerOptions& options) {
+  for (const auto& [flag, file] : {std::pair("--token-file ", options.coordinator.token_file),
+                                   {"--s3-credentials ", options.s3_credentials}}) {
+    if (file.empty()) continue;
+    const fs::path real = Resolved(fs::absolute(file));
+    if (Allows(real, false))
+      return BadInput(flag, file, " lies in a root, where jobs could read it. Move it.");
+    secrets_.push_back(file == options.s3_credentials ? real : real.parent_path());
+  }
+  if (!options.s3_credentials.empty() && !confines_)
+    return BadInput(
+        "--s3-credentials: without roots, jobs could read that file. Give --read-root and "
+        "--write-root, or use the AWS_ variables.");
+  if (!options.s3_credentials.empty() && options.allow_commands && !Landlock::IsAvailable())
+    return BadInput(
+        "--s3-credentials: this kernel has no Landlock 2, so commands could read that file. "
+        "Upgrade it, or use the AWS_ variables.");
+  if (std::string shared = Resolved(fs::absolute(SharedCredentialsFile())); !shared.empty())
+    secrets_.push_back(std::move(shared));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Roots> Roots::From(const WorkerOptions& options, bool has_token) {
   Roots roots;
-  for (const bool writable : {false, true}) {
-    for (const std::string& path : writable ? options.write_roots : options.read_roots) {
-      if (std::error_code ignored; !fs::is_directory(path, ignored))
-        return BadInput(writable ? "--write-root " : "--read-root ", path,
-                        " is not a folder. Create it, or check the path.");
-      roots.roots_.push_back(
-          {fs::absolute(path).lexically_normal(), Resolved(fs::absolute(path)), writable});
-    }
-  }
-  roots.confines_ = has_token || !roots.roots_.empty();
-  if (const std::string& file = options.coordinator.token_file; !file.empty()) {
-    const fs::path real = Resolved(fs::absolute(file));
-    if (roots.Allows(real, false))
-      return BadInput("--token-file ", file, " lies in a root, where jobs could read it. Move it.");
-    roots.secret_folder_ = real.parent_path();
-  }
+  for (const std::string& path : options.read_roots) DDP_RETURN_IF_ERROR(roots.Add(path, false));
+  for (const std::string& path : options.write_roots) DDP_RETURN_IF_ERROR(roots.Add(path, true));
+  roots.confines_ =
+      (has_token && !options.unconfined) || !roots.roots_.empty() || !roots.prefixes_.empty();
+  DDP_RETURN_IF_ERROR(roots.KeepSecrets(options));
   if (roots.confines_ && !Landlock::IsAvailable()) {
     spdlog::warn(
         "this kernel has no Landlock 2, so only the paths in job files are held to the roots, "
@@ -88,8 +116,14 @@ bool Roots::ClaimsForWriting(const std::string& path) const {
 }
 
 absl::Status Roots::CheckPath(const std::string& key, const std::string& path, bool writing) const {
-  if (Allows(Resolved(path), writing)) return absl::OkStatus();
+  if (!IsObjectPath(path) && Allows(Resolved(path), writing)) return absl::OkStatus();
   std::vector<std::string> allowed;
+  for (const auto& [prefix, writable] : prefixes_) {
+    if (writing && !writable) continue;
+    if (IsObjectPath(path) && prefix.Contains(ObjectPath::Parse(path).value_or(ObjectPath())))
+      return absl::OkStatus();
+    allowed.push_back(prefix.ToString());
+  }
   for (const Root& root : roots_) {
     if (root.writable || !writing) allowed.push_back(root.spelled);
   }
@@ -129,7 +163,7 @@ bool Roots::JobsCanAlter(const std::string& path) const {
 
 std::optional<Landlock> Roots::ToLandlock() const {
   if (!confines_ || !Landlock::IsAvailable()) return std::nullopt;
-  Landlock rules(secret_folder_);
+  Landlock rules(secrets_);
   // Otherwise a job could leave a link or a setting that opens any file to the next.
   const auto trusted = [this](const std::string& path) { return !JobsCanAlter(path); };
   for (const std::string& path : LibraryPaths(trusted)) rules.AllowSystem(path);

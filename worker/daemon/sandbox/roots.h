@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "ddp/v1/job_spec.pb.h"
+#include "common/job/object_path.h"
 #include "worker/daemon/options.h"
 #include "worker/daemon/sandbox/landlock.h"
 
@@ -35,6 +35,8 @@ class Roots {
     bool writable;
   };
 
+  absl::Status Add(const std::string& path, bool writable);
+  absl::Status KeepSecrets(const WorkerOptions& options);
   bool Allows(const std::string& real, bool writing) const;
   // Whether it, or a folder or link on the way to it, lies in a root for writing. It must exist.
   bool JobsCanAlter(const std::string& path) const;
@@ -42,7 +44,8 @@ class Roots {
 
   bool confines_ = false;
   std::vector<Root> roots_;
-  std::string secret_folder_;
+  std::vector<std::pair<ObjectPath, bool>> prefixes_;  // With whether jobs may write there.
+  std::vector<std::string> secrets_;
 };
 
 // Each of a job's data paths, after its key.

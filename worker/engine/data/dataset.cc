@@ -51,31 +51,38 @@ std::string Dataset::NameOf(int64_t sample) const {
 }
 
 template <typename Check>
-absl::Status Dataset::CheckValues(size_t field, const Check& check) const {
+absl::Status Dataset::CheckValues(size_t field, const std::string& name, const Check& check) const {
   const Array& array = fields_[field].array;
   if (array.shape.empty()) return absl::OkStatus();
-  std::vector<float> values(array.row_size());
-  for (int64_t row = 0; row < array.rows(); ++row) {
-    array.ReadRow(row, values.data());
-    for (const float value : values) {
-      if (const absl::Status status = check(value); !status.ok())
-        return BadInput(fields_[field].name, ": sample ", row, " has ", status.message());
+  const auto check_all = [&] {
+    std::vector<float> values(array.row_size());
+    for (int64_t row = 0; row < array.rows(); ++row) {
+      array.ReadRow(row, values.data());
+      for (const float value : values) {
+        if (const absl::Status status = check(value); !status.ok())
+          Refuse(fields_[field].name, ": sample ", row, " has ", status.message());
+      }
     }
-  }
-  return absl::OkStatus();
+    return std::vector<Pages>();
+  };
+  return Catching([&] { memo_.With(absl::StrCat(field, " ", name)).Recall(check_all); });
 }
 
 absl::Status Dataset::CheckIndices(size_t field, int64_t end, std::optional<float> spare,
                                    absl::string_view what, absl::string_view advice) const {
-  return CheckValues(field, [&](float value) {
-    const bool fits = value >= 0 && value < static_cast<float>(end) && value == std::floor(value);
-    return fits || value == spare ? absl::OkStatus()
-                                  : BadInput("the ", what, " ", value, ", but ", advice);
-  });
+  return CheckValues(
+      field,
+      absl::StrCat("below ", end, " or ", spare ? absl::StrCat(static_cast<int64_t>(*spare)) : ""),
+      [&](float value) {
+        const bool fits =
+            value >= 0 && value < static_cast<float>(end) && value == std::floor(value);
+        return fits || value == spare ? absl::OkStatus()
+                                      : BadInput("the ", what, " ", value, ", but ", advice);
+      });
 }
 
 absl::Status Dataset::CheckProbabilities(size_t field) const {
-  return CheckValues(field, [&](float value) {
+  return CheckValues(field, "probabilities", [&](float value) {
     return value >= 0 && value <= 1
                ? absl::OkStatus()
                : BadInput("the label ", value,

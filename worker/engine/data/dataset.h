@@ -6,6 +6,7 @@
 
 #include "common/base/range.h"
 #include "worker/engine/data/image_transform.h"
+#include "worker/engine/data/memo.h"
 #include "worker/engine/data/source.h"
 #include "worker/engine/data/table.h"
 
@@ -72,9 +73,10 @@ class Dataset {
   friend class DatasetFitter;
 
   template <typename Check>
-  absl::Status CheckValues(size_t field, const Check& check) const;
+  absl::Status CheckValues(size_t field, const std::string& name, const Check& check) const;
 
   Source source_;
+  Memo memo_;
   std::vector<Field> fields_;
   ImageTransform transform_;
   std::string digest_;

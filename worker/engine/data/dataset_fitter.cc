@@ -7,6 +7,7 @@
 #include "ddp/v1/job_spec.pb.h"
 #include "worker/engine/data/dataset.h"
 #include "worker/engine/data/image_folder.h"
+#include "worker/engine/data/source_memo.h"
 #include "worker/engine/data/spill.h"
 #include "worker/engine/graph/integer_function.h"
 
@@ -52,14 +53,14 @@ bool IsMask(const Array& array) {
 }
 
 // Single numbers are cheap to convert once, and then need no loader at every step.
-Array AsPlainFloats(const Array& array) {
+Pages AsPlainFloats(const Array& array) {
   Spill floats;
   for (int64_t row = 0; row < array.rows(); ++row) {
     float value = 0;
     array.ReadRow(row, &value);
     floats.Append(std::span(&value, 1));
   }
-  return Array::Within(array.name, floats.Finish(), 0, kFloatType, array.shape);
+  return floats.Finish();
 }
 
 Array OnesLike(Array array) {
@@ -85,13 +86,18 @@ std::vector<float> PerChannel(const google::protobuf::RepeatedField<double>& giv
 
 class DatasetFitter {
  public:
-  DatasetFitter(const std::string& key, const Request& request, Source source)
+  DatasetFitter(const std::string& key, const Request& request, Source source, Memo memo)
       : key_(key),
         request_(request),
         spec_(request.spec),
-        source_(data_.source_ = std::move(source)) {}
+        source_(data_.source_ = std::move(source)) {
+    data_.memo_ = std::move(memo);
+  }
 
   Dataset Run(const std::vector<Slot>& slots, bool model_takes_labels) {
+    for (const Slot& slot : slots)
+      data_.memo_ = data_.memo_.With(
+          absl::StrCat(FormatShape(slot.shape), slot.is_float, model_takes_labels));
     CheckCounts();
     const size_t provided = source_.inputs.size() + (source_.images ? 1 : 0);
     Require(provided <= slots.size(), key_, ".inputs has ", provided,
@@ -206,7 +212,10 @@ class DatasetFitter {
     PutChannelsFirst(array, slot.shape);
     const bool first = data_.fields_.empty();
     Field& field = Add(is_labels ? ".labels" : ".inputs", array);
-    if (slot.is_float && field.column.is_bytes && !is_labels && (first || !IsMask(array)))
+    if (slot.is_float && field.column.is_bytes && !is_labels &&
+        (first || data_.memo_.With("mask " + array.name)
+                      .RecallText([&] { return IsMask(array) ? "mask" : ""; })
+                      .empty()))
       field.column.full_scale = 255;
     if (first && ImageTransform::IsAskedFor(spec_)) {
       if (field.shape.size() < 2) field.shape = Fitted(field.shape, slot.shape).value_or(Shape());
@@ -293,21 +302,37 @@ class DatasetFitter {
     }
   }
 
-  void Finish(const std::vector<Slot>& slots) {
+  // A character for each field, which says whether it has parts, and then the digest.
+  std::string SurveyAll(const std::vector<Slot>& slots) {
     Digest digest;
+    std::string findings;
     if (source_.images) digest.Add(source_.images->digest());
     for (size_t i = 0; i < data_.fields_.size(); ++i) {
       Field& field = data_.fields_[i];
-      if (field.array.shape.empty()) continue;
-      Survey(field, i < slots.size() && !slots[i].is_float, digest);
+      if (!field.array.shape.empty()) Survey(field, i < slots.size() && !slots[i].is_float, digest);
+      findings += field.has_parts ? 'p' : '-';
+    }
+    return findings + digest.Hex();
+  }
+
+  void Finish(const std::vector<Slot>& slots) {
+    const std::string findings =
+        data_.memo_.With("survey").RecallText([&] { return SurveyAll(slots); });
+    data_.digest_ = findings.substr(data_.fields_.size());
+    for (size_t i = 0; i < data_.fields_.size(); ++i) {
+      Field& field = data_.fields_[i];
+      const Array& array = field.array;
+      field.has_parts = findings[i] == 'p';
       if (field.has_parts) {
         field.column.size *= kIntegerParts;
-      } else if (field.array.row_size() == 1 && !field.array.IsPlain()) {
-        field.array = AsPlainFloats(field.array);
+      } else if (!array.shape.empty() && array.row_size() == 1 && !array.IsPlain()) {
+        const Pages floats = data_.memo_.With(absl::StrCat("floats ", i))
+                                 .Recall([&] { return std::vector{AsPlainFloats(array)}; })
+                                 .at(0);
+        field.array = Array::Within(array.name, floats, 0, kFloatType, array.shape);
         field.column.is_bytes = false;
       }
     }
-    data_.digest_ = digest.Hex();
   }
 
   const std::string& key_;
@@ -321,7 +346,7 @@ absl::StatusOr<Dataset> Dataset::Load(const v1::DataFiles& files, const std::str
                                       const Request& request, const std::vector<Slot>& slots,
                                       bool model_takes_labels) {
   return Catching([&] {
-    return DatasetFitter(key, request, ReadSource(files, key, request))
+    return DatasetFitter(key, request, ReadSource(files, key, request), MemoFor(files, request))
         .Run(slots, model_takes_labels);
   });
 }

@@ -22,6 +22,8 @@ class ImageFolder {
   const std::string& digest() const { return digest_; }
   // Of the pixels of some of the lossy files, if there are any.
   const std::string& decoded() const { return decoded_; }
+  // The constructor's first three arguments.
+  std::vector<Pages> tables() const { return {paths_, ends_, checks_}; }
 
  private:
   Pages paths_;

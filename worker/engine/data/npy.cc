@@ -11,6 +11,7 @@
 #include <absl/strings/strip.h>
 
 #include "common/base/text.h"
+#include "worker/engine/data/memo.h"
 #include "worker/engine/data/spill.h"
 
 namespace ddp::engine {
@@ -125,9 +126,13 @@ Array Npz::Read(const std::string& name) const {
   const Member& member = members_[std::find(names_.begin(), names_.end(), name) - names_.begin()];
   const std::string full_name = absl::StrCat(path_, "#", name);
   Pages data = content_.Part(member.offset, member.packed_size);
-  if (member.deflated) data = Inflate(full_name, data.text(), true);
-  Require(crc32_z(0, data.as<Bytef>(), data.bytes().size()) == member.checksum, full_name,
-          " is damaged: its checksum is wrong. Copy it again.");
+  const std::vector<Pages> unpacked = Memo::For({full_name}).With("member").Recall([&] {
+    const Pages plain = member.deflated ? Inflate(full_name, data.text(), true) : data;
+    Require(crc32_z(0, plain.as<Bytef>(), plain.bytes().size()) == member.checksum, full_name,
+            " is damaged: its checksum is wrong. Copy it again.");
+    return std::vector(member.deflated ? 1 : 0, plain);
+  });
+  if (!unpacked.empty()) data = unpacked[0];
   return ReadNpy(full_name, data);
 }
 

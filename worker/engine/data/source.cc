@@ -13,6 +13,7 @@
 #include "worker/engine/data/image_folder.h"
 #include "worker/engine/data/npy.h"
 #include "worker/engine/data/shards.h"
+#include "worker/engine/data/source_memo.h"
 #include "worker/engine/data/spill.h"
 
 namespace ddp::engine {
@@ -212,12 +213,13 @@ Array ReadArrays(const Places& places, bool labels) {
 }
 
 Source ReadInputs(const v1::DataFiles& files, const Request& request, bool with_labels) {
+  const Memo memo = MemoFor(files, request);
   const Places all = PlacesOf(files.inputs());
   std::vector<std::string> paths;
   for (const Place& place : all) paths.push_back(place.path);
   if (std::error_code ignored; std::filesystem::is_directory(paths[0], ignored)) {
     RefuseForeignFolder(paths[0]);
-    return ReadImageFolder(paths, request);
+    return RecallSource(memo, [&] { return ReadImageFolder(paths, request); });
   }
   const Pages content = MapContent(paths[0]);
   const absl::string_view text = content.text();
@@ -225,15 +227,16 @@ Source ReadInputs(const v1::DataFiles& files, const Request& request, bool with_
   if (IsImage(text) && (!request.labelled || !with_labels)) {
     Request unlabelled = request;
     unlabelled.labelled = false;
-    return ReadImageFolder(paths, unlabelled);
+    return RecallSource(memo, [&] { return ReadImageFolder(paths, unlabelled); });
   }
   Require(!IsImage(text), paths[0],
           " is an image, which has no label. Give the folder that has a "
           "subfolder for each class.");
   if (const int64_t bytes = CifarLabelBytes(paths[0], text); bytes > 0 && !IsNpy(text))
-    return ReadCifar(paths, bytes);
+    return RecallSource(memo, [&] { return ReadCifar(paths, bytes); });
   RefuseForeignFile(paths[0], text);
-  if (IsCsv(paths[0], text)) return ReadCsv(paths, content, request, with_labels);
+  if (IsCsv(paths[0], text))
+    return RecallSource(memo, [&] { return ReadCsv(paths, content, request, with_labels); });
 
   // A list has an entry for each input, unless its first file has all of them.
   const size_t wanted = request.input_names.size();

@@ -11,6 +11,7 @@
 
 #include "common/base/text.h"
 #include "worker/engine/data/file_watch.h"
+#include "worker/engine/data/memo.h"
 
 namespace ddp::engine {
 namespace {
@@ -90,7 +91,11 @@ Pages Inflate(const std::string& name, absl::string_view packed, bool raw) {
 
 Pages MapContent(const std::string& path) {
   Pages file = Must(MapWatchedFile(path));
-  if (IsGzipped(file.text())) file = Inflate(path, file.text(), false);
+  if (IsGzipped(file.text()))
+    file = Memo::For({path})
+               .With("unpacked")
+               .Recall([&] { return std::vector{Inflate(path, file.text(), false)}; })
+               .at(0);
   Require(!file.text().empty(), path, " is empty. Download or copy it again.");
   return file;
 }

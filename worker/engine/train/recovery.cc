@@ -2,6 +2,7 @@
 
 #include "common/base/text.h"
 #include "common/job/job_check.h"
+#include "common/job/object_path.h"
 #include "worker/engine/parallel/strategy_choice.h"
 #include "worker/engine/train/metrics.h"
 #include "worker/runtime/comm/whereabouts.h"
@@ -83,7 +84,8 @@ absl::Status Recover(const Workload& workload, Device& device, StepExecutor& exe
     RecordHistory(session.recorder(), workload, state.progress());
     RecordValidations(session.recorder(), workload, state.progress().validations);
   }
-  const bool may_be_apart = state.steps() == 0 && !group.is_on_one_host();
+  const bool may_be_apart = state.steps() == 0 && !group.is_on_one_host() &&
+                            !IsObjectPath(session.settings().provenance.job().output());
   return may_be_apart ? WarnIfOutputIsNotShared(session) : absl::OkStatus();
 }
 

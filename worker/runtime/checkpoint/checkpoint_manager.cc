@@ -84,8 +84,7 @@ void CheckpointManager::Serve(const std::stop_token& closing) {
 absl::Status CheckpointManager::Write(const Request& request) const {
   const absl::Status written = WriteCheckpointFile(*request.folder, request.state, math_);
   if (written.ok()) {
-    on_written_(request.state.header.steps());
-    RemoveOld(request);
+    on_written_(request.state.header.steps(), RemoveOld(request));
   } else if (!IsPeerLost(written)) {
     warn_(absl::StrCat("no checkpoint of step ", request.state.header.steps(), ": ",
                        written.message()));
@@ -93,7 +92,7 @@ absl::Status CheckpointManager::Write(const Request& request) const {
   return written;
 }
 
-void CheckpointManager::RemoveOld(const Request& request) const {
+int64_t CheckpointManager::RemoveOld(const Request& request) const {
   // One from beyond this step is left alone. It will be reached again.
   std::vector<int64_t> steps;
   for (const auto& [step, path] : ListCheckpoints(output_)) {
@@ -110,6 +109,7 @@ void CheckpointManager::RemoveOld(const Request& request) const {
     if (step < request.state.header.steps() && !kept.contains(step))
       request.folder->Remove(ShardsName(step));
   }
+  return best.value_or(0);
 }
 
 }  // namespace ddp::runtime

@@ -24,7 +24,7 @@ struct CheckpointRanking {
 class CheckpointManager {
  public:
   using Warn = std::function<void(const std::string&)>;
-  using OnWritten = std::function<void(int64_t step)>;
+  using OnWritten = std::function<void(int64_t step, int64_t best_step)>;
 
   // `output` is empty for a job that has none.
   CheckpointManager(std::string output, v1::CheckpointSpec spec, Math math, RateChanges rates,
@@ -59,7 +59,8 @@ class CheckpointManager {
 
   void Serve(const std::stop_token& closing);
   absl::Status Write(const Request& request) const;
-  void RemoveOld(const Request& request) const;
+  // Returns the best one's step, or 0.
+  int64_t RemoveOld(const Request& request) const;
 
   const std::string output_;
   const v1::CheckpointSpec spec_;

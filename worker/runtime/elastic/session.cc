@@ -54,8 +54,8 @@ void ElasticSession::Reopen(RunSettings settings) {
   checkpoints_ = std::make_unique<CheckpointManager>(
       settings_.output, settings_.checkpoint, settings_.math, settings_.rates,
       [this](const std::string& text) { recorder_->Warn(text); },
-      [this](int64_t step) {
-        if (!only_mirrors_) ReportCheckpoint(step);
+      [this](int64_t step, int64_t best_step) {
+        if (!only_mirrors_) ReportCheckpoint(step, best_step);
       });
 }
 
@@ -161,7 +161,7 @@ absl::StatusOr<std::optional<SavedState>> ElasticSession::Restore(TrainState& st
                     " has no sound checkpoint to resume from. Check the path, or start without "
                     "resuming.");
   }
-  if (found) ReportCheckpoint(step);
+  if (found) ReportCheckpoint(step, 0);
   if (!found || manifest) DDP_RETURN_IF_ERROR(state.Restart(nullptr));
   return manifest;
 }
@@ -169,15 +169,17 @@ absl::StatusOr<std::optional<SavedState>> ElasticSession::Restore(TrainState& st
 // With shared storage the output has it already, and nothing travels.
 absl::Status ElasticSession::FetchKeptCheckpoint() {
   const v1::KeptCheckpoint& kept = order_.command.assignment().checkpoint();
-  if (kept.artifact().empty() || settings_.output.empty()) return absl::OkStatus();
+  const bool always = order_.command.assignment().asks_for_checkpoint();
+  if ((kept.artifact().empty() && !always) || settings_.output.empty()) return absl::OkStatus();
   const std::map<int64_t, std::string> here = ListCheckpoints(settings_.output);
-  if (!here.empty() &&
+  if (!always && !here.empty() &&
       (settings_.job_number != kept.job_number() || here.rbegin()->first > kept.step() ||
        (here.rbegin()->first == kept.step() && HasAllFiles(settings_.output, kept.step()))))
     return absl::OkStatus();
   DDP_ASSIGN_OR_RETURN(std::string folder, link_.FetchCheckpoint());
   if (folder.empty()) return absl::OkStatus();
   if (settings_.job_number > 1) absl::StrAppend(&folder, "/", FolderOfJob(settings_.job_number));
+  if (ListCheckpoints(folder).empty()) return absl::OkStatus();
   DDP_ASSIGN_OR_RETURN(const std::shared_ptr<OutputFolder> output, ClaimOutput());
   return CopyCheckpoints(folder, *output);
 }
@@ -193,8 +195,9 @@ absl::Status ElasticSession::CheckNothingIsLost(int64_t restored_step) {
   return PeerLost(absl::StrCat("it lacks the checkpoint of step ", kept.step()));
 }
 
-void ElasticSession::ReportCheckpoint(int64_t step) {
+void ElasticSession::ReportCheckpoint(int64_t step, int64_t best_step) {
   v1::TrainerEvent event;
+  event.mutable_checkpoint()->set_best_step(best_step);
   event.mutable_checkpoint()->set_output(settings_.output);
   event.mutable_checkpoint()->set_step(step);
   event.mutable_checkpoint()->set_job_number(settings_.job_number);

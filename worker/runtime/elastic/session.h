@@ -115,7 +115,7 @@ class ElasticSession {
   absl::Status FetchKeptCheckpoint();
   absl::Status CheckNothingIsLost(int64_t restored_step);
   absl::StatusOr<std::shared_ptr<OutputFolder>> ClaimOutput();
-  void ReportCheckpoint(int64_t step);
+  void ReportCheckpoint(int64_t step, int64_t best_step);
   absl::Status RestoreShards(TrainState& state, const SavedState& manifest);
   absl::Status SendReplicated(const RecoveryPlan& plan, TrainState& state,
                               TrainState::Delivery& delivery);

@@ -1,0 +1,1 @@
+../../../kubernetes/overlays/gpu-node/probe.sh

@@ -1,0 +1,1 @@
+../../../kubernetes/overlays/gpu-node/start.sh
