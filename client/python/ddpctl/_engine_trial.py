@@ -34,7 +34,7 @@ def try_in_engine(
         for index, each in enumerate(factors):
             np.save(folder / f"factors{index}.npy", each.reshape(1, -1).cpu().numpy())
         save_file(weights, folder / "init.safetensors")
-        command = [PROGRAMS / "ddp-trainer", "trial", file, folder]
+        command = [str(PROGRAMS / "ddp-trainer"), "trial", str(file), name]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode != 0:
             said = done.stderr.strip().removeprefix(f"model: {file}: ")

@@ -87,7 +87,7 @@ class Caller(nn.Module):
         state = self.state()
         saved = {name: each.detach().clone() for name, each in state.items()}
         gradients = {each: each.grad for each in self.model.parameters()}
-        tables = [
+        tables: list[tuple[Any, Any]] = [
             (table, dict(table))
             for module in self.model.modules()
             for table in (vars(module), module._buffers, module._parameters)

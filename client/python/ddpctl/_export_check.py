@@ -159,7 +159,7 @@ class _Check:
         step.custom_functions = sorted({type(x).__name__.removesuffix("Backward") for x in custom})
         pairs = zip(outputs.values(), step.factors, strict=True)
         if pulled := [(x, factor.to(x)) for x, factor in pairs if x.requires_grad]:
-            torch.autograd.backward(*zip(*pulled, strict=True))
+            torch.autograd.backward([x for x, _ in pulled], [factor for _, factor in pulled])
         for name, each in self.caller.model.named_parameters():
             if each.grad is not None:
                 step.tensors["gradients"][name] = each.grad.to_dense()

@@ -86,7 +86,7 @@ def _convert(
         except Exception as error:
             raise explain(caller, error, training) from None
     _rename(proto.graph, stored_as, "" if training else EVALUATION)
-    return proto, leaves & set(caller.parameters())
+    return proto, {each for each in caller.parameters() if each in leaves}
 
 
 @contextmanager

@@ -69,7 +69,7 @@ def _samples(dataset: Any) -> Iterator[Any]:
     if isinstance(dataset, Mapping):
         raise Error(f"give one data set, not a mapping with {', '.join(map(str, dataset))}.")
     if isinstance(dataset, IterableDataset) or hasattr(dataset, "__iter__"):
-        return iter(dataset)
+        return (sample for sample in dataset)
     return (dataset[index] for index in range(len(dataset)))
 
 
