@@ -247,6 +247,9 @@ class Parser {
     plan.add_option("--speed", options.speed,
                     "How many times as fast as this host's device each worker is")
         ->check(CLI::Range(1e-3, 1e6));
+    plan.add_option("--gpu", options.gpu, "Instead, count a step's work on one such GPU")
+        ->check(CLI::IsMember({"h100", "a100"}))
+        ->excludes("--hardware", "--link", "--speed", "--local");
   }
 
   void AddCompare() {

@@ -139,8 +139,12 @@ struct PlanOptions {
   std::vector<std::string> hardware;
   std::string link;
   double speed = 1;
+  std::string gpu;
 };
 ExitStatus Plan(const Context& context, const PlanOptions& options);
+// For a GPU that need not be here.
+ExitStatus PlanForGpu(const Context& context, const JobFile& job, const std::string& gpu,
+                      bool lists_engines);
 
 struct CompareOptions {
   JobFile job;

@@ -1,5 +1,4 @@
 #include "client/commands/commands.h"
-#include "client/commands/staged_files.h"
 #include "common/base/text.h"
 #include "common/job/gpu_probe.h"
 #include "common/os/cores.h"
@@ -29,43 +28,11 @@ std::string DescribeDiagnosis(const v1::Diagnosis& diagnosis) {
   return text;
 }
 
-std::string DescribeChoice(const v1::GpuPlanReport::Choice& choice) {
-  const std::string heading = absl::StrCat(choice.node(), ": ", choice.problem(), "\n  ");
-  if (choice.engine().empty()) return absl::StrCat(heading, "REFUSED: ", choice.refusal(), "\n");
-  return absl::StrCat(heading, "engine ", choice.engine(),
-                      choice.last_resort() ? " (a last resort)" : "", ", workspace ",
-                      FormatBytes(choice.workspace_bytes()), "\n");
-}
-
-std::string DescribeGpuPlan(const v1::GpuPlanReport& report) {
-  std::string text = absl::StrCat(report.gpu(), ", cuDNN ", report.cudnn(), "\n");
-  for (const auto& choice : report.convolutions()) text += DescribeChoice(choice);
-  for (const auto& choice : report.attention()) text += DescribeChoice(choice);
-  absl::StrAppend(&text, Count(report.kernels(), "generated kernel"), " compiled.\n");
-  for (const std::string& warning : report.warnings()) absl::StrAppend(&text, warning, "\n");
-  for (const std::string& note : report.notes()) absl::StrAppend(&text, note, "\n");
-  return text;
-}
-
-ExitStatus PlanForGpu(const Context& context, const DoctorOptions& options) {
-  DDP_ASSIGN_OR_RETURN(v1::JobSpec spec, options.job.Load());
-  StagedFiles staged;
-  DDP_RETURN_IF_ERROR(staged.Stage(spec));
-  if (spec.model().empty())
-    return BadInput(options.job.path,
-                    " has no model. --plan is for the engine's jobs, not scripts.");
-  DDP_ASSIGN_OR_RETURN(const auto report, AskTrainer<v1::GpuPlanReport>({"gpu-plan", options.gpu},
-                                                                        spec.SerializeAsString()));
-  context.Print(report, DescribeGpuPlan(report));
-  const auto refused = [](const auto& conv) { return conv.engine().empty(); };
-  return std::ranges::any_of(report.convolutions(), refused) ? 1 : 0;
-}
-
 }  // namespace
 
 // Having no GPU is no failure. Having one that does not work is.
 ExitStatus Doctor(const Context& context, const DoctorOptions& options) {
-  if (!options.job.path.empty()) return PlanForGpu(context, options);
+  if (!options.job.path.empty()) return PlanForGpu(context, options.job, options.gpu, true);
   v1::Diagnosis diagnosis;
   DDP_ASSIGN_OR_RETURN(*diagnosis.mutable_cpu(),
                        DescribeDevice(absl::StrCat("cpu:", UsableCores())));

@@ -140,6 +140,7 @@ std::string DescribeSetup(v1::TrainingPlan plan, const v1::Forecast::Setup& setu
 }  // namespace
 
 ExitStatus Plan(const Context& context, const PlanOptions& options) {
+  if (!options.gpu.empty()) return PlanForGpu(context, options.job, options.gpu, false);
   v1::Forecast forecast;
   DDP_ASSIGN_OR_RETURN(*forecast.mutable_spec(), options.job.Load());
   StagedFiles staged;

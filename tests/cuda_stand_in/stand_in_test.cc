@@ -14,10 +14,9 @@
 namespace ddp::engine::cuda {
 namespace {
 
-TEST(BackEnds, HaveKernelsForTheSameOperatorsButFusedAttention) {
+TEST(BackEnds, HaveKernelsForTheSameOperators) {
   std::vector<Op> all;
   for (const auto& [op, kernel] : cpu::KernelTable()) all.push_back(op);
-  all.insert(all.end(), {Op::kAttention, Op::kAttentionGradient});
   EXPECT_EQ(KernelTable(), all);
   EXPECT_EQ(std::ssize(all), static_cast<int>(Op::kCount));
 }

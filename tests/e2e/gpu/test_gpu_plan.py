@@ -64,6 +64,34 @@ def test_the_lenet_example():
     assert "compiled at run time are hidden" in text
 
 
+def test_a_steps_counts_follow_from_the_model(tmp_path):
+    rows, width = 4096, 2048
+    model = nn.Sequential(nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False))
+    inputs, labels = torch.zeros(rows, width), torch.zeros(rows, dtype=torch.long)
+    export_with("old", model, [inputs], tmp_path / "model.onnx")
+    job = write_job(tmp_path, [inputs], labels, global_batch=rows, micro_batch=128, steps=1)
+
+    def report(*settings):
+        done = ddpctl("plan", job.path, "--gpu=h100", "--json", *(f"--set={s}" for s in settings))
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    small, whole = report(), report("precision=bf16", f"micro_batch={rows}")
+    # Two products forward, two for the weights, and one for the second layer's input.
+    assert small["step"]["flops"] == whole["step"]["flops"] == 5 * 2 * rows * width**2
+    # Each product moves its two operands and its result, in at least two bytes a value.
+    least = 5 * 2 * (2 * rows * width + width**2)
+    assert least < whole["step"]["bytes_moved"] < 3 * least < small["step"]["bytes_moved"]
+    assert 16 * int(whole["step"]["launches"]) < int(small["step"]["launches"])
+    assert 3e-4 < whole["step"]["predicted_seconds"] < small["step"]["predicted_seconds"] / 5
+    assert len(whole["notes"]) == 1
+
+    text = ddpctl("plan", job.path, "--gpu=h100").stdout
+    assert "is a prediction" in text
+    assert "leaves the GPU's tensor cores unused" in text
+    assert re.search("micro_batch is 128, .* Try 512", text)
+
+
 @pytest.fixture
 def out(tmp_path):
     (tmp_path / "out").mkdir()

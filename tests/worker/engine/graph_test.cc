@@ -106,8 +106,8 @@ TEST(Passes, AnActivationAndItsGradientAreOneNodeEach) {
 }
 
 // Two projections around causal attention, as the exporters write it.
-Graph AttentionLayer(bool fused) {
-  Graph graph = {.samples = 3, .fuses_attention = fused};
+Graph AttentionLayer(FusedAttention fused) {
+  Graph graph = {.samples = 3, .fused_attention = fused};
   const auto project = [&](const Tensor& x, int64_t out, int64_t offset) {
     return MatMul(graph, x,
                   {graph, graph.AddValue({16 * out, Storage::kWeights, offset}),
@@ -127,7 +127,7 @@ Graph AttentionLayer(bool fused) {
 }
 
 TEST(Passes, FusedAttentionNeedsNoCopyBetweenItsProjections) {
-  const Graph graph = AttentionLayer(true);
+  const Graph graph = AttentionLayer(FusedAttention::kCudnn);
   std::vector<Op> ops;
   for (const Node& node : graph.nodes) ops.push_back(node.op);
   using ::testing::ElementsAre;
@@ -138,7 +138,7 @@ TEST(Passes, FusedAttentionNeedsNoCopyBetweenItsProjections) {
       ElementsAre(Op::kLinearInputGradient, Op::kAttentionGradient, Op::kLinearWeightGradient));
   EXPECT_EQ(graph.nodes[2].attention, (AttentionOptions{0.25F, true}));
   EXPECT_LT(graph.constants.size(), 40 * 40);
-  EXPECT_EQ(MultiplyAdds(graph), MultiplyAdds(AttentionLayer(false)));
+  EXPECT_EQ(MultiplyAdds(graph), MultiplyAdds(AttentionLayer(FusedAttention::kNone)));
 }
 
 }  // namespace

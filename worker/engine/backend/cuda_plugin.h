@@ -35,6 +35,20 @@ struct NodePlan {
   std::string refusal;
 };
 
+// Counts, and the time that they imply.
+struct GpuCost {
+  void Add(const GpuCost& more, int64_t times = 1) {
+    const auto factor = static_cast<double>(times);
+    *this = {flops + factor * more.flops, bytes + factor * more.bytes,
+             launches + times * more.launches, seconds + factor * more.seconds};
+  }
+
+  double flops = 0;
+  double bytes = 0;
+  int64_t launches = 0;
+  double seconds = 0;
+};
+
 // What a GPU would run, found without one.
 struct GpuPlan {
   std::string gpu;
@@ -43,6 +57,8 @@ struct GpuPlan {
   std::vector<NodePlan> attention;
   int64_t kernels = 0;  // Those that we generate.
   std::string compiler_warnings;
+  std::vector<GpuCost> costs;  // Of each graph. Empty if cuDNN refuses a problem.
+  double bytes_a_second = 0;
 };
 
 // A job's graphs for a device with these traits.

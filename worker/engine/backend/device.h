@@ -47,6 +47,11 @@ class Communicator {
 };
 
 struct DeviceTraits {
+  FusedAttention FusedAttentionIn(Precision precision) const {
+    const bool lacks = fused_attention == FusedAttention::kCudnn && precision != Precision::kBf16;
+    return lacks ? FusedAttention::kNone : fused_attention;
+  }
+
   std::string kind;
   std::string description;
   std::string fingerprint;
@@ -61,8 +66,7 @@ struct DeviceTraits {
   bool has_all_reduce = false;
   // Otherwise it computes in float32 whatever a graph asks for.
   bool has_reduced_precision = false;
-  // Whether it has kAttention and its gradient, which exist only in bf16.
-  bool has_fused_attention = false;
+  FusedAttention fused_attention = FusedAttention::kNone;
 };
 
 // Where a device's time has gone, in seconds.

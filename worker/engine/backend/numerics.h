@@ -11,6 +11,6 @@ namespace ddp::engine {
 inline int NumericsVersion() { return std::stoi(&DDP_NUMERICS[sizeof "numerics"]); }
 
 // What ProbeNumerics gives on every sound CPU, in this version.
-inline constexpr char kProbeDigest[] = "505cc383";
+inline constexpr char kProbeDigest[] = "4832e07f";
 
 }  // namespace ddp::engine

@@ -266,10 +266,10 @@ class Differentiator {
     const std::vector<ValueId>& in = node.inputs;
     Node backward = node;
     backward.op = Op::kAttentionGradient;
-    backward.inputs.insert(backward.inputs.end(), {node.outputs[0], dy, node.outputs[1]});
-    backward.views.insert(backward.views.end(), 2, node.targets[0]);
-    backward.targets = node.views;
-    if (in[0] == in[1] && in[0] == in[2] && AreEqualPartsOf(node.views, SizeOf(in[0])))
+    backward.inputs.insert(backward.inputs.begin() + 3, {node.outputs[0], dy, node.outputs[1]});
+    backward.views.insert(backward.views.begin() + 3, 2, node.targets[0]);
+    backward.targets.assign(node.views.begin(), node.views.begin() + 3);
+    if (in[0] == in[1] && in[0] == in[2] && AreEqualPartsOf(backward.targets, SizeOf(in[0])))
       return Add(in[0], Flat(Emit(graph_, backward, Shape{SizeOf(in[0]), 0, 0})[0]));
     Shape sizes;
     for (Strided& target : backward.targets) {
@@ -277,7 +277,7 @@ class Differentiator {
       sizes.push_back(target.size());
     }
     const std::vector<ValueId> outputs = Emit(graph_, backward, sizes);
-    for (size_t i = 0; i < in.size(); ++i)
+    for (size_t i = 0; i < outputs.size(); ++i)
       Add(in[i], node.views[i], {graph_, outputs[i], backward.targets[i]});
   }
 

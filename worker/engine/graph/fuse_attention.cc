@@ -4,30 +4,29 @@
 #include <algorithm>
 #include <set>
 
+#include "worker/engine/graph/map_chain.h"
 #include "worker/engine/graph/mask.h"
 #include "worker/engine/graph/passes.h"
 
 namespace ddp::engine {
 namespace {
 
-// What the kernels take.
+// What cuDNN takes.
 constexpr int64_t kRowAlignment = 8;
 constexpr int64_t kLargestHead = 128;
 constexpr int64_t kLargestGrid = 65535;  // Of samples, and of heads.
 
-bool KernelsTake(const Shape& queries, const Shape& keys, const Shape& values) {
+bool CudnnTakes(const Shape& queries, const Shape& keys, const Shape& values) {
   return keys == values && std::max(queries[0], queries[1]) <= kLargestGrid &&
-         std::min(queries[2], keys[2]) > 1 && queries[3] % kRowAlignment == 0 &&
-         queries[3] <= kLargestHead;
+         queries[3] % kRowAlignment == 0 && queries[3] <= kLargestHead;
 }
 
-bool HasAlignedRows(const Strided& view) {
+bool HasAlignedRows(const Strided& view, int64_t alignment) {
   for (int64_t axis = 0; axis + 1 < view.rank(); ++axis) {
-    if (view.shape[axis] > 1 &&
-        (view.strides[axis] <= 0 || view.strides[axis] % kRowAlignment != 0))
+    if (view.shape[axis] > 1 && (view.strides[axis] <= 0 || view.strides[axis] % alignment != 0))
       return false;
   }
-  return view.strides.back() == 1 && view.offset % kRowAlignment == 0;
+  return view.strides.back() == 1 && view.offset % alignment == 0;
 }
 
 // Three axes are one head.
@@ -68,17 +67,10 @@ class AttentionFuser {
  public:
   AttentionFuser(Graph& graph, ValueId result)
       : graph_(graph),
-        result_(result),
         nodes_(std::exchange(graph.nodes, {})),
-        writers_(graph.values.size()),
-        readers_(graph.values.size()) {
-    for (const Node& node : nodes_) {
-      for (const ValueId id : node.inputs) {
-        if (id != kNoValue) readers_[id].insert(&node);
-      }
-      if (node.outputs[0] != kNoValue) writers_[node.outputs[0]] = &node;
-    }
-  }
+        uses_(graph, nodes_, result),
+        for_cudnn_(graph.fused_attention == FusedAttention::kCudnn),
+        alignment_(for_cudnn_ ? kRowAlignment : 1) {}
 
   // Whether it found any. The nodes that fed them stay behind, unused.
   bool Run() {
@@ -95,6 +87,9 @@ class AttentionFuser {
     std::set<const Node*> passed;
     double scale = 1;
     bool causal = false;
+    FusedExpr on_scores;
+    FusedExpr on_shares;
+    std::vector<Tensor> masks;
   };
 
   // Null unless that input is read in order, and nothing else needs it.
@@ -102,9 +97,10 @@ class AttentionFuser {
     const ValueId id = node.inputs[input];
     walk.passed.insert(&node);
     const bool needed_elsewhere =
-        id == result_ ||
-        !std::ranges::all_of(readers_[id], [&](auto* each) { return walk.passed.contains(each); });
-    return needed_elsewhere || !graph_.ReadsFlat(node, input) ? nullptr : writers_[id];
+        id == uses_.kept || !std::ranges::all_of(uses_.readers[id], [&](auto* each) {
+          return walk.passed.contains(each);
+        });
+    return needed_elsewhere || !graph_.ReadsFlat(node, input) ? nullptr : uses_.writers[id];
   }
 
   // The exporters write where(isnan(p), 0, p) for rows that are hidden whole. Our masks have none.
@@ -144,20 +140,50 @@ class AttentionFuser {
     return node;
   }
 
+  // The product of queries and keys, if only factors and a causal mask lie after it.
+  const Node* FindPlainScores(const Node& softmax, const Shape& shape, Walk& walk) const {
+    const ValueId id = softmax.inputs[0];
+    if (uses_.readers[id].size() != 1 || id == uses_.kept) return nullptr;
+    walk.passed.insert(&softmax);
+    const Node* scores =
+        SkipScalesAndMasks(uses_.writers[id], shape[shape.size() - 2], shape.back(), walk);
+    return scores != nullptr && scores->op == Op::kMatMul ? scores : nullptr;
+  }
+
+  // The `op` node before `end`, with what lies between them in `expr`.
+  const Node* FindThroughFormula(Op op, const Node& end, const Shape& shape, FusedExpr& expr,
+                                 Walk& walk) const {
+    if (for_cudnn_) return nullptr;
+    const std::optional<MapChain> chain = FindMapChain(graph_, uses_, op, end, shape, walk.masks);
+    if (!chain) return nullptr;
+    expr = chain->expr;
+    return chain->start;
+  }
+
   // The product of queries and keys, if `mix` is that of their shares and the values.
   const Node* FindScores(const Node& mix, Walk& walk) const {
     const Shape& shape = mix.views[0].shape;
-    const Node* softmax = SkipNanGuard(StepBack(mix, 0, walk), walk);
-    if (shape.size() > 4 || softmax == nullptr || softmax->op != Op::kSoftmax ||
-        softmax->logarithm || softmax->slab.length != shape.back() ||
-        mix.inputs[0] == mix.inputs[1] || readers_[softmax->inputs[0]].size() != 1 ||
-        softmax->inputs[0] == result_) {
+    if (shape.size() > 4 || mix.inputs[0] == mix.inputs[1] || !graph_.ReadsFlat(mix, 0))
       return nullptr;
+    const auto is_over_keys = [&](const Node* node) {
+      return node != nullptr && node->op == Op::kSoftmax && !node->logarithm &&
+             node->slab.length == shape.back();
+    };
+    const Node* softmax = SkipNanGuard(StepBack(mix, 0, walk), walk);
+    const Node* scores = is_over_keys(softmax) ? FindPlainScores(*softmax, shape, walk) : nullptr;
+    if (scores == nullptr) {
+      walk = {};
+      softmax = FindThroughFormula(Op::kSoftmax, mix, shape, walk.on_shares, walk);
+      if (!is_over_keys(softmax)) return nullptr;
+      Walk plain = walk;
+      scores = FindPlainScores(*softmax, shape, plain);
+      if (scores != nullptr && (!plain.causal || KeepsZeros(walk.on_shares))) {
+        walk = plain;
+      } else {
+        scores = FindThroughFormula(Op::kMatMul, *softmax, shape, walk.on_scores, walk);
+      }
     }
-    walk.passed.insert(softmax);
-    const Node* scores = SkipScalesAndMasks(writers_[softmax->inputs[0]], shape[shape.size() - 2],
-                                            shape.back(), walk);
-    if (scores == nullptr || scores->op != Op::kMatMul) return nullptr;
+    if (scores == nullptr) return nullptr;
     Shape written = scores->views[0].shape;
     written.back() = scores->views[1].shape.back();
     return written == shape ? scores : nullptr;
@@ -169,15 +195,15 @@ class AttentionFuser {
     Tensor earlier = x;
     double factor = 1;
     double taken = 1;
-    for (const Node* writer = writers_[x.value]; writer != nullptr;
-         writer = writers_[earlier.value]) {
+    for (const Node* writer = uses_.writers[x.value]; writer != nullptr;
+         writer = uses_.writers[earlier.value]) {
       const std::optional<double> more = FactorOf(writer);
       if (!more || (scale == nullptr && *more != 1) || replaced_.contains(writer)) break;
       const std::optional<Strided> view = earlier.at.Through(writer->views[0]);
       if (!view) break;
       earlier = {graph_, writer->inputs[0], *view};
       factor *= *more;
-      if (HasAlignedRows(*view)) x = earlier, taken = factor;
+      if (HasAlignedRows(*view, alignment_)) x = earlier, taken = factor;
     }
     if (scale != nullptr) *scale *= taken;
     return x;
@@ -186,8 +212,10 @@ class AttentionFuser {
   // Takes over a copy that only puts the output's first three axes in another order.
   void WriteInReadersOrder(Node& fused) {
     const ValueId y = fused.outputs[0];
-    if (y == result_ || readers_[y].size() != 1 || !IsMap(*readers_[y].begin(), Fn::kInput)) return;
-    const Node& copy = **readers_[y].begin();
+    if (y == uses_.kept || uses_.readers[y].size() != 1 ||
+        !IsMap(*uses_.readers[y].begin(), Fn::kInput))
+      return;
+    const Node& copy = **uses_.readers[y].begin();
     Strided& target = fused.targets[0];
     Shape order = Sequence(4);
     while (Coalesced({target.Permuted(order)}) != Coalesced(copy.views)) {
@@ -209,18 +237,27 @@ class AttentionFuser {
     const Tensor k = Source(MoveAxis(operand(*scores, 1), 2, 3), &walk.scale);
     const Tensor v = Source(operand(mix, 1), nullptr);
     const auto scale = static_cast<float>(walk.scale);
-    if (!KernelsTake(q.shape(), k.shape(), v.shape()) || !std::isnormal(scale)) return;
+    if (std::min(q.shape()[2], k.shape()[2]) == 1 || !std::isnormal(scale) ||
+        (for_cudnn_ && !CudnnTakes(q.shape(), k.shape(), v.shape())))
+      return;
 
     graph_.naming = mix.name;
+    const ValueId statistics = for_cudnn_ ? graph_.AddValue({q.size() / q.shape()[3]}) : kNoValue;
     Node fused = {.op = Op::kAttention,
                   .name = mix.name,
-                  .outputs = {mix.outputs[0], graph_.AddValue({q.size() / q.shape()[3]})},
-                  .targets = {Strided::Contiguous(q.shape())},
-                  .attention = {scale, walk.causal}};
+                  .outputs = {mix.outputs[0], statistics},
+                  .targets = {Strided::Contiguous(With(q.shape(), 3, v.shape()[3]))},
+                  .attention = {scale, walk.causal},
+                  .on_scores = walk.on_scores,
+                  .on_shares = walk.on_shares};
     for (const Tensor& x : {q, k, v}) {
-      const bool in_place = HasAlignedRows(x.at);
+      const bool in_place = HasAlignedRows(x.at, alignment_);
       fused.inputs.push_back(in_place ? x.value : Packed(graph_, x));
       fused.views.push_back(in_place ? x.at : Strided::Contiguous(x.shape()));
+    }
+    for (const Tensor& mask : walk.masks) {
+      fused.inputs.push_back(mask.value);
+      fused.views.push_back(mask.at);
     }
     WriteInReadersOrder(fused);
     replaced_.insert(&mix);
@@ -228,10 +265,10 @@ class AttentionFuser {
   }
 
   Graph& graph_;
-  ValueId result_;
   const std::vector<Node> nodes_;
-  std::vector<const Node*> writers_;  // Of first outputs.
-  std::vector<std::set<const Node*>> readers_;
+  const Uses uses_;
+  const bool for_cudnn_;
+  const int64_t alignment_;  // Of rows.
   std::set<const Node*> replaced_;
 };
 

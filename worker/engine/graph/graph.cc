@@ -34,8 +34,11 @@ int64_t MultiplyAdds(const Node& node) {
   if (node.op >= Op::kConv && node.op <= Op::kConvWeightGradient)
     return node.window.batch * node.window.weights() * node.window.out_area();
   // As many as in the two or four products that it stands for.
-  if (node.op == Op::kAttention || node.op == Op::kAttentionGradient)
-    return (node.op == Op::kAttention ? 2 : 4) * node.views[0].size() * node.views[1].shape[2];
+  if (node.op == Op::kAttention || node.op == Op::kAttentionGradient) {
+    const int64_t queries = node.views[0].shape[2];
+    return (node.op == Op::kAttention ? 1 : 2) * queries *
+           (node.views[1].size() + node.views[2].size());
+  }
   return 0;
 }
 

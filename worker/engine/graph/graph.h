@@ -64,10 +64,11 @@ enum class Op {
   kBatchNorm,
   kBatchNormGradient,  // dy, x, moments, scale, bias -> dx?, dscale, dbias
   kCrossEntropy,  // logits, labels, class weights? -> statistics, dlogits? (of the summed loss)
-  // Only in a graph with `fuses_attention`. They work on [batch, head, position, size].
-  kAttention,  // q, k, v -> y, statistics (the log of the sum of each row's exponentials)
-  // q, k, v, y, dy, statistics -> dq, dk?, dv?. If q, k and v make up one value, the first output
-  // is that value's whole gradient.
+  // Only in a graph with `fused_attention`. They work on [batch, head, position, size].
+  // q, k, v, masks... -> y, statistics? (the log of the sum of each row's exponentials)
+  kAttention,
+  // q, k, v, y, dy, statistics?, masks... -> dq, dk?, dv?. If q, k and v make up one value, the
+  // first output is that value's whole gradient.
   kAttentionGradient,
   kCount,
 };
@@ -159,6 +160,13 @@ struct AttentionOptions {
   bool operator==(const AttentionOptions&) const = default;
 };
 
+// Which attention a back end has kernels for.
+enum class FusedAttention {
+  kNone,
+  kCudnn,  // Plain or causal, in bf16, with aligned rows.
+  kAny,    // Also with formulas around the softmax. It keeps no statistics.
+};
+
 struct Node {
   Op op = Op::kCount;
   std::string name;
@@ -185,6 +193,10 @@ struct Node {
   NormOptions norm;
   CrossEntropyOptions loss;
   AttentionOptions attention;
+  // Attention's formulas before and after its softmax, such as a mask and dropout. Either may have
+  // no steps. Input 0 is the score or the share, and the others are the node's masks.
+  FusedExpr on_scores;
+  FusedExpr on_shares;
   bool logarithm = false;  // Of a softmax.
   // kConv, kLinear, kMaxPool and kBatchNorm may end in a ReLU. kMaxPool's `choice` then carries
   // its mask, and kBatchNormGradient recomputes it.
@@ -234,7 +246,7 @@ struct Graph {
   std::map<ValueId, ValueId> divisors;
   int random_streams = 0;
   std::optional<float> fixed_draw;  // Stands for every random number, to compare with PyTorch.
-  bool fuses_attention = false;
+  FusedAttention fused_attention = FusedAttention::kNone;
 };
 
 inline float NeutralOf(Fn fn) {

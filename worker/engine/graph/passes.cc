@@ -22,7 +22,7 @@ ValueId Simplify(Graph& graph, const Tensor& result) {
   ValueId value = Packed(graph, result);
   RemoveUnusedNodes(graph, value);
   value = OrderCanonically(graph, value);
-  if (graph.fuses_attention) FuseAttention(graph, value);
+  if (graph.fused_attention != FusedAttention::kNone) FuseAttention(graph, value);
   CheckSizes(graph);
   FuseIntoLayers(graph, value);
   FuseMaps(graph, value);

@@ -16,8 +16,8 @@ void RemoveUnusedNodes(Graph& graph, ValueId result);
 // C++ leaves it to the compiler which side of `a * b + c * d` appends its nodes first, and their
 // order decides how gradients are added. This removes that choice. Returns `result`'s new number.
 ValueId OrderCanonically(Graph& graph, ValueId result);
-// Replaces softmax(q k^T * scale) v, plain or causal, with kAttention. It must come before
-// FuseMaps.
+// Replaces softmax(q k^T * scale) v with kAttention, as far as the graph's `fused_attention` goes.
+// It must come before FuseMaps.
 void FuseAttention(Graph& graph, ValueId result);
 // Folds biases and ReLUs into neighbouring layers.
 void FuseIntoLayers(Graph& graph, ValueId result);

@@ -142,8 +142,8 @@ absl::Status FillForecast(const std::string& device_name, v1::Forecast& forecast
   spec.set_reduction("exact");
   const bool on_cpu = device_name.starts_with("cpu");
   DeviceTraits traits;
-  if (!on_cpu) {
-    DDP_ASSIGN_OR_RETURN(const auto device, OpenDevice(device_name));
+  {
+    DDP_ASSIGN_OR_RETURN(const auto device, OpenDevice(on_cpu ? "cpu:1" : device_name));
     traits = device->traits();
   }
   DDP_ASSIGN_OR_RETURN(const Workload workload, Workload::Load(spec, traits));

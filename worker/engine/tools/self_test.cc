@@ -66,7 +66,8 @@ absl::Status SelfTest(Device& device, std::ostream& report) {
   std::set<Op> covered;
   for (const TestCase& test : TestCases()) {
     DDP_RETURN_IF_ERROR(Within(test.name, Check(device, *cpu, test, report)));
-    const TestNetwork network = BuildNetwork(test, test.split.micro_batch, Precision::kBf16, true);
+    const TestNetwork network =
+        BuildNetwork(test, test.split.micro_batch, Precision::kBf16, FusedAttention::kCudnn);
     for (const Node& node : network.graph.nodes) covered.insert(node.op);
   }
   if (std::ssize(covered) < static_cast<int>(Op::kCount))

@@ -93,7 +93,7 @@ Tensor Attention(TestNetwork& n, const Tensor& x) {
   return Softmax(n.graph, LayerNorm(n.graph, mixed, 3, {}, {}, {1e-3F, false}), 3, true) * 0.2;
 }
 
-// These two can be fused. Here q, k and v are parts of one projection.
+// cuDNN fuses these two. Here q, k and v are parts of one projection.
 Tensor CausalAttention(TestNetwork& n, const Tensor& x) {
   const int64_t length = x.shape()[1];
   const Tensor all =
@@ -166,9 +166,9 @@ std::vector<TestCase> TestCases() {
 }
 
 TestNetwork BuildNetwork(const TestCase& test, int64_t samples, Precision precision,
-                         bool fuses_attention) {
+                         FusedAttention fused_attention) {
   TestNetwork n = {
-      {.samples = samples, .precision = precision, .fuses_attention = fuses_attention}};
+      {.samples = samples, .precision = precision, .fused_attention = fused_attention}};
   const Tensor features = test.layers(n, Load(n.graph, 0, test.input, Element::kFloat));
   const Tensor logits =
       Linear(n, Reshape(features, {samples, features.size() / samples}), kTestClasses);

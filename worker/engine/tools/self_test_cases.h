@@ -42,6 +42,6 @@ std::vector<TestCase> TestCases();
 
 // With the loss and the gradients. Throws InputError.
 TestNetwork BuildNetwork(const TestCase& test, int64_t samples, Precision precision,
-                         bool fuses_attention = false);
+                         FusedAttention fused_attention = FusedAttention::kNone);
 
 }  // namespace ddp::engine

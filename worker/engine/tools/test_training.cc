@@ -70,12 +70,12 @@ absl::StatusOr<Trained> TrainTestCase(Device& device, const TestCase& test, Prec
                        .buckets = {{0, size + kStatsSize}},
                        .scratch = (FloatPtr() + 3 * size).address(),
                        .update = UpdateFor(test, network)};
-  const bool fuses = precision == Precision::kBf16 && device.traits().has_fused_attention;
+  const FusedAttention fused = device.traits().FusedAttentionIn(precision);
   std::vector<std::unique_ptr<Program>> programs;
   for (const int64_t samples :
        {test.split.micro_batch, test.split.samples % test.split.micro_batch}) {
     DDP_ASSIGN_OR_RETURN(programs.emplace_back(),
-                         device.Compile(BuildNetwork(test, samples, precision, fuses).graph));
+                         device.Compile(BuildNetwork(test, samples, precision, fused).graph));
     recipe.programs[samples] = programs.back().get();
   }
   const CommandList list = BuildStep(recipe);

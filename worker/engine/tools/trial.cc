@@ -75,7 +75,10 @@ class Trial {
   }
 
  private:
-  Graph NewGraph() const { return {.samples = data_.size(), .fixed_draw = kFixedDraw}; }
+  Graph NewGraph() const {
+    return {
+        .samples = data_.size(), .fixed_draw = kFixedDraw, .fused_attention = FusedAttention::kAny};
+  }
 
   std::vector<float> Run(const Graph& graph, std::span<const float> weights) const {
     return RunOnce(*Must(OpenCpuDevice(1)), graph, weights, data_, Sequence(data_.size()));

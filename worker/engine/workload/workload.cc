@@ -6,6 +6,7 @@
 #include "worker/engine/data/image_folder.h"
 #include "worker/engine/graph/loss.h"
 #include "worker/engine/graph/passes.h"
+#include "worker/engine/workload/gpu_advice.h"
 #include "worker/engine/workload/labels.h"
 #include "worker/engine/workload/objective.h"
 #include "worker/engine/workload/optimizer.h"
@@ -14,6 +15,11 @@
 namespace ddp::engine {
 namespace {
 
+Precision PrecisionOf(const v1::JobSpec& spec) {
+  if (spec.precision() == "bf16") return Precision::kBf16;
+  return spec.precision() == "tf32" ? Precision::kTf32 : Precision::kFp32;
+}
+
 Workload WithModel(const v1::JobSpec& spec, const DeviceTraits& traits) {
   Workload workload = {
       spec, Must(Model::Load(spec.model(), {spec.freeze().begin(), spec.freeze().end()}))};
@@ -21,8 +27,8 @@ Workload WithModel(const v1::JobSpec& spec, const DeviceTraits& traits) {
   workload.warnings = workload.model.warnings();
   // A pipeline's ranks must all cut the same graph, and unlike devices may differ in this trait.
   const bool may_cut = spec.strategy() == "model_parallel" || spec.strategy() == "auto";
-  workload.fuses_attention = traits.has_fused_attention && spec.precision() == "bf16" &&
-                             !(may_cut && spec.mix_fingerprints());
+  if (!may_cut || !spec.mix_fingerprints() || spec.device() == "cpu")
+    workload.fused_attention = traits.FusedAttentionIn(PrecisionOf(spec));
   return workload;
 }
 
@@ -104,13 +110,15 @@ void WarnOfIdleSteps(Workload& workload) {
                                            "schedule.final_factor."));
 }
 
-void ChooseMicroBatch(Workload& workload, Phase phase) {
+// Returns the multiply-adds for each sample and weight.
+double ChooseMicroBatch(Workload& workload, Phase phase) {
   const v1::JobSpec& spec = workload.spec;
   const double uses_per_weight = Survey(workload, phase);
   workload.micro_batch = spec.has_micro_batch()
                              ? std::min(spec.micro_batch(), spec.global_batch())
                              : DefaultMicroBatch(spec.global_batch(), uses_per_weight,
                                                  workload.model.has_batch_norm());
+  return uses_per_weight;
 }
 
 Workload LoadForTraining(const v1::JobSpec& spec, const DeviceTraits& traits) {
@@ -127,7 +135,12 @@ Workload LoadForTraining(const v1::JobSpec& spec, const DeviceTraits& traits) {
 
   const v1::DataSpec& data = spec.data();
   LoadData(workload, Phase::kTrain, data.train(), "data.train");
-  ChooseMicroBatch(workload, Phase::kTrain);
+  const double uses_per_weight = ChooseMicroBatch(workload, Phase::kTrain);
+  if (traits.kind == "cuda") {
+    std::ranges::copy(GpuAdvice({PrecisionOf(spec), spec.global_batch(), workload.micro_batch,
+                                 std::ssize(model.weights()), uses_per_weight}),
+                      std::back_inserter(workload.warnings));
+  }
   if (data.has_validation())
     LoadData(workload, Phase::kValidation, data.validation(), "data.validation");
   if (data.has_test()) LoadData(workload, Phase::kTest, data.test(), "data.test");
@@ -180,9 +193,8 @@ absl::StatusOr<Workload> Workload::LoadTrained(const v1::JobSpec& spec, const st
 
 absl::StatusOr<Graph> Workload::GraphFor(Phase phase, int64_t samples) const {
   return Catching([&] {
-    Graph graph = {.samples = samples, .fuses_attention = fuses_attention};
-    if (spec.precision() == "tf32") graph.precision = Precision::kTf32;
-    if (spec.precision() == "bf16") graph.precision = Precision::kBf16;
+    Graph graph = {
+        .samples = samples, .precision = PrecisionOf(spec), .fused_attention = fused_attention};
     const bool training = phase == Phase::kTrain;
     const std::vector<Tensor> outputs = Outputs(graph, model, data.at(phase), training);
     const Tensor sums = phase == Phase::kPredict

@@ -49,7 +49,7 @@ struct Workload {
   std::map<Phase, Dataset> data;
   Schema schema;
   int64_t micro_batch = 0;
-  bool fuses_attention = false;
+  FusedAttention fused_attention = FusedAttention::kNone;
   std::vector<std::string> warnings;
   // For training only.
   Schedule schedule;

@@ -252,7 +252,8 @@ class CpuDevice : public Device {
                     absl::StrCat("CPU (", InstructionSet(), ", ", Count(threads, "thread"), ")"),
                 .fingerprint = absl::StrCat("cpu, ", DDP_NUMERICS),
                 .streams = threads,
-                .sum_window = 64 * int64_t{1024}} {}
+                .sum_window = 64 * int64_t{1024},
+                .fused_attention = FusedAttention::kAny} {}
 
   const DeviceTraits& traits() const override { return traits_; }
 

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "common/base/stopwatch.h"
+#include "worker/engine/backend/cpu/attention.h"
 #include "worker/engine/backend/cpu/kernels/layer_norm.h"
 #include "worker/engine/backend/cpu/kernels/layout.h"
 #include "worker/engine/backend/cpu/kernels/loss.h"
@@ -57,8 +58,8 @@ void LowerMap(ProgramBuilder& builder, const Node& node) {
   }
   builder.OnNode(
       node,
-      [plan = MapPlan(node.expr, views, count)](const Context& context, Buffers buffers) {
-        RunMap(plan, context.key, buffers);
+      [count, plan = MapPlan(node.expr, views)](const Context& context, Buffers buffers) {
+        RunMap(plan, {0, count}, context.key, buffers);
       },
       {}, lanes ? Layout::kLanes : Layout::kRows);
 }
@@ -120,6 +121,13 @@ void LowerMaxPoolGradient(ProgramBuilder& builder, const Node& node) {
       {}, Layout::kLanes);
 }
 
+void LowerAttention(ProgramBuilder& builder, const Node& node) {
+  const Attention attention(node);
+  builder.OnNode(node,
+                 [attention](const Context& context, Buffers b) { attention.Run(context.key, b); },
+                 {builder.CallScratch(attention.scratch_floats())});
+}
+
 // For a kernel that needs nothing but the node and its buffers.
 template <void (*kKernel)(const Node&, Buffers)>
 void Plain(ProgramBuilder& builder, const Node& node) {
@@ -179,6 +187,8 @@ const std::map<Op, Kernel>& KernelTable() {
       {Op::kBatchNorm, {"batch norm", LowerBatchNorm}},
       {Op::kBatchNormGradient, {"batch norm gradient", LowerBatchNormGradient}},
       {Op::kCrossEntropy, {"cross entropy", Plain<RunCrossEntropy>}},
+      {Op::kAttention, {"attention", LowerAttention}},
+      {Op::kAttentionGradient, {"attention gradient", LowerAttention}},
   };
   return table;
 }

@@ -16,10 +16,14 @@ struct Card {
   const char* key;
   const char* name;
   int architecture, multiprocessors, shared_bytes, cache_bytes;
+  // What large kernels usually reach, which is below the data sheet's figures.
+  double bytes_a_second;
+  std::array<double, 3> flops_a_second;  // By Precision.
 };
 
-constexpr Card kCards[] = {{"a100", "NVIDIA A100-SXM4-80GB", 80, 108, 166912, 40 << 20},
-                           {"h100", "NVIDIA H100 80GB HBM3", 90, 132, 232448, 50 << 20}};
+constexpr Card kCards[] = {
+    {"a100", "NVIDIA A100-SXM4-80GB", 80, 108, 166912, 40 << 20, 1.7e12, {17e12, 125e12, 250e12}},
+    {"h100", "NVIDIA H100 80GB HBM3", 90, 132, 232448, 50 << 20, 2.8e12, {45e12, 300e12, 600e12}}};
 
 // What cuDNN itself writes for CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION. It wants every key.
 std::string JsonOf(const Card& card) {
@@ -69,6 +73,23 @@ absl::Status PlanNodes(CudnnPlanner& planner, const Graph& graph, std::set<std::
   return absl::OkStatus();
 }
 
+// Each node takes as long as the slowest of its arithmetic, its memory and its launches.
+GpuCost CostOf(const CudaProgram& program, const Card& card) {
+  constexpr double kSecondsALaunch = 2e-6;
+  const Graph& graph = program.graph;
+  GpuCost total;
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    const Node& node = graph.nodes[i];
+    GpuCost cost = {static_cast<double>(MultiplyAdds(node) * (node.attention.causal ? 1 : 2)),
+                    static_cast<double>(program.bytes_moved[i]), std::ssize(program.calls[i])};
+    cost.seconds = std::max({cost.flops / card.flops_a_second[static_cast<int>(graph.precision)],
+                             cost.bytes / card.bytes_a_second,
+                             static_cast<double>(cost.launches) * kSecondsALaunch});
+    total.Add(cost);
+  }
+  return total;
+}
+
 }  // namespace
 
 absl::StatusOr<GpuPlan> DryRun(const std::string& gpu, const GraphsFor& graphs_for) {
@@ -78,8 +99,8 @@ absl::StatusOr<GpuPlan> DryRun(const std::string& gpu, const GraphsFor& graphs_f
   DDP_ASSIGN_OR_RETURN(const auto planner, CudnnPlanner::ForDescription(JsonOf(*card)));
   DDP_ASSIGN_OR_RETURN(
       const std::vector<Graph> graphs,
-      graphs_for({.has_fused_attention = HasDeterministicAttention(card->architecture / 10)}));
-  GpuPlan plan = {card->name};
+      graphs_for({.kind = "cuda", .fused_attention = FusedAttentionOn(card->architecture / 10)}));
+  GpuPlan plan = {.gpu = card->name, .bytes_a_second = card->bytes_a_second};
   std::set<std::string> seen;
   for (const Graph& graph : graphs) DDP_RETURN_IF_ERROR(PlanNodes(*planner, graph, seen, plan));
   if (std::ranges::any_of(plan.convolutions,
@@ -90,6 +111,7 @@ absl::StatusOr<GpuPlan> DryRun(const std::string& gpu, const GraphsFor& graphs_f
   std::vector<const FusedKernel*> kernels;
   for (const Graph& graph : graphs) {
     DDP_ASSIGN_OR_RETURN(programs.emplace_back(), Lower(graph, {*planner, nullptr}));
+    plan.costs.push_back(CostOf(*programs.back(), *card));
     for (const auto& kernel : programs.back()->kernels) kernels.push_back(kernel.get());
   }
   DDP_ASSIGN_OR_RETURN(const std::vector<Cubin> cubins,

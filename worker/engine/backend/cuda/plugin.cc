@@ -110,7 +110,7 @@ absl::StatusOr<std::unique_ptr<Device>> Open(int index) {
                         {.kind = "cuda",
                          .description = properties.name,
                          .fingerprint = fingerprint,
-                         .has_fused_attention = HasDeterministicAttention(properties.major)});
+                         .fused_attention = FusedAttentionOn(properties.major)});
 }
 
 absl::StatusOr<GpuPlan> Plan(const std::string& gpu, const GraphsFor& graphs) {

@@ -58,6 +58,8 @@ struct CudaProgram : Program {
   Graph graph;
   std::vector<std::vector<Call>> calls;  // By node.
   std::vector<std::shared_ptr<FusedKernel>> kernels;
+  // By node. A call moves each of its operands once.
+  std::vector<int64_t> bytes_moved;
   int64_t workspace_size = 0;
   DeviceMemory constants;
 };

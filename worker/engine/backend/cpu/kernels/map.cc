@@ -142,22 +142,23 @@ void Compute(Fn fn, const float* as, const float* bs, const float* cs, int64_t c
 #undef DDP_CASE
 }
 
-void RunMap(const MapPlan& plan, RandomKey key, float* const* buffers) {
+void RunMap(const MapPlan& plan, Range elements, RandomKey key, float* const* buffers) {
   HWY_ALIGN float registers[kMaxRegisters][kBlock];
   const float* values[kMaxExprSteps];
   float* outputs[kMaxExprSteps];  // Where a step that is a result goes.
   const std::vector<FusedExpr::Step>& steps = plan.expr.steps;
   const std::vector<int>& results = plan.expr.results;
+  const int64_t longest = std::min(kBlock, RoundUp(elements.size(), kLanes));
   float* const* result_buffers = buffers + plan.views.size();
   for (size_t i = 0; i < steps.size(); ++i) {
     outputs[i] = nullptr;
     values[i] = registers[plan.registers[i]];
-    if (steps[i].fn < Fn::kRandom) Fill(steps[i].constant, kBlock, registers[plan.registers[i]]);
+    if (steps[i].fn < Fn::kRandom) Fill(steps[i].constant, longest, registers[plan.registers[i]]);
   }
   for (size_t i = 0; i < results.size(); ++i) outputs[results[i]] = result_buffers[i];
 
-  for (int64_t first = 0; first < plan.count; first += kBlock) {
-    const int64_t count = std::min(kBlock, plan.count - first);
+  for (int64_t first = 0; first < elements.size(); first += kBlock) {
+    const int64_t count = std::min(kBlock, elements.size() - first);
     const int64_t padded = RoundUp(count, kLanes);
     const bool whole = count == padded;  // Otherwise vectors would reach past the buffers' ends.
     for (size_t i = 0; i < steps.size(); ++i) {
@@ -168,9 +169,10 @@ void RunMap(const MapPlan& plan, RandomKey key, float* const* buffers) {
       values[i] = out;
       if (outputs[i] != nullptr) AskAhead(outputs[i] + first, count);
       if (step.fn == Fn::kInput) {
-        values[i] = Fetch(plan.views[step.tag], buffers[step.tag], first, count, whole, out);
+        values[i] = Fetch(plan.views[step.tag], buffers[step.tag], elements.first + first, count,
+                          whole, out);
       } else if (step.fn == Fn::kRandom) {
-        Draw(key.With(step.tag), first, padded, out);
+        Draw(key.With(step.tag), elements.first + first, padded, out);
       } else {
         Compute(step.fn, values[step.operands[0]], values[step.operands[1]],
                 values[step.operands[2]], padded, out);
@@ -191,12 +193,12 @@ namespace ddp::engine::cpu {
 
 HWY_EXPORT(RunMap);
 
-void RunMap(const MapPlan& plan, RandomKey key, float* const* buffers) {
-  HWY_DYNAMIC_DISPATCH(RunMap)(plan, key, buffers);
+void RunMap(const MapPlan& plan, Range elements, RandomKey key, float* const* buffers) {
+  HWY_DYNAMIC_DISPATCH(RunMap)(plan, elements, key, buffers);
 }
 
-MapPlan::MapPlan(FusedExpr steps, const std::vector<Strided>& inputs, int64_t elements)
-    : expr(std::move(steps)), registers(expr.Registers()), count(elements) {
+MapPlan::MapPlan(FusedExpr steps, const std::vector<Strided>& inputs)
+    : expr(std::move(steps)), registers(expr.Registers()) {
   for (const Strided& input : inputs) views.push_back(Coalesced({input})[0]);
 }
 

@@ -8,15 +8,14 @@ namespace ddp::engine::cpu {
 
 // A formula, interpreted on blocks of elements small enough to stay in the first-level cache.
 struct MapPlan {
-  MapPlan(FusedExpr steps, const std::vector<Strided>& inputs, int64_t elements);
+  MapPlan(FusedExpr steps, const std::vector<Strided>& inputs);
 
   FusedExpr expr;
   std::vector<int> registers;
   std::vector<Strided> views;
-  int64_t count;
 };
 
-// `buffers` are the inputs, then the outputs.
-void RunMap(const MapPlan& plan, RandomKey key, float* const* buffers);
+// `buffers` are the inputs, then the outputs. The outputs hold only `elements`.
+void RunMap(const MapPlan& plan, Range elements, RandomKey key, float* const* buffers);
 
 }  // namespace ddp::engine::cpu

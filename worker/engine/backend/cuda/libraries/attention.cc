@@ -228,9 +228,10 @@ std::string AttentionProblem::Description() const {
 
 // Older versions need a padding mask for most lengths. Later GPUs need an engine and its knobs to
 // be named, which the heuristics do not do.
-bool HasDeterministicAttention(int major) {
+FusedAttention FusedAttentionOn(int major) {
   constexpr size_t kOldestCudnn = 91900;
-  return cudnnGetVersion() >= kOldestCudnn && (major == 8 || major == 9);
+  const bool deterministic = cudnnGetVersion() >= kOldestCudnn && (major == 8 || major == 9);
+  return deterministic ? FusedAttention::kCudnn : FusedAttention::kNone;
 }
 
 absl::StatusOr<CudnnAttention> CudnnAttention::Plan(CudnnPlanner& planner,

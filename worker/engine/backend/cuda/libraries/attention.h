@@ -5,8 +5,8 @@
 
 namespace ddp::engine::cuda {
 
-// Whether the loaded cuDNN has a deterministic backward pass for this compute capability.
-bool HasDeterministicAttention(int major);
+// None, unless the loaded cuDNN has a deterministic backward pass for this compute capability.
+FusedAttention FusedAttentionOn(int major);
 
 struct AttentionProblem {
   static AttentionProblem Of(const Node& node);

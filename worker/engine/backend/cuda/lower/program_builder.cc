@@ -127,10 +127,38 @@ int64_t ProgramBuilder::PlanWorkspace() {
   return plan.floats;
 }
 
+std::vector<int64_t> ProgramBuilder::CountBytes() const {
+  std::set<ValueId> read;
+  for (const Step& step : steps_) {
+    for (const ValueId id : step.Reads()) read.insert(WholeOf(id));
+  }
+  std::vector<int64_t> by_node(graph_.nodes.size());
+  for (const Step& step : steps_) {
+    std::map<ValueId, int64_t> elements;
+    for (const ValueId id : step.reads) elements[id] = graph_.values[id].size;
+    for (const ValueId id : step.writes) {
+      // What nothing reads is a library's workspace.
+      if (graph_.values[id].storage != Storage::kWorkspace || read.contains(WholeOf(id)))
+        elements[id] = graph_.values[id].size;
+    }
+    if (step.fusion) {
+      for (const std::vector<ValueId>& ids : {step.Reads(), step.Writes()}) {
+        for (const ValueId id : ids) elements[id] += step.fusion->count;
+      }
+    }
+    for (const auto& [id, count] : elements) {
+      const Value& value = graph_.values[id];
+      by_node[step.node] += std::min(count, value.size) * (value.narrow ? 2 : FloatPtr::kSize);
+    }
+  }
+  return by_node;
+}
+
 std::unique_ptr<CudaProgram> ProgramBuilder::Finish() && {
   DropUnread();
   auto program = std::make_unique<CudaProgram>();
   program->workspace_size = PlanWorkspace();
+  program->bytes_moved = CountBytes();
   program->calls.resize(graph_.nodes.size());
   for (Step& step : steps_) {
     if (step.fusion) {

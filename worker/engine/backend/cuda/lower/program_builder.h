@@ -48,6 +48,7 @@ class ProgramBuilder {
   void NoteWrites(size_t step);
   void DropUnread();
   int64_t PlanWorkspace();
+  std::vector<int64_t> CountBytes() const;
 
   Graph graph_;
   int64_t node_ = 0;
