@@ -1,5 +1,7 @@
 #include "worker/engine/backend/cpu/kernels/gemm.h"
 
+#include <cstring>
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/engine/backend/cpu/kernels/gemm.cc"
 #include <hwy/foreach_target.h>
@@ -196,16 +198,20 @@ void CorrelateBlock(const float* const* others, int64_t count, int64_t pitch, fl
   const int64_t depth = pass.runs[0].length;
   for (int64_t first = 0; first < count; first += kStripe) {
     const int64_t height = std::min(kStripe, count - first);
+    // As [tile][k][row], so that a tile's part has no gaps and stays in the first-level cache.
     for (int64_t k = 0; k < depth; ++k) {
-      Copy(others[k] + first, height, stripe + k * kStripe);
+      const float* from = others[k] + first;
+      ForEachTile<kWideRows>(0, height, [&](auto rows, int64_t row) HWY_ATTR {
+        std::memcpy(stripe + row * depth + k * rows, from + row, rows * sizeof(float));
+      });
       for (int64_t at = 0; at < kStripe; at += 16)
         __builtin_prefetch(others[std::min(k + 8, depth - 1)] + first + at);
     }
     ForEachTile<kWideRows>(0, height, [&](auto rows, int64_t row) HWY_ATTR {
       constexpr int R = decltype(rows)::value;
-      pass.rows[0] = stripe + row;
+      pass.rows[0] = stripe + row * depth;
       DDP_UNROLL for (int r = 0; r < R; ++r) pass.out[r] = out + (first + row + r) * pitch;
-      MultiplyPanels<R, kStripe>(pass);
+      MultiplyPanels<R, R>(pass);
     });
   }
 }
