@@ -43,9 +43,8 @@ std::string DescribeShares(const BatchSplit& split, int workers, const char* nou
     return absl::StrCat(text, " (", workers - pieces,
                         " with none: a smaller micro_batch would use them)");
   if (workers == 1) return text;
-  const int64_t fewest = pieces / workers;
-  return absl::StrCat(text, " (", fewest,
-                      pieces % workers == 0 ? "" : absl::StrCat(" or ", fewest + 1), " each)");
+  return absl::StrCat(text, pieces % workers == 0 ? " (" : " (up to ", DivideUp(pieces, workers),
+                      " each)");
 }
 
 std::string DescribeDevices(const v1::Job& job) {

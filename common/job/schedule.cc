@@ -8,6 +8,15 @@
 #include "ddp/v1/job_spec.pb.h"
 
 namespace ddp {
+namespace {
+
+// The number from `least` to `most` that the largest power of two divides.
+int64_t RoundestBetween(int64_t least, int64_t most) {
+  while ((most & (most - 1)) >= least) most &= most - 1;
+  return most;
+}
+
+}  // namespace
 
 std::vector<Range> BatchSplit::ShareOut(const std::vector<double>& costs) const {
   // Each micro-batch goes to the rank that would finish it first.
@@ -18,9 +27,30 @@ std::vector<Range> BatchSplit::ShareOut(const std::vector<double>& costs) const 
     const size_t rank = offers.extract(offers.begin()).value().second;
     offers.emplace(static_cast<double>(++counts[rank] + 1) * costs[rank], rank);
   }
+  // Some ranks could take one more and finish no later. That leeway goes to runs that end on
+  // multiples of large powers of two: they have fewer subtrees, and so fewer sums to send.
+  double finish = 0;
+  for (size_t rank = 0; rank < costs.size(); ++rank)
+    finish = std::max(finish, static_cast<double>(counts[rank]) * costs[rank]);
+  int64_t room_after = 0;
+  int64_t busy_after = 0;
+  for (size_t rank = 0; rank < costs.size(); ++rank) {
+    if (counts[rank] == 0) continue;
+    if (static_cast<double>(counts[rank] + 1) * costs[rank] <= finish) ++counts[rank];
+    room_after += counts[rank];
+    ++busy_after;
+  }
   std::vector<Range> shares;
   int64_t first = 0;
-  for (const int64_t count : counts) first = shares.emplace_back(Range{first, first + count}).end;
+  for (const int64_t room : counts) {
+    int64_t end = first;
+    if (room > 0) {
+      room_after -= room;
+      end = RoundestBetween(std::max(first + 1, micro_batches() - room_after),
+                            std::min(first + room, micro_batches() - --busy_after));
+    }
+    first = shares.emplace_back(Range{first, end}).end;
+  }
   return shares;
 }
 

@@ -24,8 +24,7 @@ struct BatchSplit {
   Range SamplesOf(Range run) const {
     return {std::min(run.first * micro_batch, samples), std::min(run.end * micro_batch, samples)};
   }
-  // Contiguous runs that finish soonest, for ranks that take `costs` for one micro-batch. Equal
-  // costs give even shares.
+  // Contiguous runs that finish soonest, for ranks that take `costs` for one micro-batch.
   std::vector<Range> ShareOut(const std::vector<double>& costs) const;
 };
 

@@ -20,7 +20,7 @@ TEST(DescribeSplit, SaysHowTheBatchIsCut) {
             "global batch 256 = 2 workers × 4 micro-batches × 32; 235 steps an epoch, the last "
             "with 96 samples");
   EXPECT_EQ(Split(100, 32, 3, 100),
-            "global batch 100 = 3 micro-batches × 32 + 1 × 4, on 3 workers (1 or 2 each); 235 "
+            "global batch 100 = 3 micro-batches × 32 + 1 × 4, on 3 workers (up to 2 each); 235 "
             "steps an epoch");
   EXPECT_THAT(Split(64, 32, 7, 64), HasSubstr("on 7 workers (5 with none"));
 }

@@ -143,6 +143,22 @@ TEST(BatchSplit, GivesSlowRanksLess) {
   EXPECT_THAT(split.ShareOut({50, 1, 1}), ElementsAre(Range{0, 0}, Range{0, 6}, Range{6, 12}));
 }
 
+TEST(BatchSplit, PrefersWholeSubtreesWhereTheStepTakesNoLonger) {
+  EXPECT_THAT((BatchSplit{16, 1}.ShareOut({1, 1, 1, 1, 1})),
+              ElementsAre(Range{0, 4}, Range{4, 8}, Range{8, 12}, Range{12, 14}, Range{14, 16}));
+  for (int64_t leaves = 1; leaves <= 70; ++leaves) {
+    for (int ranks = 1; ranks <= leaves; ++ranks) {
+      int64_t next = 0;
+      for (const Range share : BatchSplit{leaves, 1}.ShareOut(std::vector<double>(ranks, 1))) {
+        ASSERT_EQ(share.first, std::exchange(next, share.end));
+        ASSERT_GE(share.size(), 1);
+        ASSERT_LE(share.size(), DivideUp(leaves, ranks));
+      }
+      ASSERT_EQ(next, leaves);
+    }
+  }
+}
+
 TEST(Schedule, DropsTheShortBatchOnlyWhenAsked) {
   EXPECT_EQ(Schedule::Create(Spec(256, false), 60000)->Plan(234).positions, (Range{59904, 60000}));
   EXPECT_EQ(Schedule::Create(Spec(256, true), 60000)->total_steps(), 2 * 234);

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "tests/support/helpers.h"
+#include "worker/runtime/comm/reduce_plan.h"
 
 namespace ddp::engine {
 namespace {
@@ -193,6 +194,21 @@ TEST(StepBuilder, SendsNoMoreThanARingAllReduceAtPowersOfTwo) {
     StepSimulation simulation({32, 1}, std::vector<double>(world_size, 1), random);
     simulation.Run();
     EXPECT_EQ(simulation.floats_sent(), 2 * kSumsSize * (world_size - 1));
+  }
+}
+
+TEST(ReducePlan, KeepsTheBusiestRankNearARingAllReduce) {
+  constexpr int64_t kValues = 1 << 20;
+  for (int ranks = 2; ranks <= 16; ++ranks) {
+    const runtime::Subtrees subtrees =
+        runtime::ExactSubtrees(BatchSplit{16, 1}.ShareOut(std::vector<double>(ranks, 1)));
+    for (int rank = 0; rank < ranks; ++rank) {
+      int64_t sent = 0;
+      for (const auto& round : runtime::PlanAllReduce(subtrees, rank, {0, kValues}, {}).rounds) {
+        for (const auto& send : round.sends) sent += send.count;
+      }
+      EXPECT_LE(sent, 1.35 * 2 * kValues * (ranks - 1) / ranks) << rank << " of " << ranks;
+    }
   }
 }
 

@@ -83,7 +83,11 @@ class StepBuilder {
   }
 
   std::vector<Partial> SumAcrossStreams(const Roots& roots, Range bucket) {
+    // Threads share these additions. On a GPU, one kernel already has the whole device.
+    const bool shared = recipe_.sum_window > 0 && !overlaps_;
+    std::vector<std::pair<Partial, Partial>> pairs;
     const auto add = [&](Partial left, Partial right) {
+      if (shared) return pairs.emplace_back(left, right).first;
       const int stream = overlaps_ ? kMainStream : list_.commands[left.command].stream;
       return writer_.Add(left, right, bucket, stream);
     };
@@ -97,7 +101,24 @@ class StepBuilder {
         sums[0] = add(sums[0], root.sum);
       }
     }
+    if (pairs.empty()) return sums;
+    const int done = AddInSlices(pairs, bucket);
+    for (Partial& sum : sums) {
+      if (std::ranges::any_of(pairs, [&](const auto& pair) { return pair.first.sums == sum.sums; }))
+        sum.command = done;
+    }
     return sums;
+  }
+
+  // Each stream makes all the additions in its own slice. Returns a command that follows them all.
+  int AddInSlices(const std::vector<std::pair<Partial, Partial>>& pairs, Range bucket) {
+    const int64_t size = RoundUp(DivideUp(bucket.size(), recipe_.streams), kAlignment);
+    std::vector<Partial> slices(DivideUp(bucket.size(), size));
+    for (int stream = 0; stream < std::ssize(slices); ++stream) {
+      for (const auto& [left, right] : pairs)
+        slices[stream] = writer_.Add(left, right, Piece(bucket, size, stream), stream);
+    }
+    return writer_.Append(kMainStream, AddVectors{}, slices);
   }
 
   ReducePlan PlanSum(Range bucket) const {

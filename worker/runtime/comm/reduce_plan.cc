@@ -1,6 +1,7 @@
 #include "worker/runtime/comm/reduce_plan.h"
 
 #include "worker/runtime/comm/reduction_tree.h"
+#include "worker/runtime/comm/relays.h"
 
 namespace ddp::runtime {
 namespace {
@@ -44,15 +45,21 @@ class ReducePlanner {
     }
   }
 
-  // Each rank sends the slices that it finished to all others.
-  void Gather(const Slices& slices) {
-    const auto list = [](std::vector<ReducePlan::Transfer>& transfers, int peer, Range slice) {
-      if (!slice.empty()) transfers.push_back({peer, {.offset = slice.first}, slice.size()});
-    };
+  // Each rank sends the slice that it finished to all others, but for the parts that `relays` take.
+  void Gather(const Slices& slices, const Relays& relays) {
     for (int peer = 0; peer < ranks(); ++peer) {
       if (peer == rank_) continue;
-      for (const Range slice : slices[rank_]) list(round().sends, peer, slice);
-      for (const Range slice : slices[peer]) list(round().receives, peer, slice);
+      List(round().sends, peer, Parts(slices[rank_][0], relays.DirectParts(rank_, peer)));
+      List(round().receives, peer, Parts(slices[peer][0], relays.DirectParts(peer, rank_)));
+    }
+  }
+
+  // The round after Gather.
+  void Forward(const Slices& slices, const Relays& relays) {
+    for (const auto& [owner, via, to, part] : relays.all()) {
+      const Range values = Parts(slices[owner][0], {part, part + 1});
+      if (via == rank_) List(round().sends, to, values);
+      if (to == rank_) List(round().receives, via, values);
     }
   }
 
@@ -61,6 +68,16 @@ class ReducePlanner {
  private:
   int ranks() const { return static_cast<int>(subtrees_.size()); }
   ReducePlan::Round& round() { return plan_.rounds.back(); }
+
+  static void List(std::vector<ReducePlan::Transfer>& transfers, int peer, Range values) {
+    if (!values.empty()) transfers.push_back({peer, {.offset = values.first}, values.size()});
+  }
+
+  Range Parts(Range slice, Range parts) const {
+    const int64_t size = RoundUp(DivideUp(slice.size(), Relays::kParts), alignment_);
+    return {std::min(slice.first + parts.first * size, slice.end),
+            std::min(slice.first + parts.end * size, slice.end)};
+  }
 
   // One of the summands lies where the result belongs, and every sum that includes it stays there.
   void SumUp(Range slice) {
@@ -123,15 +140,19 @@ ReducePlan PlanAllReduce(const Subtrees& subtrees, int rank, Range values, Reduc
       values.size() <= tuning.window)
     return PlanReduceScatter(subtrees, rank, {{values}, {values}}, tuning);
 
-  // A window's results travel together with the next one's summands.
+  // A window's results travel together with the next one's summands, and are relayed a round later.
   ReducePlanner planner(subtrees, rank, tuning.alignment);
   const int64_t width = tuning.window > 0 ? tuning.window * std::ssize(subtrees) : values.size();
-  planner.BeginRound();
-  for (int64_t index = 0; index * width < values.size(); ++index) {
-    const Slices slices = planner.EvenSlices(Piece(values, width, index));
-    planner.Scatter(slices);
+  const int64_t windows = values.empty() ? 0 : DivideUp(values.size(), width);
+  const auto slices = [&](int64_t index) {
+    return planner.EvenSlices(Piece(values, width, index));
+  };
+  const Relays relays(subtrees);
+  for (int64_t round = 0; round < windows + (relays.all().empty() ? 1 : 2); ++round) {
     planner.BeginRound();
-    planner.Gather(slices);
+    if (round >= 2) planner.Forward(slices(round - 2), relays);
+    if (round >= 1 && round <= windows) planner.Gather(slices(round - 1), relays);
+    if (round < windows) planner.Scatter(slices(round));
   }
   return std::move(planner).Finish();
 }
