@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from peer import serve
 from torch_lenet import join_on_own_core
-from works import GPU_WORKS
+from works import GPU_WORKS, LARGE_WORKS
 
 Step = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -60,12 +60,13 @@ def shared_orders(rank: int) -> Iterator[int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", choices=GPU_WORKS)
+    works = GPU_WORKS | LARGE_WORKS
+    parser.add_argument("work", choices=works)
     for flag in ("--channels-last", "--compile", "--cuda", "--cuda-graph"):
         parser.add_argument(flag, action="store_true")
     options = parser.parse_args()
     rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    work, device = GPU_WORKS[options.work], "cuda" if options.cuda else "cpu"
+    work, device = works[options.work], "cuda" if options.cuda else "cpu"
     torch.set_num_threads(2 // ranks)
     torch.set_flush_denormal(True)
     torch.backends.cudnn.benchmark = True

@@ -4,6 +4,7 @@ import argparse
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -123,11 +124,20 @@ WORKS = {
     "gpt": Work("Small GPT, batch 16", SmallGpt, (CONTEXT,), 16, 16),
 }
 
+GPT2 = partial(SmallGpt, vocabulary=50_257, context=1024, width=768, heads=12, layers=12)
+RESNET50 = partial(vision, "resnet50")
+
+# Their peers do not fit into memory together.
+LARGE_WORKS = {
+    "resnet50-cpu": Work("ResNet-50 at 224², batch 16", RESNET50, (3, 224, 224), 16, 5, 0.001),
+    "gpt2-cpu": Work("GPT-2's size (124M), batch 2 of 1,024 tokens", GPT2, (1024,), 2, 3),
+}
+
 # Sizes that only a GPU trains in a benchmark's time.
 GPU_WORKS = {
     "resnet50": Work(
         "ResNet-50 at 224², batch 256",
-        lambda: vision("resnet50"),
+        RESNET50,
         (3, 224, 224),
         256,
         4,
@@ -136,7 +146,7 @@ GPU_WORKS = {
     ),
     "gpt2": Work(
         "GPT-2's size (124M), batch 16 of 1,024 tokens",
-        lambda: SmallGpt(vocabulary=50_257, context=1024, width=768, heads=12, layers=12),
+        GPT2,
         (1024,),
         16,
         4,
