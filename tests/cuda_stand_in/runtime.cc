@@ -29,6 +29,7 @@ struct CUgraphExec_st {
 namespace {
 
 bool faulted = false;
+std::span<std::byte> largest_block;
 
 size_t TotalMemory() { return Setting("MEMORY", int64_t{1} << 30); }
 
@@ -128,6 +129,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 cudaError_t cudaMalloc(void** devPtr, size_t size) {
   if (DeviceBytesInUse() + size > TotalMemory()) return cudaErrorMemoryAllocation;
   *devPtr = Allocate(Memory::kDevice, size);
+  if (size > largest_block.size()) largest_block = {static_cast<std::byte*>(*devPtr), size};
   return cudaSuccess;
 }
 
@@ -143,6 +145,7 @@ cudaError_t cudaHostGetDevicePointer(void** pDevice, void* pHost, unsigned /*fla
 }
 
 cudaError_t cudaFree(void* devPtr) {
+  if (devPtr == largest_block.data()) largest_block = {};
   Free(devPtr);
   return cudaSuccess;
 }
@@ -257,6 +260,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
   }
   static int64_t launches = 0;
   if (++launches == Setting("FAULT_AT", 0)) Enqueue(stream, [] { faulted = true; });
+  if (launches == Setting("FLIP_AT", 0)) Enqueue(stream, [] { largest_block[2] ^= std::byte{32}; });
   std::map<Work*, std::shared_ptr<Work>> copies;
   Frontier all = stream->frontier;
   for (const auto& node : graphExec->graph.nodes) {

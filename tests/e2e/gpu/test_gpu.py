@@ -11,6 +11,7 @@ import subprocess
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.utils.flop_counter import FlopCounterMode
 
 from harness import LIBRARY, STAND_IN, ddpctl, summary, wait_for
 from models import MODELS
@@ -66,6 +67,25 @@ def test_cheaper_arithmetic_stays_close(gpus, tmp_path, setting):
     assert_same_weights(model, job.output, 2e-5 if key == "reduction" else 2e-3)
     if value == "bf16":
         assert result["weights_digest"] != exact["weights_digest"]
+
+
+def test_a_profile_counts_pytorchs_flops_and_changes_no_bit(gpus, tmp_path):
+    torch.manual_seed(0)
+    model, shape = MODELS["winograd"]()
+    job, _ = prepare(tmp_path, model, shape)
+    settings = {**CUDA, "micro_batch": 5}
+    expected = summary(job.train(1, settings))
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, *shape)).sum().backward()
+    result = job.train(1, {**settings, "profile": True})
+    assert summary(result) == expected
+    kernels = {kernel["name"]: kernel for kernel in result["profile"]}
+    assert {"linear", "cross entropy", "add to the tree", "update"} <= kernels.keys()
+    assert all(kernel["seconds"] > 0 for kernel in kernels.values())
+    assert sum(kernel["seconds"] for kernel in kernels.values()) < result["train_seconds"]
+    flops = sum(kernel.get("flops", 0) for kernel in kernels.values())
+    assert flops == pytest.approx(counter.get_total_flops() * result["samples"])
+    assert summary(job.train(min(gpus, 2), {**settings, "profile": True})) == expected
 
 
 def test_data_that_does_not_fit_is_streamed_to_the_same_result(stand_in, lenet):

@@ -5,7 +5,8 @@ import subprocess
 import pytest
 from torch import nn
 
-from harness import BIN, summary, wait_for
+from elastic import await_training
+from harness import BIN, FOREVER, summary, wait_for
 from oracle import prepare
 
 SETTINGS = {"device": "cuda", "steps": 40, "global_batch": 6, "micro_batch": 2}
@@ -57,6 +58,28 @@ def test_a_trainer_that_hangs_in_the_driver_is_restarted_at_no_cost(stand_in, cl
     cluster.workers["b"].kill()
     assert cluster.await_end(job_id)["state"] == "succeeded"
     assert "so it starts again" in cluster.run("logs", job_id).stdout
+    assert summary(job.result()) == expected
+
+
+def test_a_flipped_bit_is_found_on_the_device_and_undone(stand_in, cluster, tmp_path):
+    job = small_job(tmp_path)
+    cluster.start_worker("a", env={"DDP_STAND_IN_FLIP_AT": "5"})
+    cluster.start_workers("b", "c")
+    settings = {**SETTINGS, **FOREVER, "workers": "{min: 2, max: 3}"}
+    job_id = cluster.submit(job, settings)
+    cluster.await_worker("a", ["quarantined"])
+    await_training(cluster, job_id, "bc")
+    cluster.ask("pause", job_id)
+    cluster.ask("cancel", job_id)
+    for worker in cluster.workers.values():  # The runs below need their GPUs.
+        worker.terminate()
+        worker.wait()
+    output = job.output
+    last = int(max((output / "checkpoints").iterdir()).stem.split("-")[1])
+    settings = {**SETTINGS, "steps": last + 1}
+    expected = summary(job.train(1, settings))
+    assert job.run(1, {**settings, "output": output}, ["--resume"]).returncode == 0
+    job.output = output
     assert summary(job.result()) == expected
 
 

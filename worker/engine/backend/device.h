@@ -64,6 +64,7 @@ struct DeviceTraits {
   // Whether it can run a program in stages, and move one stage's sums during the next.
   bool overlaps_transfers = false;
   bool has_all_reduce = false;
+  bool has_checksums = false;
   // Otherwise it computes in float32 whatever a graph asks for.
   bool has_reduced_precision = false;
   FusedAttention fused_attention = FusedAttention::kNone;
@@ -95,6 +96,11 @@ struct KernelCost {
 
 // By the kernel's name.
 using Profile = std::map<std::string, KernelCost>;
+
+struct Checksum {
+  uint64_t value = 0;
+  bool all_finite = true;
+};
 
 // A back end: kernels and memory. The host never sees its memory,
 // and never waits for it except in Read and Collect. One thread uses a Device, and what it
@@ -137,6 +143,11 @@ class Device {
     return ReadBytes(from.address(), std::as_writable_bytes(values));
   }
 
+  // Without copying the values to the host. Only if the traits say so.
+  virtual absl::StatusOr<Checksum> ChecksumOf(FloatPtr /*values*/, int64_t /*count*/) {
+    return absl::UnimplementedError("this device takes no checksums");
+  }
+
   virtual absl::StatusOr<std::unique_ptr<Executable>> Record(const CommandList& list) = 0;
 
   // Waits for the oldest launch that was not yet collected, and returns its batch's statistics.
@@ -149,7 +160,9 @@ class Device {
   // From now on, tells `timeline` of each launch's commands, if the device can time them.
   virtual void Trace(const Timeline& /*timeline*/) {}
 
-  // Adds the launches' kernels to `profile` until it is given null, if the device can time them.
+  // The lists that are recorded from now on can be profiled, which may slow them.
+  virtual absl::Status EnableProfile() { return absl::OkStatus(); }
+  // Adds the launches' kernels to `profile` until it is given null.
   virtual void ProfileInto(Profile* /*profile*/) {}
 };
 

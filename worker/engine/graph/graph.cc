@@ -1,5 +1,7 @@
 #include "worker/engine/graph/graph.h"
 
+#include <map>
+
 #include "worker/engine/graph/memory_plan.h"
 
 namespace ddp::engine {
@@ -25,6 +27,39 @@ Range Graph::NodesFor(Range sums) const {
     return end;
   };
   return {complete_from(sums.end), complete_from(sums.first)};
+}
+
+const char* NameOf(Op op) {
+  static const std::map<Op, const char*> names = {
+      {Op::kLoad, "load"},
+      {Op::kMap, "formula"},
+      {Op::kIntegerMap, "integers"},
+      {Op::kAssemble, "assemble"},
+      {Op::kSum, "sum"},
+      {Op::kResample, "resample"},
+      {Op::kGather, "gather"},
+      {Op::kScatter, "scatter"},
+      {Op::kTopK, "top k"},
+      {Op::kMatMul, "matrix product"},
+      {Op::kLinear, "linear"},
+      {Op::kLinearInputGradient, "linear input gradient"},
+      {Op::kLinearWeightGradient, "linear weight gradient"},
+      {Op::kConv, "conv"},
+      {Op::kConvInputGradient, "conv input gradient"},
+      {Op::kConvWeightGradient, "conv weight gradient"},
+      {Op::kMaxPool, "max pool"},
+      {Op::kMaxPoolGradient, "max pool gradient"},
+      {Op::kSoftmax, "softmax"},
+      {Op::kSoftmaxGradient, "softmax gradient"},
+      {Op::kLayerNorm, "layer norm"},
+      {Op::kLayerNormGradient, "layer norm gradient"},
+      {Op::kBatchNorm, "batch norm"},
+      {Op::kBatchNormGradient, "batch norm gradient"},
+      {Op::kCrossEntropy, "cross entropy"},
+      {Op::kAttention, "attention"},
+      {Op::kAttentionGradient, "attention gradient"},
+  };
+  return names.at(op);
 }
 
 int64_t MultiplyAdds(const Node& node) {

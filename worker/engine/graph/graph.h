@@ -253,6 +253,9 @@ inline float NeutralOf(Fn fn) {
   return fn == Fn::kMax ? -INFINITY : fn == Fn::kMin ? INFINITY : fn == Fn::kMul ? 1.0F : 0.0F;
 }
 
+// As a profile has it.
+const char* NameOf(Op op);
+
 // Of the convolutions and matrix products, on the whole micro-batch.
 int64_t MultiplyAdds(const Node& node);
 int64_t MultiplyAdds(const Graph& graph);

@@ -1,5 +1,7 @@
 #include "worker/engine/train/device_state.h"
 
+#include "common/base/sampler.h"
+
 namespace ddp::engine {
 
 std::vector<Range> InBytes(std::vector<Range> values) {
@@ -71,6 +73,15 @@ absl::StatusOr<std::vector<float>> DeviceState::ReadValues(int64_t count) {
   for (const Range range : Common(Has(), {{0, std::ssize(bytes)}}))
     DDP_RETURN_IF_ERROR(Read(range, bytes.subspan(range.first, range.size())));
   return values;
+}
+
+absl::StatusOr<Checksum> DeviceState::ChecksumOnDevice() {
+  Checksum all;
+  for (const auto& [values, address] : layout_.owned) {
+    DDP_ASSIGN_OR_RETURN(const Checksum part, device_.ChecksumOf(address, values.size()));
+    all = {MixWords(all.value, part.value), all.all_finite && part.all_finite};
+  }
+  return all;
 }
 
 std::vector<float> DeviceState::InitialValues(int64_t count) const {

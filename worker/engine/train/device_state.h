@@ -27,6 +27,8 @@ class DeviceState {
   absl::StatusOr<runtime::StateShard> ReadShard();
   // The first `count` values, with the initial ones for what it does not have.
   absl::StatusOr<std::vector<float>> ReadValues(int64_t count);
+  // Of what it owns, once that is placed.
+  absl::StatusOr<Checksum> ChecksumOnDevice();
   std::vector<float> InitialValues(int64_t count) const;
 
   // Parks these in place of what it has.

@@ -15,6 +15,7 @@ namespace {
 constexpr double kSyncSeconds = 0.25;
 constexpr int64_t kStepsToFirstSync = 8;
 constexpr double kCheckSeconds = 10;
+constexpr double kCopySeconds = 300;  // The most work that a rollback loses.
 constexpr double kDataCheckSeconds = 2;
 
 }  // namespace
@@ -35,6 +36,7 @@ void SyncPoint::BeginGeneration() {
   executor_.TakeWork();
   previous_step_ = state_.steps();
   check_is_due_ = sharding.is_whole() && !IsSolitary();
+  copy_is_due_ = true;
 }
 
 absl::StatusOr<int64_t> SyncPoint::Meet() {
@@ -53,18 +55,32 @@ absl::StatusOr<int64_t> SyncPoint::Meet() {
     DDP_RETURN_IF_ERROR(CheckDataIsUnchanged());
   }
   DDP_ASSIGN_OR_RETURN(const bool in_shards, looks ? SaveInShards() : false);
+  const bool on_device = looks && replicated && device_.traits().has_checksums && !at_milestone &&
+                         !copy_is_due_ && !IsSolitary();
   std::shared_ptr<const TrainingState> whole;
-  if (looks && !in_shards) {
+  Checksum checksum;
+  if (on_device) {
+    DDP_ASSIGN_OR_RETURN(checksum, executor_.state().ChecksumOnDevice());
+    since_check_ = {};
+  } else if (looks && !in_shards) {
     DDP_ASSIGN_OR_RETURN(auto values, state_.GatherValues(workload_.state_size(), false));
     whole = state_.WithValues(std::move(values));
+    since_copy_ = {};
   }
-  if (whole != nullptr && replicated) {
-    DDP_ASSIGN_OR_RETURN(std::string digest, DigestWithAudits(*whole));
+  if (on_device || (whole != nullptr && replicated)) {
+    DDP_ASSIGN_OR_RETURN(
+        std::string digest,
+        DigestWithAudits(on_device ? std::as_bytes(std::span<const uint64_t>(&checksum.value, 1))
+                                   : std::as_bytes(std::span(whole->values))));
     runtime::AddText(*own.mutable_digests(), "the state", std::move(digest));
   }
+  // Only a copy can name the parameter that is no longer finite.
+  own.set_wants_copy(whole == nullptr && (!checksum.all_finite || checkpoints.IsOverdue() ||
+                                          since_copy_.Seconds() > kCopySeconds));
   own.set_wants_check(
-      !looks && !shards_.is_pending() &&
-      ((replicated && since_check_.Seconds() > kCheckSeconds) || checkpoints.IsOverdue()));
+      !checksum.all_finite ||
+      (!looks && !shards_.is_pending() &&
+       ((replicated && since_check_.Seconds() > kCheckSeconds) || checkpoints.IsOverdue())));
   own.set_has_notice(session_.Notice().has_value());
   own.set_is_writing(shards_.is_writing());
   if (shards_.is_pending()) own.set_steps_to_next(std::min(own.steps_to_next(), kStepsToFirstSync));
@@ -130,9 +146,9 @@ v1::RankReport SyncPoint::ReportWork() {
 }
 
 // All ranks compute the same few micro-batches, which exactness says must come out the same.
-absl::StatusOr<std::string> SyncPoint::DigestWithAudits(const TrainingState& whole) {
+absl::StatusOr<std::string> SyncPoint::DigestWithAudits(std::span<const std::byte> state) {
   Digest digest;
-  digest.Add(std::as_bytes(std::span(whole.values)));
+  digest.Add(state);
   const v1::JobSpec& spec = workload_.spec;
   const int ranks = executor_.sharding().ranks();
   if (spec.verify() == 0 || ranks == 1) return digest.Hex();
@@ -206,6 +222,7 @@ int64_t SyncPoint::ScheduleNext(const v1::RankReport& leader) {
   since_previous_ = {};
   previous_step_ = state_.steps();
   check_is_due_ = leader.wants_check();
+  copy_is_due_ = leader.wants_copy();
   if (someone_has_notice_) return previous_step_;
   int64_t next =
       std::min(previous_step_ + leader.steps_to_next(), workload_.schedule.total_steps());

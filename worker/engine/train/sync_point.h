@@ -42,7 +42,7 @@ class SyncPoint {
   v1::RankReport ReportWork();
   // Begins a checkpoint, if the state is sharded and every rank can write its part.
   absl::StatusOr<bool> SaveInShards();
-  absl::StatusOr<std::string> DigestWithAudits(const TrainingState& whole);
+  absl::StatusOr<std::string> DigestWithAudits(std::span<const std::byte> state);
   absl::Status RollBackIfDiverged(const Reports& reports);
   absl::Status Accept(const std::shared_ptr<const TrainingState>& whole, bool at_milestone);
   absl::Status SeeLeaversOff(const Reports& reports);
@@ -59,10 +59,12 @@ class SyncPoint {
   runtime::ShardCheckpointWriter shards_{session_};
   std::optional<runtime::LoadBalancer> balancer_;
   Stopwatch since_check_;
+  Stopwatch since_copy_;
   Stopwatch since_data_check_;
   Stopwatch since_previous_;
   int64_t previous_step_ = 0;
   bool check_is_due_ = false;
+  bool copy_is_due_ = false;
   bool someone_has_notice_ = false;
 };
 

@@ -57,6 +57,7 @@ absl::Status Trainer::Run() {
 }
 
 absl::Status Trainer::Train() {
+  if (workload_.spec.profile()) DDP_RETURN_IF_ERROR(device_.EnableProfile());
   DDP_RETURN_IF_ERROR(Recover(workload_, device_, executor_, state_, session_));
   sync_point_.BeginGeneration();
   while (true) {

@@ -160,35 +160,35 @@ bool UsesLanes(const Graph& graph, const Node& node) {
   return node.op >= Op::kConv && node.op <= Op::kMaxPoolGradient && !node.window.channels_last;
 }
 
-const std::map<Op, Kernel>& KernelTable() {
-  static const std::map<Op, Kernel> table = {
-      {Op::kLoad, {"load", LowerLoad}},
-      {Op::kMap, {"formula", LowerMap}},
-      {Op::kIntegerMap, {"integers", LowerIntegerMap}},
-      {Op::kAssemble, {"assemble", LowerAssemble}},
-      {Op::kSum, {"sum", Plain<RunSum>}},
-      {Op::kResample, {"resample", Plain<RunResample>}},
-      {Op::kGather, {"gather", Plain<RunGather>}},
-      {Op::kScatter, {"scatter", Plain<RunScatter>}},
-      {Op::kTopK, {"top k", LowerTopK}},
-      {Op::kMatMul, {"matrix product", LowerMatMul}},
-      {Op::kLinear, {"linear", LowerLinear}},
-      {Op::kLinearInputGradient, {"linear input gradient", LowerLinearInputGradient}},
-      {Op::kLinearWeightGradient, {"linear weight gradient", LowerLinearWeightGradient}},
-      {Op::kConv, {"conv", LowerConv}},
-      {Op::kConvInputGradient, {"conv input gradient", LowerConvInputGradient}},
-      {Op::kConvWeightGradient, {"conv weight gradient", LowerConvWeightGradient}},
-      {Op::kMaxPool, {"max pool", LowerMaxPool}},
-      {Op::kMaxPoolGradient, {"max pool gradient", LowerMaxPoolGradient}},
-      {Op::kSoftmax, {"softmax", Plain<RunSoftmax>}},
-      {Op::kSoftmaxGradient, {"softmax gradient", Plain<RunSoftmaxGradient>}},
-      {Op::kLayerNorm, {"layer norm", Plain<LayerNormRows>}},
-      {Op::kLayerNormGradient, {"layer norm gradient", Plain<LayerNormGradient>}},
-      {Op::kBatchNorm, {"batch norm", LowerBatchNorm}},
-      {Op::kBatchNormGradient, {"batch norm gradient", LowerBatchNormGradient}},
-      {Op::kCrossEntropy, {"cross entropy", Plain<RunCrossEntropy>}},
-      {Op::kAttention, {"attention", LowerAttention}},
-      {Op::kAttentionGradient, {"attention gradient", LowerAttention}},
+const std::map<Op, Lowering>& KernelTable() {
+  static const std::map<Op, Lowering> table = {
+      {Op::kLoad, LowerLoad},
+      {Op::kMap, LowerMap},
+      {Op::kIntegerMap, LowerIntegerMap},
+      {Op::kAssemble, LowerAssemble},
+      {Op::kSum, Plain<RunSum>},
+      {Op::kResample, Plain<RunResample>},
+      {Op::kGather, Plain<RunGather>},
+      {Op::kScatter, Plain<RunScatter>},
+      {Op::kTopK, LowerTopK},
+      {Op::kMatMul, LowerMatMul},
+      {Op::kLinear, LowerLinear},
+      {Op::kLinearInputGradient, LowerLinearInputGradient},
+      {Op::kLinearWeightGradient, LowerLinearWeightGradient},
+      {Op::kConv, LowerConv},
+      {Op::kConvInputGradient, LowerConvInputGradient},
+      {Op::kConvWeightGradient, LowerConvWeightGradient},
+      {Op::kMaxPool, LowerMaxPool},
+      {Op::kMaxPoolGradient, LowerMaxPoolGradient},
+      {Op::kSoftmax, Plain<RunSoftmax>},
+      {Op::kSoftmaxGradient, Plain<RunSoftmaxGradient>},
+      {Op::kLayerNorm, Plain<LayerNormRows>},
+      {Op::kLayerNormGradient, Plain<LayerNormGradient>},
+      {Op::kBatchNorm, LowerBatchNorm},
+      {Op::kBatchNormGradient, LowerBatchNormGradient},
+      {Op::kCrossEntropy, Plain<RunCrossEntropy>},
+      {Op::kAttention, LowerAttention},
+      {Op::kAttentionGradient, LowerAttention},
   };
   return table;
 }
@@ -197,14 +197,13 @@ std::unique_ptr<CpuProgram> Lower(const Graph& graph) {
   ProgramBuilder builder(graph);
   for (const Node& node : graph.nodes) {
     if (&node - graph.nodes.data() == graph.first_backward_node) builder.BeginBackward();
-    const Kernel& kernel = KernelTable().at(node.op);
     const bool is_conv = node.op >= Op::kConv && node.op <= Op::kConvWeightGradient;
     const char* kind = UsesLanes(graph, node)                  ? "narrow "
                        : is_conv && SuitsWinograd(node.window) ? "Winograd "
                        : IsDepthwise(node.window)              ? "depthwise "
                                                                : "";
-    builder.Label(std::string(kind) + kernel.name, 2 * static_cast<double>(MultiplyAdds(node)));
-    kernel.lower(builder, node);
+    builder.Label(std::string(kind) + NameOf(node.op), 2 * static_cast<double>(MultiplyAdds(node)));
+    KernelTable().at(node.op)(builder, node);
     for (const ValueId id : node.outputs) {
       if (id != kNoValue && graph.values[id].storage != Storage::kWorkspace)
         builder.In(id, Layout::kRows);

@@ -11,12 +11,7 @@ namespace ddp::engine::cpu {
 
 using Lowering = void (*)(ProgramBuilder&, const Node&);
 
-struct Kernel {
-  const char* name;
-  Lowering lower;
-};
-
-const std::map<Op, Kernel>& KernelTable();
+const std::map<Op, Lowering>& KernelTable();
 
 std::unique_ptr<CpuProgram> Lower(const Graph& graph);
 

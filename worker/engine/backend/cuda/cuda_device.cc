@@ -1,5 +1,7 @@
 #include "worker/engine/backend/cuda/cuda_device.h"
 
+#include <numeric>
+
 #include "worker/engine/backend/cuda/executable.h"
 #include "worker/engine/backend/cuda/feed.h"
 #include "worker/engine/backend/cuda/fusion/kernel_cache.h"
@@ -84,15 +86,44 @@ class CudaDevice : public Device {
                           std::back_inserter(used));
     }
     DDP_RETURN_IF_ERROR(kernels_.Load(used));
-    return RecordExecutable(*gpu_, list);
+    return RecordExecutable(*gpu_, list, profiler_.get());
   }
 
   absl::StatusOr<BatchStats> Collect() override { return gpu_->Collect(); }
 
   DeviceTimes TakeTimes() override { return std::exchange(gpu_->times(), {}); }
 
+  absl::Status EnableProfile() override {
+    if (profiler_ != nullptr) return absl::OkStatus();
+    DDP_ASSIGN_OR_RETURN(profiler_, Profiler::Open(*gpu_));
+    return absl::OkStatus();
+  }
+
+  void ProfileInto(Profile* profile) override {
+    if (profiler_ != nullptr) profiler_->SwitchTo(profile);
+  }
+
+  absl::StatusOr<Checksum> ChecksumOf(FloatPtr values, int64_t count) override {
+    constexpr int64_t kMaxThreads = 1 << 15;
+    constexpr int64_t kFewestValues = 256;  // For a thread.
+    if (checksum_parts_ == nullptr)
+      DDP_RETURN_IF_ERROR(gpu_->Allocate(checksum_parts_, 2 * kMaxThreads * sizeof(uint64_t)));
+    const int64_t threads = std::min(count / kFewestValues + 1, kMaxThreads);
+    auto* on_device = static_cast<uint64_t*>(checksum_parts_.get());
+    DDP_RETURN_IF_ERROR(gpu_->AwaitIdle());  // A kernel's first launch must not follow a transfer.
+    DDP_CUDA(Launch(ChecksumValues{values.In(gpu_->memory()), on_device, count, threads},
+                    gpu_->main_stream()));
+    std::vector<uint64_t> parts(2 * threads);
+    DDP_RETURN_IF_ERROR(
+        gpu_->Copy(parts.data(), on_device, std::ssize(parts) * int64_t{sizeof(uint64_t)}));
+    const auto middle = parts.begin() + threads;
+    return Checksum{std::reduce(parts.begin(), middle), std::reduce(middle, parts.end()) == 0};
+  }
+
  private:
   std::unique_ptr<Gpu> gpu_;
+  std::unique_ptr<Profiler> profiler_;
+  DeviceMemory checksum_parts_;
   DeviceTraits traits_;
   CudnnPlanner cudnn_;
   KernelCache kernels_;
@@ -108,6 +139,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int index, int architectu
   identity.queue_depth = kQueueDepth;
   identity.overlaps_transfers = true;
   identity.has_all_reduce = true;
+  identity.has_checksums = true;
   identity.has_reduced_precision = true;
   return std::make_unique<CudaDevice>(std::move(gpu), std::move(identity), architecture);
 }

@@ -15,28 +15,33 @@ struct UpdateMemory {
 
 class CudaExecutable : public Executable {
  public:
-  CudaExecutable(Gpu& gpu, const CudaFeed& feed) : gpu_(gpu), feed_(feed) {}
+  CudaExecutable(Gpu& gpu, const CudaFeed& feed, Profiler* profiler)
+      : gpu_(gpu), feed_(feed), profiler_(profiler) {}
   ~CudaExecutable() override { gpu_.graphs().erase(this); }
 
   absl::Status Launch(std::span<const int64_t> rows, const StepValues& values) override {
     const Stopwatch watch;
     DDP_RETURN_IF_ERROR(feed_.Select(rows));
     gpu_.times().load += watch.Seconds();
+    if (profiler_ != nullptr) profiler_->Count(laps);
     return gpu_.Launch(*this, values);
   }
 
   UpdateMemory update_memory;
+  Profile laps;
 
  private:
   Gpu& gpu_;
   const CudaFeed& feed_;
+  Profiler* profiler_;
 };
 
 // Puts a list's commands on their streams, for real or into a capture.
 class Issuer {
  public:
-  Issuer(Gpu& gpu, const CommandList& list, UpdateMemory& memory)
+  Issuer(Gpu& gpu, const CommandList& list, UpdateMemory& memory, Profiler* profiler)
       : gpu_(gpu),
+        profiler_(profiler),
         list_(list),
         update_(std::get_if<Update>(&list.commands.back().work)),
         update_memory_(memory),
@@ -48,7 +53,8 @@ class Issuer {
     DDP_ASSIGN_OR_RETURN(lanes_[0], gpu_.LaneAt(0));
     for (const Command& command : list_.commands) {
       if (std::holds_alternative<RunProgram>(command.work)) last_run_[command.stream] = &command;
-      DDP_ASSIGN_OR_RETURN(lanes_[command.stream], gpu_.LaneAt(command.stream));
+      DDP_ASSIGN_OR_RETURN(lanes_[command.stream],
+                           gpu_.LaneAt(profiler_ == nullptr ? command.stream : 0));
       for (const int earlier : command.after) DDP_RETURN_IF_ERROR(CreateEvent(finished_[earlier]));
       if (const auto* work = std::get_if<SquareSums>(&command.work))
         DDP_RETURN_IF_ERROR(Upload(work->chunks));
@@ -79,6 +85,8 @@ class Issuer {
   absl::Status Issue(Part part) {
     cudaStream_t main = gpu_.main_stream();
     DDP_CUDA(Launch(Stamp{gpu_.Clock(0)}, main));
+    laps_.clear();
+    if (profiler_ != nullptr) DDP_RETURN_IF_ERROR(profiler_->BeginStep());
     for (const auto& [index, lane] : lanes_) DDP_RETURN_IF_ERROR(Order(main, lane.stream));
     absl::Status status = IssueCommands(part);
     // Even after a failure, a capture can end only once its streams have rejoined.
@@ -87,9 +95,12 @@ class Issuer {
     if (part == Part::kAll && communicates()) DDP_RETURN_IF_ERROR(gpu_.tokens().Enqueue());
     const Conclude conclusion = gpu_.Conclusion(list_.stats);
     DDP_CUDA(Launch(conclusion, main));
-    return part == Part::kAll && update_ != nullptr ? IssueUpdate(conclusion.outcome, main)
-                                                    : absl::OkStatus();
+    if (part != Part::kAll || update_ == nullptr) return absl::OkStatus();
+    DDP_RETURN_IF_ERROR(IssueUpdate(conclusion.outcome, main));
+    return EndLap("update");
   }
+
+  const Profile& laps() const { return laps_; }
 
  private:
   static bool IsCollective(const Command& command) {
@@ -99,6 +110,13 @@ class Issuer {
   // If one rank's list has a collective, even an empty one, every rank's has.
   bool communicates() const { return std::ranges::any_of(list_.commands, IsCollective); }
 
+  absl::Status EndLap(const std::string& name, int64_t calls = 1, double flops = 0) {
+    if (profiler_ == nullptr) return absl::OkStatus();
+    laps_[name].calls += calls;
+    laps_[name].flops += flops;
+    return profiler_->EndLap(name);
+  }
+
   absl::Status IssueCommands(Part part) {
     for (int index = 0; index < std::ssize(list_.commands); ++index) {
       const Command& command = list_.commands[index];
@@ -106,6 +124,8 @@ class Issuer {
       for (const int earlier : command.after)
         DDP_CUDA(cudaStreamWaitEvent(lane.stream, finished_[earlier].get(), 0));
       if (part == Part::kAll || !IsCollective(command)) DDP_RETURN_IF_ERROR(Do(command, lane));
+      if (part == Part::kAll && IsCollective(command))
+        DDP_RETURN_IF_ERROR(EndLap("exchange, with waiting"));
       if (finished_.contains(index)) DDP_CUDA(cudaEventRecord(finished_[index].get(), lane.stream));
       if (last_run_[command.stream] == &command)
         DDP_CUDA(Launch(Stamp{gpu_.Clock(1 + command.stream)}, lane.stream));
@@ -154,15 +174,20 @@ class Issuer {
     return std::visit([&](const auto& work) { return Do(work, lane); }, command.work);
   }
   absl::Status Do(const RunProgram& run, Lane lane) {
-    return static_cast<const CudaProgram*>(run.program)->Enqueue(run, surroundings_, lane);
+    const auto& program = *static_cast<const CudaProgram*>(run.program);
+    return program.Enqueue(run, surroundings_, lane, [&](int64_t index) {
+      const Node& node = program.graph.nodes[index];
+      return EndLap(NameOf(node.op), std::ssize(program.calls[index]),
+                    2 * static_cast<double>(MultiplyAdds(node)));
+    });
   }
   absl::Status Do(const AddVectors& add, Lane lane) {
     DDP_CUDA(Launch(Add{At(add.left), At(add.right), At(add.out), add.count}, lane.stream));
-    return absl::OkStatus();
+    return EndLap("add to the tree");
   }
   absl::Status Do(const SquareSums& work, Lane lane) {
     DDP_CUDA(Launch(SquaresOf(work.chunks, work.sums, At(work.squares)), lane.stream));
-    return absl::OkStatus();
+    return EndLap("update");
   }
   // It is a list's last command, and Issue puts it after the conclusion.
   static absl::Status Do(const Update& /*update*/, Lane /*lane*/) { return absl::OkStatus(); }
@@ -174,6 +199,8 @@ class Issuer {
   }
 
   Gpu& gpu_;
+  Profiler* profiler_;
+  Profile laps_;
   const CommandList& list_;
   const Update* update_;
   UpdateMemory& update_memory_;
@@ -186,9 +213,11 @@ class Issuer {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Executable>> RecordExecutable(Gpu& gpu, const CommandList& list) {
-  auto executable = std::make_unique<CudaExecutable>(gpu, *static_cast<const CudaFeed*>(list.feed));
-  Issuer issuer(gpu, list, executable->update_memory);
+absl::StatusOr<std::unique_ptr<Executable>> RecordExecutable(Gpu& gpu, const CommandList& list,
+                                                             Profiler* profiler) {
+  auto executable =
+      std::make_unique<CudaExecutable>(gpu, *static_cast<const CudaFeed*>(list.feed), profiler);
+  Issuer issuer(gpu, list, executable->update_memory, profiler);
   DDP_RETURN_IF_ERROR(issuer.Prepare());
   DDP_RETURN_IF_ERROR(issuer.WarmUp());
 
@@ -200,6 +229,7 @@ absl::StatusOr<std::unique_ptr<Executable>> RecordExecutable(Gpu& gpu, const Com
   DDP_RETURN_IF_ERROR(issued);
   DDP_RETURN_IF_ERROR(ToStatus(captured, "cudaStreamEndCapture"));
 
+  executable->laps = issuer.laps();
   Gpu::GraphExec& instance = gpu.graphs()[executable.get()];
   DDP_CUDA(cudaGraphInstantiate(Into(instance), graph.get(), 0));
   // Otherwise its first launch would do this, perhaps behind a transfer.

@@ -52,8 +52,9 @@ using Call = std::function<absl::Status(const Frame&)>;
 struct CudaProgram : Program {
   int64_t workspace_bytes() const override { return workspace_size * FloatPtr::kSize; }
 
-  absl::Status Enqueue(const RunProgram& command, const Surroundings& surroundings,
-                       Lane lane) const;
+  // Calls `after` with the number of each node that has launched something.
+  absl::Status Enqueue(const RunProgram& command, const Surroundings& surroundings, Lane lane,
+                       const std::function<absl::Status(int64_t)>& after) const;
 
   Graph graph;
   std::vector<std::vector<Call>> calls;  // By node.

@@ -37,9 +37,11 @@ cudaError_t Launch(const Arguments& arguments, cudaStream_t stream) {
 
 template cudaError_t Launch(const Add&, cudaStream_t);
 template cudaError_t Launch(const CheckTokens&, cudaStream_t);
+template cudaError_t Launch(const ChecksumValues&, cudaStream_t);
 template cudaError_t Launch(const Conclude&, cudaStream_t);
 template cudaError_t Launch(const CrossEntropyRows&, cudaStream_t);
 template cudaError_t Launch(const GatherPicks&, cudaStream_t);
+template cudaError_t Launch(const Lap&, cudaStream_t);
 template cudaError_t Launch(const LoadSamples&, cudaStream_t);
 template cudaError_t Launch(const MapIntegers&, cudaStream_t);
 template cudaError_t Launch(const MaxPool&, cudaStream_t);

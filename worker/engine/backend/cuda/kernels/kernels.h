@@ -152,6 +152,20 @@ struct Stamp {
   uint64_t* clock;
 };
 
+// Adds the time since `clock` to `total`, and sets the clock.
+struct Lap {
+  uint64_t* clock;
+  uint64_t* total;
+};
+
+// Each thread takes every so many values, and writes a Checksum's two numbers.
+struct ChecksumValues {
+  const float* values;
+  uint64_t* parts;
+  int64_t size;
+  int64_t count;  // Of threads.
+};
+
 // Decides once, for all of the update's threads, whether the sums can be trusted.
 struct Conclude {
   const float* stats;

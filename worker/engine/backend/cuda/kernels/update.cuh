@@ -7,6 +7,7 @@ namespace ddp::engine::cuda {
 
 inline Grid GridFor(const Conclude& /*p*/) { return {1, 1}; }
 inline Grid GridFor(const Stamp& /*p*/) { return {1, 1}; }
+inline Grid GridFor(const Lap& /*p*/) { return {1, 1}; }
 inline Grid GridFor(const SquareChunks& p) { return {p.chunk_count, kBlock}; }
 inline Grid GridFor(const UpdateChunks& p) { return {p.gradient.chunk_count, kLargestBlock}; }
 
@@ -21,6 +22,30 @@ __device__ inline uint64_t Nanoseconds() {
 }
 
 __device__ inline void Run(const Stamp& p) { *p.clock = Nanoseconds(); }
+
+__device__ inline void Run(const Lap& p) {
+  const uint64_t now = Nanoseconds();
+  *p.total += now - *p.clock;
+  *p.clock = now;
+}
+
+// Each term is a one-to-one function of the value's bits, so no single change goes unseen.
+__device__ inline void Run(const ChecksumValues& p) {
+  if (PastEnd(p)) return;
+  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
+  constexpr unsigned kExponent = 0x7f800000;
+  uint64_t sum = 0;
+  uint64_t not_finite = 0;
+  for (int64_t i = Element(); i < p.size; i += p.count) {
+    const unsigned bits = __float_as_uint(p.values[i]);
+    uint64_t term = static_cast<uint64_t>(i) << 32 | bits;
+    for (int round = 0; round < 3; ++round) term = (term ^ term >> 29) * kOdd;
+    sum += term;
+    not_finite += (bits & kExponent) == kExponent ? 1 : 0;
+  }
+  p.parts[Element()] = sum;
+  p.parts[p.count + Element()] = not_finite;
+}
 
 // A branch that this launch did not use has an older time, which changes no maximum.
 __device__ inline void Run(const Conclude& p) {
