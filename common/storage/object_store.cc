@@ -144,7 +144,7 @@ absl::StatusOr<S3Response> ObjectStore::Get(const ObjectPath& path,
 
 absl::Status ObjectStore::GetRange(const std::string& bucket, const StoredObject& object,
                                    Range range, int fd, const Patience& patience) const {
-  if (range.size() == 0) return absl::OkStatus();
+  if (range.empty()) return absl::OkStatus();
   S3Request request = {"GET", {bucket, object.key}, {}, {"If-Match: " + object.etag}};
   if (range.size() < object.bytes)
     request.headers.push_back(absl::StrCat("Range: bytes=", range.first, "-", range.end - 1));

@@ -116,7 +116,8 @@ absl::Status Stager::Stage(const std::string& key, std::string& path, const Pati
                            store_.Head({given.bucket, plain.lexically_relative(root)}, patience));
     }
     std::ranges::sort(objects, {}, &StoredObject::key);
-    objects.erase(std::ranges::unique(objects, {}, &StoredObject::key).begin(), objects.end());
+    const auto same = [](const StoredObject& a, const StoredObject& b) { return a.key == b.key; };
+    objects.erase(std::unique(objects.begin(), objects.end(), same), objects.end());
     if (!beside.empty()) {
       DDP_ASSIGN_OR_RETURN(root, Hold(given, objects, patience));
     }

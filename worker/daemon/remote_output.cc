@@ -345,8 +345,9 @@ absl::Status RemoteOutput::Prune(const Index& index, const v1::CheckpointPlace& 
 
 absl::Status RemoteOutput::PutResults(int64_t generation, std::vector<ArtifactFile> files,
                                       const Patience& patience) const {
-  std::ranges::stable_partition(
-      files, [](const ArtifactFile& file) { return !file.name.ends_with(runtime::kResultFile); });
+  std::stable_partition(files.begin(), files.end(), [](const ArtifactFile& file) {
+    return !file.name.ends_with(runtime::kResultFile);
+  });
   for (const ArtifactFile& file : files) {
     if (&file == files.data() || file.name.ends_with(runtime::kResultFile))
       DDP_RETURN_IF_ERROR(ChangeAsLeader(

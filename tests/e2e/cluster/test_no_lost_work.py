@@ -382,7 +382,8 @@ def test_a_frozen_coordinator_holds_up_no_script(empty_cluster, tmp_path, stream
 def test_a_dropped_terminal_leaves_a_clusters_job_running(cluster, job):
     cluster.start_workers("a")
     command = [BIN / "ddpctl", "--coordinator", cluster.address, *job.arguments(NO_CHECKPOINTS)]
-    client = cluster.spawn(command, stdout=subprocess.PIPE)
+    # Under nohup, the client would inherit an ignored SIGHUP.
+    client = cluster.spawn(["env", "--default-signal=HUP", *command], stdout=subprocess.PIPE)
     assert "submitted" in client.stdout.readline()
     client.send_signal(signal.SIGHUP)
     assert client.wait(20) == 128 + signal.SIGHUP

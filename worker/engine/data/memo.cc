@@ -18,7 +18,7 @@
 namespace ddp::engine {
 namespace {
 
-constexpr int64_t kAlignment = 64;
+constexpr int64_t kArrayAlignment = 64;
 
 // The program and its libraries, among which are the images' decoders.
 const std::string& BuildDigest() {
@@ -42,27 +42,27 @@ const std::string& BuildDigest() {
 std::optional<std::vector<Pages>> ReadPieces(const std::string& path) {
   const Pages file = Pages::MapFile(path).value_or(Pages());
   const int64_t size = std::ssize(file.bytes());
-  const int64_t count = size >= kAlignment ? file.as<int64_t>()[0] : -1;
-  if (count < 0 || count > (size - kAlignment) / 8) return std::nullopt;
+  const int64_t count = size >= kArrayAlignment ? file.as<int64_t>()[0] : -1;
+  if (count < 0 || count > (size - kArrayAlignment) / 8) return std::nullopt;
   std::vector<Pages> pieces;
-  int64_t at = kAlignment + RoundUp(8 * count, kAlignment);
-  for (const int64_t bytes : std::span(file.as<int64_t>() + kAlignment / 8, count)) {
+  int64_t at = kArrayAlignment + RoundUp(8 * count, kArrayAlignment);
+  for (const int64_t bytes : std::span(file.as<int64_t>() + kArrayAlignment / 8, count)) {
     if (bytes < 0 || bytes > size - at) return std::nullopt;
-    pieces.push_back(file.Part(std::exchange(at, at + RoundUp(bytes, kAlignment)), bytes));
+    pieces.push_back(file.Part(std::exchange(at, at + RoundUp(bytes, kArrayAlignment)), bytes));
   }
   return pieces;
 }
 
 absl::Status WritePieces(const std::string& path, const std::vector<Pages>& pieces) {
-  static constexpr char kZeros[kAlignment] = {};
-  std::vector<int64_t> header(kAlignment / 8);
+  static constexpr char kZeros[kArrayAlignment] = {};
+  std::vector<int64_t> header(kArrayAlignment / 8);
   header[0] = std::ssize(pieces);
   std::vector<absl::string_view> parts = {""};
   for (const Pages& piece : pieces) header.push_back(std::ssize(piece.bytes()));
-  header.resize(RoundUp(std::ssize(header), kAlignment / 8));
+  header.resize(RoundUp(std::ssize(header), kArrayAlignment / 8));
   parts[0] = {reinterpret_cast<const char*>(header.data()), 8 * header.size()};
   for (const Pages& piece : pieces)
-    parts.insert(parts.end(), {piece.text(), {kZeros, -piece.text().size() % kAlignment}});
+    parts.insert(parts.end(), {piece.text(), {kZeros, -piece.text().size() % kArrayAlignment}});
   return WriteFileAtomically(path, absl::StrCat(path, ".", absl::Hex(RandomBits())), parts);
 }
 

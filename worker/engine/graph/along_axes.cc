@@ -9,7 +9,7 @@ namespace ddp::engine {
 namespace {
 
 // Around the axes order[places].
-Slab SlabOf(const Shape& shape, const Shape& order, Range places) {
+Slab SlabOver(const Shape& shape, const Shape& order, Range places) {
   Slab slab;
   for (int64_t place = 0; place < std::ssize(order); ++place) {
     (place < places.first ? slab.outer
@@ -23,7 +23,7 @@ Slab SlabOf(const Shape& shape, const Shape& order, Range places) {
 
 Slab SlabOf(const Shape& shape, const Shape& order, int64_t axis) {
   const int64_t place = std::find(order.begin(), order.end(), axis) - order.begin();
-  return SlabOf(shape, order, {place, place + 1});
+  return SlabOver(shape, order, {place, place + 1});
 }
 
 Tensor Sum(const Tensor& x, const Shape& axes) {
@@ -44,7 +44,7 @@ Tensor Sum(const Tensor& x, const Shape& axes) {
     if (shape == sum.shape()) continue;
     const Node node = {.op = Op::kSum,
                        .inputs = {Packed(*x.graph, sum, order)},
-                       .slab = SlabOf(sum.shape(), order, run)};
+                       .slab = SlabOver(sum.shape(), order, run)};
     sum = Emit(*x.graph, node, Strided::InOrder(shape, order));
   }
   return sum.As(x.type);

@@ -15,9 +15,9 @@ enum RecurrentInput { kSequence, kWeights, kRecurrence, kBiases, kLengths, kFirs
 constexpr int kPeepholes = 7;
 
 // One direction of a layer. A state is the hidden vectors and, for an LSTM, the cells.
-class Direction {
+class OneDirection {
  public:
-  Direction(const Importer& in, int64_t index, std::vector<Fn> activations)
+  OneDirection(const Importer& in, int64_t index, std::vector<Fn> activations)
       : in_(in),
         index_(index),
         width_(in[kRecurrence].shape().back()),
@@ -92,7 +92,7 @@ class Direction {
 };
 
 struct Cell {
-  Tensors (Direction::*step)(const Tensor& x, const Tensors& state) const;
+  Tensors (OneDirection::*step)(const Tensor& x, const Tensors& state) const;
   int64_t gates;
   int states;
   std::vector<Fn> activations;
@@ -122,8 +122,8 @@ Tensors Unroll(const Importer& in, const Cell& cell, int64_t index, bool backwar
   const int64_t time_axis = in.Int("layout", 0) != 0 ? 1 : 0;
   const int64_t steps = in[kSequence].shape()[time_axis];
   const Shape shape = {in[kSequence].shape()[1 - time_axis], in[kRecurrence].shape().back()};
-  const Direction direction(in, index, ActivationsOf(in, cell, index));
-  const Tensor projected = direction.Project(in[kSequence], cell.step != &Direction::Gru);
+  const OneDirection direction(in, index, ActivationsOf(in, cell, index));
+  const Tensor projected = direction.Project(in[kSequence], cell.step != &OneDirection::Gru);
   Tensors state;
   for (int input = kFirstState; input < kFirstState + cell.states; ++input) {
     const Tensor first =
@@ -187,9 +187,9 @@ ImportRule Recurrent(const Cell& cell) {
 }  // namespace
 
 ImportRules RecurrentRules() {
-  return {{"GRU", Recurrent({&Direction::Gru, 3, 1, {Fn::kSigmoid, Fn::kTanh}})},
-          {"LSTM", Recurrent({&Direction::Lstm, 4, 2, {Fn::kSigmoid, Fn::kTanh, Fn::kTanh}})},
-          {"RNN", Recurrent({&Direction::Rnn, 1, 1, {Fn::kTanh}})}};
+  return {{"GRU", Recurrent({&OneDirection::Gru, 3, 1, {Fn::kSigmoid, Fn::kTanh}})},
+          {"LSTM", Recurrent({&OneDirection::Lstm, 4, 2, {Fn::kSigmoid, Fn::kTanh, Fn::kTanh}})},
+          {"RNN", Recurrent({&OneDirection::Rnn, 1, 1, {Fn::kTanh}})}};
 }
 
 }  // namespace ddp::engine

@@ -11,7 +11,7 @@
 namespace ddp::engine {
 namespace {
 
-using Values = std::vector<float>;
+using StateValues = std::vector<float>;
 
 // The job with the learning rates that `step` was trained with.
 v1::JobSpec JobAt(const v1::JobResult& result, int64_t step) {
@@ -41,8 +41,8 @@ void CheckFiles(const Workload& workload, const v1::JobResult& result) {
           ", with its labels, is", advice);
 }
 
-Values Replay(Device& device, const v1::JobResult& result, Workload& workload, Range steps,
-              std::optional<Values> values) {
+StateValues Replay(Device& device, const v1::JobResult& result, Workload& workload, Range steps,
+                   std::optional<StateValues> values) {
   for (int64_t step = steps.first, end = step; step < steps.end; step = end) {
     if (step > steps.first) workload = Must(Workload::Load(JobAt(result, step), device.traits()));
     end = steps.end;
@@ -56,7 +56,7 @@ Values Replay(Device& device, const v1::JobResult& result, Workload& workload, R
     Must(executor.Train({step, end}, {}, [](const BatchStats&) { return absl::OkStatus(); }));
     values = Must(executor.state().ReadValues(workload.state_size()));
   }
-  return std::move(values).value_or(Values());
+  return std::move(values).value_or(StateValues());
 }
 
 // The weights, then each of the optimizer's vectors, without the padding between tensors.
@@ -92,7 +92,7 @@ v1::Reproduction Run(Device& device, const v1::ReproduceRequest& request) {
   found.set_to_step(to);
   found.set_fingerprint(workload.FingerprintOn(Must(ProbeDevice(device)).fingerprint()));
   if (!result.plan().mixed_history()) found.set_stored_fingerprint(result.fingerprint());
-  std::optional<Values> start;
+  std::optional<StateValues> start;
   if (from > 0) start = Must(ReadStoredValues(workload, checkpoints.at(from)));
   if (checkpoints.contains(to)) {
     found.set_stored_state_digest(
@@ -100,7 +100,7 @@ v1::Reproduction Run(Device& device, const v1::ReproduceRequest& request) {
   }
   if (to == kept) found.set_stored_weights_digest(result.weights_digest());
 
-  const Values values = Replay(device, result, workload, {from, to}, std::move(start));
+  const StateValues values = Replay(device, result, workload, {from, to}, std::move(start));
   found.set_state_digest(StateDigest(workload, values));
   found.set_weights_digest(WeightsDigest(workload.model.parameters(), values));
   const auto agrees = [](const std::string& stored, const std::string& ours) {
