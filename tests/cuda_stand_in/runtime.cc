@@ -1,6 +1,7 @@
 // The CUDA runtime. Settings: GPUS, MIG (see nvml.cc), MEMORY (bytes), DRIVER (13000 for
-// CUDA 13.0), FAULT_AT (the graph launch that makes an illegal access), and HANG_AT (the launch of
-// a graph with transfers that never returns).
+// CUDA 13.0), FAULT_AT (the graph launch that makes an illegal access), FLIP_AT (the one before
+// which a bit of the largest allocation flips), and HANG_AT (the launch of a graph with transfers
+// that never returns).
 
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 #include <cstring>
 #include <map>
 #include <set>
+#include <span>
 #include <utility>
 
 #include <absl/strings/match.h>

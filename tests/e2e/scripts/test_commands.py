@@ -237,10 +237,10 @@ print(*files, hashlib.md5(open("top.txt", "rb").read()).hexdigest())
     done = cluster.run("run", "--workers", 2, "script.py")
     assert f"[rank 1] {' '.join(sorted(listed.split(chr(0))[:-1]))} {digest}\n" in done.stdout
     work = tmp_path / "state/ddpctl/work"
-    assert [each.name for each in work.iterdir()] == [".lock"]
+    assert not list(work.glob("[!.]*"))
 
     done = cluster.run("run", script("open('result', 'w').write('kept')"))
-    (folder,) = work.iterdir()
+    (folder,) = work.glob("[!.]*")
     assert f"are in {folder}" in done.stderr
     assert [path.name for path in folder.iterdir()] == ["result"]
 

@@ -182,7 +182,8 @@ Source ReadShard(const Place& place, const Request& request, bool holds_all, boo
   return source;
 }
 
-Source ReadShards(const Places& places, const Request& request, bool holds_all, bool with_labels) {
+Source JoinDataShards(const Places& places, const Request& request, bool holds_all,
+                      bool with_labels) {
   std::vector<std::vector<Array>> inputs;
   std::vector<Array> labels;
   for (const Place& place : places) {
@@ -223,7 +224,7 @@ Source ReadInputs(const v1::DataFiles& files, const Request& request, bool with_
   }
   const Pages content = MapContent(paths[0]);
   const absl::string_view text = content.text();
-  if (request.spec.has_tokens()) return ReadShards(all, request, true, with_labels);
+  if (request.spec.has_tokens()) return JoinDataShards(all, request, true, with_labels);
   if (IsImage(text) && (!request.labelled || !with_labels)) {
     Request unlabelled = request;
     unlabelled.labelled = false;
@@ -243,8 +244,9 @@ Source ReadInputs(const v1::DataFiles& files, const Request& request, bool with_
   if (files.inputs_size() == 1 || wanted <= 1 ||
       (IsNpz(text) && all[0].member.empty() &&
        !MemberFor(Npz(paths[0], content), request, wanted - 1).empty()))
-    return ReadShards(all, request, true, with_labels);
-  Source source = ReadShards(PlacesOf(std::vector{files.inputs(0)}), request, false, with_labels);
+    return JoinDataShards(all, request, true, with_labels);
+  Source source =
+      JoinDataShards(PlacesOf(std::vector{files.inputs(0)}), request, false, with_labels);
   for (int i = 1; i < files.inputs_size(); ++i)
     source.inputs.push_back(ReadArrays(PlacesOf(std::vector{files.inputs(i)}), false));
   return source;

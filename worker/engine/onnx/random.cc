@@ -19,7 +19,7 @@ Tensors Dropout(Importer& in) {
   return {in[0] * (kept * (ratio < 1 ? 1 / (1 - ratio) : 0)), kept};
 }
 
-Tensor Uniform(const Importer& in, const Tensor& like) {
+Tensor UniformLike(const Importer& in, const Tensor& like) {
   const double low = in.Float("low", 0);
   return RandomLike(in.graph(), like) * (in.Float("high", 1) - low) + low;
 }
@@ -43,8 +43,8 @@ ImportRules RandomRules() {
           {"Dropout", Dropout},
           {"RandomNormal", [](Importer& in) { return Normal(in, OfItsShape(in)); }},
           {"RandomNormalLike", [](Importer& in) { return Normal(in, in[0]); }},
-          {"RandomUniform", [](Importer& in) { return Uniform(in, OfItsShape(in)); }},
-          {"RandomUniformLike", [](Importer& in) { return Uniform(in, in[0]); }}};
+          {"RandomUniform", [](Importer& in) { return UniformLike(in, OfItsShape(in)); }},
+          {"RandomUniformLike", [](Importer& in) { return UniformLike(in, in[0]); }}};
 }
 
 }  // namespace ddp::engine

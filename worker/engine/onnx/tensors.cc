@@ -34,7 +34,7 @@ std::vector<Out> Values(const onnx::TensorProto& tensor, const Typed& typed) {
   for (int64_t i = 0; i < count; ++i) {
     Raw value;
     std::memcpy(&value, raw.data() + i * sizeof value, sizeof value);
-    values[i] = static_cast<Out>(value);
+    values[i] = static_cast<Out>(value);  // NOLINT(bugprone-signed-char-misuse): int8 is signed.
   }
   return values;
 }
