@@ -1,8 +1,6 @@
 # From the repository's root: docker build -f deploy/Dockerfile --target cpu -t ddpctl:cpu .
 ARG CUDA_IMAGE=nvidia/cuda:12.8.1-cudnn-devel-ubuntu22.04
 ARG DEBIAN_IMAGE=debian:12-slim
-# What the target pytorch adds Python to: cpu or cuda.
-ARG BASE=cpu
 FROM ${CUDA_IMAGE} AS nvidia
 
 FROM ${DEBIAN_IMAGE} AS build
@@ -23,7 +21,8 @@ RUN cd /source && cmake --preset release && scripts/build && \
 
 FROM build AS build-wheel
 RUN /source/scripts/wheel --packages && apt-get install -y --no-install-recommends python3-pip && \
-    CXX=c++ pip wheel --no-deps --config-settings=cmake.define.DDP_WERROR=ON --wheel-dir /wheels /source
+    CXX=c++ pip wheel --no-deps --config-settings=cmake.define.DDP_WERROR=ON --wheel-dir /wheels /source && \
+    cp /source/deploy/add-python.sh /wheels
 
 FROM ${DEBIAN_IMAGE} AS cpu
 RUN --mount=from=build,source=/packages,target=/packages \
@@ -39,13 +38,17 @@ COPY --from=build-cuda /gpu/ /usr/
 ENV LD_LIBRARY_PATH=/usr/lib/ddpctl/nvidia:/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
-# Under /usr, which every job may read. The programs stay those of the Debian package.
-FROM ${BASE} AS pytorch
+FROM cpu AS pytorch
 ARG PYTHON_PACKAGES=torch
 USER root
-RUN --mount=from=build-wheel,source=/wheels,target=/wheels \
-    apt-get update && apt-get install -y --no-install-recommends ca-certificates python3-venv && \
-    rm -r /var/lib/apt/lists/* && python3 -m venv /usr/lib/ddpctl/python && cd /usr/lib/ddpctl/python && \
-    bin/pip install --no-cache-dir /wheels/*.whl uv ${PYTHON_PACKAGES} && rm bin/ddp*
+RUN --mount=from=build-wheel,source=/wheels,target=/wheels sh /wheels/add-python.sh ${PYTHON_PACKAGES}
+ENV PATH=/usr/lib/ddpctl/python/bin:/usr/local/bin:/usr/bin:/bin
+USER 7470:7470
+
+# Written out again, because buildah takes no stage's name from an ARG.
+FROM cuda AS cuda-pytorch
+ARG PYTHON_PACKAGES=torch
+USER root
+RUN --mount=from=build-wheel,source=/wheels,target=/wheels sh /wheels/add-python.sh ${PYTHON_PACKAGES}
 ENV PATH=/usr/lib/ddpctl/python/bin:/usr/local/bin:/usr/bin:/bin
 USER 7470:7470

@@ -28,9 +28,9 @@ read -r addresses <"$state/addresses"
 [[ $addresses =~ :([0-9]+)\" ]]
 export DDP_COORDINATOR=$HOSTNAME:${BASH_REMATCH[1]} DDP_CA=$state/ca.pem
 client=(ddpctl --token-file "$state/admin.token")
-is() { [[ $("${client[@]}" --json jobs --state "$@") == *'"id"'* ]]; }
+is() { [[ $("${client[@]}" --json jobs --state "$1") == *'"id"'* ]]; }
 finish() {
-  scancel --quiet --signal=TERM "$SLURM_JOB_ID" # Only the workers get it.
+  scancel --quiet --signal=TERM "$SLURM_JOB_ID" || true # Only the workers get it.
   [[ ! -v workers ]] || wait "$workers" || true
   kill $(jobs -p) 2>/dev/null || true
   wait
@@ -55,6 +55,6 @@ trap '"${client[@]}" pause --force 1 || true; is succeeded || scontrol requeue "
 until wait -n -p ended "$workers" $! || true; [[ -v ended ]]; do :; done
 if is succeeded; then finish 0; fi
 "${client[@]}" status 1 || true
-if is failed cancelled; then finish 1; fi
+if is failed || is cancelled; then finish 1; fi
 # The workers have gone, and a requeue may still bring others.
 exit 1

@@ -199,3 +199,4 @@ def test_one_sbatch_runs_the_engine_and_passes_its_status_on(slurm, job):
     allocation = slurm.submit("slurm-job.sh", "submit", "job.yaml", flags=["--ntasks=2"])
     wait_for(lambda: slurm.fact(allocation, "JobState") == "FAILED", "the refusal", 90)
     assert "already holds" in slurm.output()
+    assert not list(job.scratch.glob(".ddpctl-*")), slurm.output()
