@@ -237,7 +237,8 @@ class Operations(Chaos):
     def planned(self, before, operation, name):
         operation(name)
         after = self.await_steps()
-        if "end_time" not in before and after["generation"] > before["generation"]:
+        # A job that ends meanwhile begins no step in its last generations.
+        if "end_time" not in before and after["plan"]["generation"] > before["generation"]:
             log = self.cluster.run("logs", self.job_id).stdout
             assert after["plan"]["first_step"] >= step_of(before), (operation.__name__, log)
 
