@@ -248,7 +248,9 @@ void Job::OnDetached(ConnectionId connection, const std::string& how, EventConte
   if (!RestartsAll(job()) || (rendezvous_.is_broken() && expected_.empty()))
     return OnLost(connection, how, context);
   expected_.insert(member.name());
-  expected_until_ = context.now + heartbeat_timeout_;
+  // The worker may learn only from gRPC's keep-alive that its stream has ended.
+  constexpr Seconds kTimeToNotice = 30;
+  expected_until_ = context.now + kTimeToNotice + heartbeat_timeout_;
   Remove(connection);
   rendezvous_.Break();
   rendezvous_.ForgetRanks();
@@ -340,7 +342,7 @@ bool Job::OnTick(EventContext& context) {
   if (!expected_.empty() && context.now > expected_until_) {
     record_.Log(std::nullopt,
                 absl::StrCat("worker ", *expected_.begin(),
-                             " did not return after the coordinator's restart"),
+                             " did not return after the coordinator's absence"),
                 context);
     expected_.clear();
   }

@@ -373,7 +373,11 @@ def test_a_frozen_coordinator_holds_up_no_script(empty_cluster, tmp_path, stream
     wait_for((tmp_path / "go.written").exists, "all of the output")
     if streams_end:
         wait_for(lambda: log.read_text().count("trying again") >= 2, "the keep-alives to fail", 90)
+        cluster.workers["a"].send_signal(signal.SIGSTOP)
     cluster.coordinator.send_signal(signal.SIGCONT)
+    if streams_end:
+        time.sleep(4)  # The fault: this worker takes two heartbeat timeouts to return.
+        cluster.workers["a"].send_signal(signal.SIGCONT)
     (tmp_path / "go.end").touch()
     ended = cluster.await_end(job_id)
     assert (ended["state"], ended["generation"]) == ("succeeded", 1)
