@@ -115,14 +115,19 @@ class Bench:
         return self.seconds_until(data, lambda output: (output / "metrics.jsonl").exists())
 
     def stage(self) -> float:
+        """From the cache's new entry on, which leaves out starting the coordinator and worker."""
         shutil.rmtree(self.cache, ignore_errors=True)
         os.sync()
-        return self.seconds_until(
-            "large",
-            lambda _: any(
-                "whole" in each.read_text() for each in self.cache.glob("objects/*.state")
-            ),
-        )[0]
+        seen: list[float] = []
+
+        def is_whole(_output: Path) -> bool:
+            states = [each.read_text() for each in self.cache.glob("objects/*.state")]
+            if states:
+                seen.append(time.perf_counter())
+            return any("whole" in each for each in states)
+
+        self.seconds_until("large", is_whole)
+        return seen[-1] - seen[0]
 
     def curl(self) -> float:
         shutil.rmtree(self.cache, ignore_errors=True)
@@ -165,17 +170,19 @@ def family(pid: int) -> Iterator[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = range(parser.parse_args().rounds)
+    rounds = parser.parse_args().rounds
     os.sched_setaffinity(0, CORES[:1])
 
-    def compare(title: str, first: Callable[[], float], second: Callable[[], float]) -> None:
-        firsts, seconds = zip(*((first(), second()) for _ in rounds), strict=True)
+    def compare(
+        title: str, first: Callable[[], float], second: Callable[[], float], count: int = rounds
+    ) -> None:
+        firsts, seconds = zip(*((first(), second()) for _ in range(count)), strict=True)
         print(f"| {title} | {spread(ratios(list(firsts), list(seconds)), '.2f')} |", flush=True)
 
     with tempfile.TemporaryDirectory() as name, minio(Path(name)) as client:
         bench = Bench(Path(name), client)
         print("| What | Ratio |\n|---|---|")
-        compare("Staging, against curl's speed", bench.curl, bench.stage)
+        compare("Staging, against curl's speed", bench.curl, bench.stage, 5 * rounds)
         for data in ("small", "large"):
             bench.start(data)
         compare(
