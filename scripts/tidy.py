@@ -67,6 +67,8 @@ def find_groups(build: Path) -> dict[str, Group]:
         command, _, rest = entry["command"].partition(" -o ")
         if (output := rest.split()[0]) not in includes:  # Its target is built only on request.
             continue
+        if "ddp_bundled_core" in output:  # The same sources, for a Python that may be gone.
+            continue
         files = [entry["file"]]
         if "/Unity/" in entry["file"]:
             files = re.findall(r'#include "(.*)"', Path(entry["file"]).read_text())
