@@ -46,3 +46,11 @@ class Disk:
 
     def close(self):
         subprocess.run(["umount", "--lazy", self.path], check=True)
+
+
+def preload(folder, source):
+    """The environment in which programs get this C code first."""
+    (folder / "preload.c").write_text(source)
+    command = ["gcc", "-shared", "-fPIC", "preload.c", "-o", "preload.so", "-lm"]
+    subprocess.run(command, cwd=folder, check=True)
+    return {"LD_PRELOAD": str(folder / "preload.so")}

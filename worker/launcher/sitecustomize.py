@@ -75,9 +75,14 @@ class Reporter:
         dump = os.open(f"{self._stem}.dump", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         faulthandler.register(STACK_SIGNAL, dump, all_threads=False)
         atexit.register(self._close)
-        _thread.start_new_thread(self._serve, ())
+        # Before 3.11.6, a thread that first runs as the interpreter ends crashes the process.
+        starting = _thread.allocate_lock()
+        starting.acquire()
+        _thread.start_new_thread(self._serve, (starting,))
+        starting.acquire()
 
-    def _serve(self) -> None:
+    def _serve(self, starting: _thread.LockType) -> None:
+        starting.release()
         while True:
             time.sleep(LOOK_SECONDS)
             with self._busy:

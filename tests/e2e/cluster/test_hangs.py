@@ -7,7 +7,7 @@ import pytest
 
 from elastic import PacedScript, assert_undisturbed, await_training, step_of
 from harness import FOREVER, ddpctl, slow, wait_for
-from mishaps import hold_thread
+from mishaps import hold_thread, preload
 
 
 def await_stall(cluster, job_id, timeout=30):
@@ -117,6 +117,36 @@ def test_stacks_of_a_command_that_is_no_python_and_of_one_inside_it(cluster, tmp
         wait_for(lambda: place in cluster.run("stacks", job_id).stdout, place)  # noqa: B023
         cluster.ask("cancel", job_id)
     assert "was cancelled" in cluster.run("stacks", job_id).stderr
+
+
+# As on a busy host, a new thread waits long for a core. It gets one before the process is gone.
+LATE_THREAD = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <time.h>
+#include <unistd.h>
+static void* (*routine)(void*);
+static sem_t ending;
+static void* late(void* argument) {
+  sem_timedwait(&ending, &(struct timespec){time(NULL) + 2});
+  return routine(argument);
+}
+int pthread_create(pthread_t* thread, const pthread_attr_t* how, void* (*run)(void*), void* on) {
+  routine = run;
+  return ((typeof(&pthread_create))dlsym(RTLD_NEXT, "pthread_create"))(thread, how, late, on);
+}
+__attribute__((destructor)) static void end(void) { sem_post(&ending), usleep(200000); }
+"""
+
+
+def test_a_script_that_ends_before_its_watcher_has_run(cluster, tmp_path):
+    cluster.start_worker("a", "--allow-commands")
+    env = preload(tmp_path, LATE_THREAD) | {"PYTHONMALLOC": "debug"}
+    command = ["env", *(f"{name}={value}" for name, value in env.items()), "python3", "-c", "0"]
+    done = cluster.run("run", "--no-ship", "--workdir", tmp_path, "--no-python", *command)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_cut_between_two_trainers(empty_cluster, network, job):

@@ -11,6 +11,7 @@ from PIL import Image
 import stored_digests
 from elastic import assert_undisturbed, await_training
 from harness import BIN, FOREVER, LENET, ROOT, Job, ddpctl, slow
+from mishaps import preload
 from stored_digests import CASES, LARGE
 
 ELASTIC = {**FOREVER, "workers": "{min: 1, max: 3}"}
@@ -41,13 +42,6 @@ def replace_trainer(folder, content):
     (folder / "ddp-trainer").unlink()
     (folder / "ddp-trainer").write_bytes(content)
     (folder / "ddp-trainer").chmod(0o755)
-
-
-def preload(folder, source):
-    (folder / "preload.c").write_text(source)
-    command = ["gcc", "-shared", "-fPIC", "preload.c", "-o", "preload.so", "-lm"]
-    subprocess.run(command, cwd=folder, check=True)
-    return {"LD_PRELOAD": str(folder / "preload.so")}
 
 
 @pytest.fixture
