@@ -18,7 +18,7 @@ _Place = tuple[int, int]  # A buffer, and an offset.
 _Transfers = list[tuple[int, _Place, int]]  # Each with its peer and its count.
 
 def plan_all_reduce(
-    shares: Sequence[_Run], rank: int, count: int, alignment: int, /
+    shares: Sequence[_Run], rank: int, count: int, alignment: int, hosts: Sequence[int], /
 ) -> tuple[int, list[tuple[_Transfers, _Transfers, list[tuple[_Place, _Place, _Place, int]]]]]:
     """A ReducePlan: the inbox's size, and each round's sends, receives and additions."""
 
@@ -94,6 +94,9 @@ class Session:
     def address(self) -> str: ...
     @property
     def is_on_one_host(self) -> bool: ...
+    @property
+    def hosts(self) -> list[int]:
+        """A number for the host of each rank that takes part."""
     def generation(self) -> Generation: ...
     @property
     def is_alone(self) -> bool: ...

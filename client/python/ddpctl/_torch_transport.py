@@ -36,6 +36,7 @@ class TorchTransport(Transport):
         super().__init__(session, device)
         shares, self._rank = session.shares(1)
         self._size, self._generation = len(shares), session.generation()
+        self._hosts = session.hosts
         self._stream: Any = None
         if device.type == "cuda":
             self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
@@ -204,7 +205,9 @@ class TorchTransport(Transport):
         return self.lend(flat), views
 
     def _add_in_tree(self, shares: Shares, flats: list[torch.Tensor]) -> None:
-        inbox_size, rounds = _core.plan_all_reduce(shares, self._rank, len(flats[0]), ALIGNMENT)
+        inbox_size, rounds = _core.plan_all_reduce(
+            shares, self._rank, len(flats[0]), ALIGNMENT, self._hosts
+        )
         buffers = [*flats, flats[0].new_empty(inbox_size)]  # The plan calls the inbox -1.
 
         def at(place: tuple[int, int], count: int) -> torch.Tensor:

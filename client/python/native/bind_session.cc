@@ -185,6 +185,9 @@ void BindMembership(SessionClass& bound) {
       .def_property_readonly("address", [](Session& self) { return self.session().address(); })
       .def_property_readonly("is_on_one_host",
                              [](Session& self) { return self.session().group().is_on_one_host(); })
+      .def_property_readonly(
+          "hosts",
+          [](Session& self) { return self.session().group().HostsOf(self.session().members()); })
       .def("generation", [](Session& self) { return self.session().over(); })
       .def_property_readonly("is_alone", [](Session& self) { return self.lockstep().is_alone(); })
       .def_property_readonly("is_finished", &Session::is_finished)

@@ -12,11 +12,11 @@
 namespace ddp::python {
 namespace {
 
-py::tuple PlanAllReduce(const std::vector<Run>& shares, int rank, int64_t count,
-                        int64_t alignment) {
+py::tuple PlanAllReduce(const std::vector<Run>& shares, int rank, int64_t count, int64_t alignment,
+                        const std::vector<int>& hosts) {
   using runtime::ReducePlan;
   const ReducePlan plan = runtime::PlanAllReduce(runtime::ExactSubtrees(ToRanges(shares)), rank,
-                                                 {0, count}, {.alignment = alignment});
+                                                 {0, count}, {0, alignment, hosts});
   const auto place = [](ReducePlan::Place at) { return py::make_tuple(at.buffer, at.offset); };
   const auto list = [&](const std::vector<ReducePlan::Transfer>& transfers) {
     py::list listed;

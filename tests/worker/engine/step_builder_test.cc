@@ -29,15 +29,19 @@ struct NoProgram : Program {
 class StepSimulation {
  public:
   StepSimulation(BatchSplit split, const std::vector<double>& costs, std::mt19937& random,
-                 Reduction reduction = Reduction::kExact)
+                 Reduction reduction = Reduction::kExact, bool on_one_host = false)
       : split_(split), shares_(split.ShareOut(costs)), random_(random) {
     std::vector<Range> buckets = {{0, kSumsSize}};
     if (random() % 2 == 0) buckets = {{128, kSumsSize}, {0, 128}};
     const int64_t window = std::array<int64_t, 3>{0, 16, 256}[random() % 3];
+    std::vector<int> hosts = {0};
+    for (const auto odds = on_one_host ? 0 : random() % 3; hosts.size() < costs.size();)
+      hosts.push_back(hosts.back() + (random() % 4 < odds ? 1 : 0));
     for (int rank = 0; rank < std::ssize(costs); ++rank) {
       StepRecipe recipe = {.split = split,
                            .rank = rank,
                            .shares = shares_,
+                           .hosts = hosts,
                            .streams = static_cast<int>(random() % 4) + 1,
                            .buckets = buckets,
                            .sum_window = window,
@@ -191,7 +195,8 @@ TEST(StepBuilder, AddressesMoreThanFourGigabytes) {
 TEST(StepBuilder, SendsNoMoreThanARingAllReduceAtPowersOfTwo) {
   std::mt19937 random(2);
   for (const int world_size : {2, 4, 8}) {
-    StepSimulation simulation({32, 1}, std::vector<double>(world_size, 1), random);
+    StepSimulation simulation({32, 1}, std::vector<double>(world_size, 1), random,
+                              Reduction::kExact, true);
     simulation.Run();
     EXPECT_EQ(simulation.floats_sent(), 2 * kSumsSize * (world_size - 1));
   }
@@ -209,6 +214,29 @@ TEST(ReducePlan, KeepsTheBusiestRankNearARingAllReduce) {
       }
       EXPECT_LE(sent, 1.35 * 2 * kValues * (ranks - 1) / ranks) << rank << " of " << ranks;
     }
+  }
+}
+
+TEST(ReducePlan, SendsNoMoreBetweenHostsThanARingOfHostsWould) {
+  constexpr int64_t kValues = 9 << 20;
+  for (const auto& [count, each] : {std::pair(2, 8), {2, 3}, {4, 3}, {3, 4}}) {
+    // Each host has 16 micro-batches, which are one subtree however its ranks share them.
+    std::vector<Range> shares;
+    runtime::ReduceTuning tuning = {.window = 1 << 16};
+    for (int rank = 0; rank < count * each; ++rank) {
+      const int64_t host = tuning.hosts.emplace_back(rank / each);
+      shares.push_back(EvenShare({16 * host, 16 * host + 16}, each, rank % each));
+    }
+    std::vector<int64_t> sent(count);
+    for (int rank = 0; rank < count * each; ++rank) {
+      const auto plan =
+          runtime::PlanAllReduce(runtime::ExactSubtrees(shares), rank, {0, kValues}, tuning);
+      for (const auto& round : plan.rounds) {
+        for (const auto& send : round.sends)
+          sent[rank / each] += send.peer / each == rank / each ? 0 : send.count;
+      }
+    }
+    EXPECT_EQ(sent, std::vector(count, 2 * kValues * (count - 1) / count)) << each << " on a host";
   }
 }
 

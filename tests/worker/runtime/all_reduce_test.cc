@@ -72,7 +72,7 @@ void CheckMessages(ProcessGroup& group, std::vector<int> ranks) {
 }
 
 TEST(Collectives, AddInTheTreesOrderAndDeliverMessagesAmongAnyRanks) {
-  for (const std::vector<int>& hosts : {std::vector{5}, {3, 2}}) {
+  for (const std::vector<int>& hosts : {std::vector{5}, {3, 2}, {1, 3, 1}}) {
     PostOffice::RunRanks(hosts, [&](const Membership& membership) {
       const auto group = JoinHostProcessGroup(membership).value();
       for (const std::vector<int>& ranks : {std::vector{0, 1}, {0, 2, 3}, {0, 1, 2, 3, 4}}) {

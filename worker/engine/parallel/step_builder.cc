@@ -125,7 +125,7 @@ class StepBuilder {
     const runtime::Subtrees subtrees = recipe_.reduction == Reduction::kExact
                                            ? runtime::ExactSubtrees(recipe_.shares)
                                            : runtime::OneSubtreeEach(recipe_.shares);
-    const runtime::ReduceTuning tuning = {recipe_.sum_window, kAlignment};
+    const runtime::ReduceTuning tuning = {recipe_.sum_window, kAlignment, recipe_.hosts};
     if (recipe_.slices.empty())
       return runtime::PlanAllReduce(subtrees, recipe_.rank, bucket, tuning);
     std::vector<std::vector<Range>> slices;

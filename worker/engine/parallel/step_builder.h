@@ -44,6 +44,7 @@ struct StepRecipe {
   int rank = 0;
   std::vector<Range> shares;  // Each one's micro-batches.
   int first_rank = 0;         // Among all.
+  std::vector<int> hosts;     // As ReduceTuning has them.
   // The part of the sums that each one ends up with, besides the BatchStats. All, if this is empty.
   std::vector<Range> slices;
   std::optional<Pipeline> pipeline;

@@ -34,6 +34,10 @@ absl::StatusOr<StepPlanner::Passes> StepPlanner::Plan(int rank, const std::vecto
     for (const int64_t batch : workload_.BatchSizes(phase)) {
       StepRecipe recipe = sharding_.RecipeFor(rank, phase, batch, costs);
       recipe.streams = streams;
+      if (!hosts_.empty()) {
+        const auto first = hosts_.begin() + recipe.first_rank;
+        recipe.hosts.assign(first, first + std::ssize(recipe.shares));
+      }
       recipe.sum_window = device_.traits().sum_window;
       if (workload_.spec.reduction() == "fast")
         recipe.reduction = device_.traits().has_all_reduce && sharding_.is_whole()

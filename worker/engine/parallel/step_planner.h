@@ -26,6 +26,9 @@ class StepPlanner {
   // From one plan without stages to another, which has the same programs.
   void Resize(ShardingPlan sharding) { sharding_ = std::move(sharding); }
 
+  // By rank, a number for its host. Until then, all share one.
+  void SetHosts(std::vector<int> hosts) { hosts_ = std::move(hosts); }
+
   // Their feeds and communicators are still to be set.
   absl::StatusOr<Passes> Plan(int rank, const std::vector<double>& costs, int streams);
   // With as many streams, up to `streams`, as fit in `bytes`; or else with one.
@@ -48,6 +51,7 @@ class StepPlanner {
   Device& device_;
   const Workload& workload_;
   ShardingPlan sharding_;
+  std::vector<int> hosts_;
   std::map<std::tuple<int, Phase, int64_t>, Compiled> programs_;  // By stage, and micro-batch size.
 };
 

@@ -17,6 +17,7 @@ constexpr uint64_t kAugmentationStream = 0x666c6970;
 
 absl::StatusOr<std::string> StepExecutor::Connect(runtime::ProcessGroup& group) {
   Disconnect();
+  hosts_ = group.HostsOf(group.AllRanks());
   DDP_ASSIGN_OR_RETURN(communicator_, device_.Connect(group));
   return communicator_->Describe();
 }
@@ -37,6 +38,7 @@ absl::Status StepExecutor::TakePlace(int rank, int ranks, Strategy strategy) {
     planner_.emplace(device_, workload_, std::move(next));
   }
   rank_ = rank;
+  planner_->SetHosts(hosts_);
   return RecordExecutables(std::vector<double>(ranks, 1));
 }
 

@@ -74,6 +74,7 @@ class StepExecutor {
   BatchFeeder feeder_;
   std::optional<StepPlanner> planner_;
   int rank_ = 0;
+  std::vector<int> hosts_;
   StepPlanner::Passes passes_;
   std::map<Key, std::unique_ptr<Executable>> executables_;
   std::unique_ptr<Communicator> communicator_;  // Last: it aborts what uses the others.

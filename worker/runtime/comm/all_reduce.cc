@@ -84,8 +84,8 @@ absl::Status AllReduce(ProcessGroup& group, std::span<const int> ranks,
       group.is_on_one_host() ? 1 << 15 : std::max((1 << 21) / group.size(), 1 << 12);
   const auto place = static_cast<int>(std::ranges::find(ranks, group.rank()) - ranks.begin());
   ReduceBuffers<T> buffers(sums);
-  const ReducePlan plan =
-      PlanAllReduce(ExactSubtrees(shares), place, {0, buffers.size()}, {window});
+  const ReducePlan plan = PlanAllReduce(ExactSubtrees(shares), place, {0, buffers.size()},
+                                        {window, 1, group.HostsOf(ranks)});
   buffers.AllocateInbox(plan.inbox_size);
   for (const ReducePlan::Round& round : plan.rounds) {
     DDP_RETURN_IF_ERROR(

@@ -8,6 +8,7 @@
 #include <optional>
 #include <thread>
 
+#include "worker/runtime/comm/collectives.h"
 #include "worker/runtime/comm/shm/shm_transport.h"
 #include "worker/runtime/comm/tcp/tcp_transport.h"
 #include "worker/runtime/comm/whereabouts.h"
@@ -58,10 +59,17 @@ class HostProcessGroup : public ProcessGroup {
     if (host_ranks().size() > 1) {
       DDP_ASSIGN_OR_RETURN(neighbours_, ShmTransport::Join(membership));
     }
-    if (!is_on_one_host()) {
-      DDP_ASSIGN_OR_RETURN(remote_, TcpTransport::Join(membership));
-    }
+    if (is_on_one_host()) return absl::OkStatus();
+    DDP_ASSIGN_OR_RETURN(remote_, TcpTransport::Join(membership));
+    DDP_ASSIGN_OR_RETURN(const std::vector<std::string> firsts,
+                         AllGather(*this, AllRanks(), rank() == host_ranks().first ? "first" : ""));
+    for (int peer = 1; peer < size(); ++peer)
+      hosts_[peer] = firsts[peer].empty() ? hosts_[peer - 1] : peer;
     return absl::OkStatus();
+  }
+
+  std::span<std::byte> BoardOf(int peer) const override {
+    return neighbours_ ? neighbours_->BoardOf(peer) : std::span<std::byte>();
   }
 
   absl::Status Exchange(std::span<const PeerBuffer> sends,

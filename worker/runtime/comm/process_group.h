@@ -19,7 +19,8 @@ struct PeerBuffer {
 class ProcessGroup {
  public:
   explicit ProcessGroup(const Membership& membership)
-      : rank_(membership.rank),
+      : hosts_(membership.size),
+        rank_(membership.rank),
         size_(membership.size),
         host_ranks_(membership.host_ranks),
         over_(membership.over) {}
@@ -37,6 +38,17 @@ class ProcessGroup {
     return ranks;
   }
 
+  // For each of `ranks`, the first rank on its host.
+  std::vector<int> HostsOf(std::span<const int> ranks) const {
+    std::vector<int> hosts;
+    for (const int rank : ranks) hosts.push_back(hosts_[rank]);
+    return hosts;
+  }
+
+  // Zeroed memory of a rank on this host, which all of the host's ranks see. Pages take room only
+  // once they are written. Empty if the rank has its host to itself.
+  virtual std::span<std::byte> BoardOf(int /*rank*/) const { return {}; }
+
   // Returns when all transfers are complete. What one rank sends to another is one stream, so the
   // two may cut it into buffers differently.
   virtual absl::Status Exchange(std::span<const PeerBuffer> sends,
@@ -44,6 +56,9 @@ class ProcessGroup {
 
   // How the bytes travel, for people.
   virtual std::string Describe() const = 0;
+
+ protected:
+  std::vector<int> hosts_;
 
  private:
   int rank_;

@@ -55,13 +55,18 @@ struct ReducePlan {
 struct ReduceTuning {
   int64_t window = 0;     // How many values a rank adds in a round, to stay in its cache. 0 is all.
   int64_t alignment = 1;  // Of the slices.
+  // By rank, a number for its host. A host's ranks are neighbours. Empty stands for one host.
+  std::vector<int> hosts;
 };
 
-// Every rank ends up with the sum of all `values`.
-ReducePlan PlanAllReduce(const Subtrees& subtrees, int rank, Range values, ReduceTuning tuning);
+// Every rank ends up with the sum of all `values`. A host's ranks add what they can among
+// themselves before anything leaves it, and each result enters it once.
+ReducePlan PlanAllReduce(const Subtrees& subtrees, int rank, Range values,
+                         const ReduceTuning& tuning);
 
 // Each rank ends up with the sum of its own `slices`, which are listed by rank and may overlap.
 ReducePlan PlanReduceScatter(const Subtrees& subtrees, int rank,
-                             const std::vector<std::vector<Range>>& slices, ReduceTuning tuning);
+                             const std::vector<std::vector<Range>>& slices,
+                             const ReduceTuning& tuning);
 
 }  // namespace ddp::runtime

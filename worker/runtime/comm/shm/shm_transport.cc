@@ -13,10 +13,12 @@ namespace {
 
 // Small enough for the reader to start while the writer is still at work.
 constexpr uint64_t kChunkBytes = 1 << 15;
+constexpr int64_t kBoardBytes = 64 << 20;
 
 }  // namespace
 
-// The segment holds one RankSlot a rank, then the rings, each followed by its bytes.
+// The segment holds one RankSlot a rank, then the rings, each followed by its bytes, and then
+// the boards.
 struct ShmTransport::RankSlot {
   Doorbell doorbell;
   std::atomic<int> core;  // Counted from one.
@@ -41,7 +43,8 @@ int64_t ShmTransport::RingBytes(int64_t ranks) {
 
 absl::StatusOr<std::unique_ptr<ShmTransport>> ShmTransport::Join(const Membership& membership) {
   const int64_t ranks = membership.host_ranks.size();
-  const int64_t bytes = ranks * (int64_t{sizeof(RankSlot)} + ranks * RingBytes(ranks));
+  const int64_t bytes =
+      ranks * (int64_t{sizeof(RankSlot)} + ranks * RingBytes(ranks) + kBoardBytes);
   DDP_ASSIGN_OR_RETURN(Pages segment, ShareSegment(membership, bytes));
   return std::make_unique<ShmTransport>(membership, std::move(segment));
 }
@@ -60,6 +63,12 @@ ShmTransport::Ring& ShmTransport::RingOf(int from, int to) const {
   auto* rings = reinterpret_cast<std::byte*>(segment_.as<RankSlot>() + ranks_.size());
   const int64_t index = (from - ranks_.first) * ranks_.size() + (to - ranks_.first);
   return *reinterpret_cast<Ring*>(rings + index * RingBytes(ranks_.size()));
+}
+
+std::span<std::byte> ShmTransport::BoardOf(int rank) const {
+  auto* boards = reinterpret_cast<std::byte*>(
+      &RingOf(static_cast<int>(ranks_.end), static_cast<int>(ranks_.first)));
+  return {boards + (rank - ranks_.first) * kBoardBytes, kBoardBytes};
 }
 
 bool ShmTransport::ClaimCore() const {

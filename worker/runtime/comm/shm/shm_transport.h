@@ -18,6 +18,8 @@ class ShmTransport {
   // Completes the transfers whose peers are on this host, and skips the rest.
   absl::Status Exchange(std::span<const PeerBuffer> sends, std::span<const PeerBuffer> receives);
 
+  std::span<std::byte> BoardOf(int rank) const;
+
  private:
   struct RankSlot;
   struct Ring;
