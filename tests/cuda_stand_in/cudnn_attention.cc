@@ -1,10 +1,12 @@
-// Graphs of matrix products, pointwise operations, reductions and reshapes, computed one operation
-// at a time from cuDNN's descriptors. They must keep the limits of its attention engines.
+// Graphs of matrix products, pointwise operations, reductions, reshapes and random numbers,
+// computed one operation at a time from cuDNN's descriptors. They must keep the limits of its
+// attention engines.
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <random>
 
 #include "tests/cuda_stand_in/cudnn_descriptor.h"
 
@@ -30,7 +32,9 @@ void ForEach(const Sizes& sizes, Visit visit) {
 Sizes Flipped(const Sizes& sizes) { return {sizes[0], sizes[1], sizes[3], sizes[2]}; }
 
 struct Tensor {
-  Tensor(const Descriptor& source, const Descriptor* pack)
+  enum Role { kPlain, kBias, kInteger };
+
+  Tensor(const Descriptor& source, const Descriptor* pack, Role role = kPlain)
       : id(source.Ints(CUDNN_ATTR_TENSOR_UNIQUE_ID).at(0)),
         sizes(source.Ints(CUDNN_ATTR_TENSOR_DIMENSIONS)),
         strides(source.Ints(CUDNN_ATTR_TENSOR_STRIDES)),
@@ -38,7 +42,10 @@ struct Tensor {
                CUDNN_DATA_BFLOAT16),
         is_virtual(source.All<char>(CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN).at(0) != 0) {
     Require(sizes.size() == 4 && strides.size() == 4, "a tensor must have four dimensions");
-    if (narrow && !is_virtual) CheckHeads();
+    if (narrow && !is_virtual) role == kBias ? CheckBias() : CheckHeads();
+    Require((source.All<int>(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE).at(0) ==
+             CUDNN_DATA_INT64) == (role == kInteger),
+            "only a seed and its offset are 64-bit integers");
     if (pack == nullptr || is_virtual) return;
     const Sizes ids = pack->Ints(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
     const auto found = std::find(ids.begin(), ids.end(), id);
@@ -53,8 +60,11 @@ struct Tensor {
     }
     data = pointer;
     const int64_t extent = Place({sizes[0] - 1, sizes[1] - 1, sizes[2] - 1, sizes[3] - 1}) + 1;
-    RequireDevice(data, extent * (narrow ? 2 : 4), "a cuDNN tensor",
-                  source.Ints(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT).at(0));
+    RequireDevice(data,
+                  extent * (narrow             ? 2
+                            : role == kInteger ? 8
+                                               : 4),
+                  "a cuDNN tensor", source.Ints(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT).at(0));
   }
 
   void CheckHeads() const {
@@ -63,6 +73,11 @@ struct Tensor {
             "a head must have no gaps, and a size that is a multiple of 8 up to 128");
     for (const int axis : {0, 1, 5 - inner})
       Require(strides[axis] > 0 && strides[axis] % 8 == 0, "attention's rows must be aligned");
+  }
+
+  void CheckBias() const {
+    Require(strides[3] == 1 && (strides[0] | strides[1] | strides[2]) % 8 == 0,
+            "a bias must have aligned rows");
   }
 
   int64_t Place(const Index& i) const {
@@ -119,13 +134,15 @@ Operation Gemm(const Descriptor& source, const Descriptor* pack) {
   const Tensor a(source.Link(CUDNN_ATTR_OPERATION_MATMUL_ADESC), pack);
   const Tensor b(source.Link(CUDNN_ATTR_OPERATION_MATMUL_BDESC), pack);
   const Tensor c(source.Link(CUDNN_ATTR_OPERATION_MATMUL_CDESC), pack);
-  Require(b.sizes == Sizes{a.sizes[0], a.sizes[1], a.sizes[3], c.sizes[3]} &&
+  const int64_t group = a.sizes[1] / b.sizes[1];
+  Require(a.sizes[1] % b.sizes[1] == 0 &&
+              b.sizes == Sizes{a.sizes[0], b.sizes[1], a.sizes[3], c.sizes[3]} &&
               c.sizes == Sizes{a.sizes[0], a.sizes[1], a.sizes[2], b.sizes[3]},
           "a product's shapes do not fit");
   Require(c.is_virtual || c.narrow, "attention's results must be bfloat16");
   return {{a, b}, c, [=](const auto& in, const Index& i) {
             const float* row = &(*in[0])[a.Rank({i[0], i[1], i[2], 0})];
-            const float* column = &(*in[1])[b.Rank({i[0], i[1], 0, i[3]})];
+            const float* column = &(*in[1])[b.Rank({i[0], i[1] / group, 0, i[3]})];
             float sum = 0;
             for (int64_t k = 0; k < a.sizes[3]; ++k)
               sum += (a.narrow ? row[k] : Rounded(row[k])) * column[k * b.sizes[3]];
@@ -158,7 +175,11 @@ Operation Pointwise(const Descriptor& source, const Descriptor* pack) {
        {CUDNN_ATTR_OPERATION_POINTWISE_XDESC, CUDNN_ATTR_OPERATION_POINTWISE_BDESC,
         CUDNN_ATTR_OPERATION_POINTWISE_TDESC}) {
     if (!source.attributes.contains(name)) break;
-    const Sizes& sizes = operands.emplace_back(source.Link(name), pack).sizes;
+    const Sizes& sizes =
+        operands
+            .emplace_back(source.Link(name), pack,
+                          mode == CUDNN_POINTWISE_ADD ? Tensor::kBias : Tensor::kPlain)
+            .sizes;
     for (int axis = 0; axis < 4; ++axis)
       Require(sizes[axis] == y.sizes[axis] || sizes[axis] == 1, "pointwise shapes do not fit");
   }
@@ -180,6 +201,17 @@ Operation Reduction(const Descriptor& source, const Descriptor* pack) {
   const int how = source.Link(CUDNN_ATTR_OPERATION_REDUCTION_DESC)
                       .All<int>(CUDNN_ATTR_REDUCTION_OPERATOR, CUDNN_TYPE_REDUCTION_OPERATOR_TYPE)
                       .at(0);
+  if (const int64_t group = x.sizes[1] / y.sizes[1]; group > 1) {
+    Require(how == CUDNN_REDUCE_TENSOR_ADD &&
+                x.sizes == Sizes{y.sizes[0], group * y.sizes[1], y.sizes[2], y.sizes[3]},
+            "a sum over heads must take whole groups");
+    return {{x}, y, [=](const auto& in, const Index& i) {
+              float sum = 0;
+              for (int64_t head = 0; head < group; ++head)
+                sum += (*in[0])[x.Rank({i[0], i[1] * group + head, i[2], i[3]})];
+              return sum;
+            }};
+  }
   Require(y.sizes == Sizes{x.sizes[0], x.sizes[1], x.sizes[2], 1} &&
               (how == CUDNN_REDUCE_TENSOR_ADD || how == CUDNN_REDUCE_TENSOR_MAX),
           "a reduction that the stand-in lacks");
@@ -200,7 +232,25 @@ Operation Reshape(const Descriptor& source, const Descriptor* pack) {
           }};
 }
 
+// The seed is read when the work runs, as the real kernels read it.
+Operation Bernoulli(const Descriptor& source, const Descriptor* pack) {
+  const Tensor seed(source.Link(CUDNN_ATTR_OPERATION_RNG_SEED), pack, Tensor::kInteger);
+  const Tensor offset(source.Link(CUDNN_ATTR_OPERATION_RNG_OFFSET_DESC), pack, Tensor::kInteger);
+  const Tensor y(source.Link(CUDNN_ATTR_OPERATION_RNG_YDESC), pack);
+  std::bernoulli_distribution keeps(
+      source.Link(CUDNN_ATTR_OPERATION_RNG_DESC)
+          .All<double>(CUDNN_ATTR_RNG_BERNOULLI_DIST_PROBABILITY, CUDNN_TYPE_DOUBLE)
+          .at(0));
+  return {
+      {}, y, [=, random = std::mt19937_64()](const auto&, const Index& i) mutable {
+        if (i == Index())
+          random.seed(*static_cast<uint64_t*>(seed.data) + *static_cast<uint64_t*>(offset.data));
+        return keeps(random) ? 1.0F : 0.0F;
+      }};
+}
+
 Operation OperationOf(const Descriptor& source, const Descriptor* pack) {
+  if (source.type == CUDNN_BACKEND_OPERATION_RNG_DESCRIPTOR) return Bernoulli(source, pack);
   if (source.type == CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR) return Gemm(source, pack);
   if (source.type == CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR) return Reduction(source, pack);
   if (source.type == CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR) return Reshape(source, pack);

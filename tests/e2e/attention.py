@@ -12,6 +12,7 @@ from reference import export_with, write_job
 from small_gpt import SmallGpt
 
 SAMPLES, LENGTH, HEADS, CLASSES = 7, 10, 2, 5
+LONG = 107  # Three blocks of queries, and no whole number of vectors.
 SGD = {"lr": 0.01}
 SPEC = {"optimizer": SGD, "global_batch": SAMPLES, "micro_batch": 3, "steps": 1}
 
@@ -68,7 +69,7 @@ def reuses_scores(q, k, v):
     return scores.softmax(-1) @ v + scores[..., :8] / 9
 
 
-# What cuDNN takes.
+# What needs no mask but the causal one.
 PLAIN = {
     "plain": sdpa(),
     "causal": sdpa(is_causal=True),
@@ -82,6 +83,9 @@ PLAIN = {
     "scaled_values": lambda q, k, v: sdpa()(q, k, v * 2),
     "fewer_keys": lambda q, k, v: sdpa()(q, k[:, :, 3:], v[:, :, :-3]),
     "one_head_of_keys": lambda q, k, v: sdpa()(q, k[:, :1].expand_as(q), v),
+    "grouped_heads": lambda q, k, v: sdpa(is_causal=True)(
+        q, *(x[:, 1:].repeat_interleave(HEADS, 1) for x in (k, v))
+    ),
     "three_axes": lambda *qkv: sdpa()(*(x.flatten(0, 1) for x in qkv)).view(-1, HEADS, LENGTH, 8),
 }
 OTHERS = {
@@ -99,6 +103,43 @@ OTHERS = {
     "causal_with_fewer_keys": lambda q, k, v: sdpa(is_causal=True)(q, k[:, :, 3:], v[:, :, 3:]),
     "reuses_shares": reuses_shares,
     "reuses_scores": reuses_scores,
+}
+
+
+class Padded(Layer):
+    """`attend` also gets the keys that each sample has."""
+
+    def __init__(self, attend):
+        super().__init__(lambda *qkv: attend(*qkv, self.real), length=LONG)
+
+    def forward(self, x, real):
+        self.real = real[:, None, None] != 0
+        return super().forward(x)
+
+
+def causal_and(real):
+    return real & torch.ones(LONG, LONG).tril().bool()
+
+
+PADDED = {
+    "boolean": lambda q, k, v, real: sdpa(attn_mask=causal_and(real))(q, k, v),
+    "filled": lambda q, k, v, real: by_hand(lambda s: s.masked_fill(~real, -1e9))(q, k, v),
+    "added": lambda q, k, v, real: by_hand(lambda s: s + ~real * -9.0)(q, k, v),
+    "after": lambda q, k, v, real: (q @ k.mT / 3).softmax(-1) * real @ v,
+}
+
+
+def padded(name):
+    """Some rows are hidden whole, which each way of masking treats differently."""
+    real = (torch.rand(SAMPLES, LONG) < 0.7).long()
+    real[2] = 0
+    inputs = [torch.randn(SAMPLES, LONG, 6), real]
+    return Padded(PADDED[name]), inputs, torch.randint(CLASSES, (SAMPLES, LONG))
+
+
+DROPPED = {
+    "by_hand": lambda q, k, v: functional.dropout((q @ k.mT / 3).softmax(-1), 0.3) @ v,
+    "causal": sdpa(is_causal=True, dropout_p=0.3),
 }
 
 

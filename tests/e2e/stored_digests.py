@@ -20,7 +20,9 @@ from harness import LENET, ROOT, Job
 FOLDER = ROOT / "tests/fixtures/numerics"
 SEEDED = "seeded"
 SAMPLES = 45
+IN_BFLOAT16 = "_bf16"
 CASES = ["example_lenet", *sorted(path.name.split(".")[0] for path in FOLDER.glob("*.onnx.gz"))]
+CASES += [f"{name}{IN_BFLOAT16}" for name in ("bands", "gpt2", "mobilenet", "unet", "wide")]
 # Without a fused multiply-add, or under emulation, each takes a minute.
 LARGE = ["example_gpt", "example_resnet", "resnet"]
 
@@ -37,6 +39,7 @@ SPEC = {
     "output": "out",
 }
 OWN_SETTINGS = {
+    "bands": {"global_batch": 2, "micro_batch": 1, "steps": 1},
     "operators": {"loss": "mse"},
     "random0": {"optimizer": SGD, "global_batch": 45, "micro_batch": 37},
     "resnet": {"optimizer": SGD, "global_batch": 13, "micro_batch": 11},
@@ -102,8 +105,8 @@ def job_for(name, folder):
 
 def compute(name, folder, **options):
     """The numerics version, and a digest of the weights and of all losses."""
-    job = job_for(name, folder)
-    result = job.train_alone(**options)
+    job = job_for(name.removesuffix(IN_BFLOAT16), folder)
+    result = job.train_alone({"precision": "bf16"} if name.endswith(IN_BFLOAT16) else {}, **options)
     assert "failed probe" not in result["fingerprint"], (
         "kProbeDigest is out of date: " + result["fingerprint"]
     )

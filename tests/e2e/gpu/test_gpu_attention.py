@@ -5,15 +5,20 @@ import re
 from functools import partial
 
 import pytest
-from torch.nn import functional
+import torch
+from safetensors.torch import save_file
+from torch import nn
 
 import attention
 import reference
-from attention import MODELS, OTHERS, PLAIN, SPEC, later, layer, sdpa, small_gpt
+from attention import DROPPED, MODELS, OTHERS, PADDED, PLAIN, SPEC, layer, padded, sdpa, small_gpt
 
 job_for = partial(attention.job_for, precision="bf16")
 # Of a parameter's gradient, in norm. bfloat16 rounds each operand by up to 0.004.
 TOLERANCE = 0.03
+# Their formulas are no bias, or their scores are needed elsewhere.
+UNFUSED = {"filled_with_zero", "negative_scale", "capped", "over_the_queries", "after"}
+UNFUSED |= {"reuses_shares", "reuses_scores"}
 
 
 def assert_gradients_agree(job, model, inputs, labels):
@@ -32,10 +37,10 @@ def train_and_compare(job, monkeypatch, fused):
 
 
 @pytest.mark.parametrize("name", PLAIN | OTHERS)
-def test_only_plain_and_causal_attention_is_fused(tmp_path, gpus, monkeypatch, name):
+def test_constant_masks_and_formulas(tmp_path, gpus, monkeypatch, name):
     case = layer((PLAIN | OTHERS)[name])
     job = job_for(tmp_path, *case)
-    train_and_compare(job, monkeypatch, name in PLAIN)
+    train_and_compare(job, monkeypatch, name not in UNFUSED)
     assert_gradients_agree(job, *case)
 
 
@@ -58,23 +63,56 @@ def test_whole_models_are_fused_and_agree_with_pytorch(tmp_path, gpus, monkeypat
     assert_gradients_agree(job, *case)
 
 
-def test_dropout_stays_unfused(tmp_path, stand_in, monkeypatch):
-    case = layer(lambda q, k, v: functional.dropout((q @ k.mT).softmax(-1), 0.3) @ v)
+@pytest.mark.parametrize("name", PADDED)
+def test_masks_from_the_data(tmp_path, gpus, monkeypatch, name):
+    case = padded(name)
     job = job_for(tmp_path, *case, "helper")
-    train_and_compare(job, monkeypatch, False)
-
-
-def test_a_mask_from_the_data_stays_unfused(tmp_path, gpus, monkeypatch):
-    case = layer(lambda q, k, v: sdpa(attn_mask=(v[..., :1] * 0 + 1) * later() * -1e9)(q, k, v))
-    job = job_for(tmp_path, *case)
-    train_and_compare(job, monkeypatch, False)
+    train_and_compare(job, monkeypatch, name not in UNFUSED)
     assert_gradients_agree(job, *case)
 
 
-def test_a_cpu_gives_the_same_bits_whatever_the_precision(tmp_path):
-    job = job_for(tmp_path, *layer(PLAIN["causal"]))
-    digests = {job.train_alone({"precision": each})["weights_digest"] for each in ("bf16", "fp32")}
-    assert len(digests) == 1
+@pytest.mark.parametrize("name", DROPPED)
+def test_both_passes_drop_the_same_shares(tmp_path, gpus, monkeypatch, name):
+    """Under the first step's draw, the loss then falls along the update as its size predicts."""
+    model, *data = layer(DROPPED[name])
+    job = job_for(tmp_path, model, *data, "helper")
+    train_and_compare(job, monkeypatch, True)
+    start, moved = model.state_dict(), reference.weights_of(job)
+    start = {key: start[key] for key in moved}
+    predicted = (
+        sum((moved[key] - start[key]).square().sum() for key in moved) / SPEC["optimizer"]["lr"]
+    )
+
+    def loss_after(steps):
+        save_file(
+            {key: torch.lerp(start[key], moved[key], steps) for key in moved},
+            tmp_path / "init.safetensors",
+        )
+        job.train_alone({"init": tmp_path / "init.safetensors"}, "cuda:0")
+        return job.metrics()[0]["loss"]
+
+    assert (loss_after(-20) - loss_after(20)) / 40 == pytest.approx(float(predicted), rel=0.04)
+
+
+class Ones(nn.Module):
+    """Equal shares of values that are all 1, so each result is the part that dropout kept."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        return sdpa(dropout_p=0.3)(x * self.scale, x * self.scale, x + self.scale)
+
+
+def test_dropout_keeps_its_share_and_draws_anew(tmp_path, gpus, monkeypatch):
+    keys, zeros = 32, torch.zeros(6, 8, 32, 8)
+    job = job_for(tmp_path, Ones(), [zeros], zeros + 1, "helper", loss="mse")
+    train_and_compare(job, monkeypatch, True)
+    job.train_alone({"steps": 3, "optimizer.lr": 1e-9}, "cuda:0")
+    losses = [line["loss"] for line in job.metrics()]
+    assert losses == pytest.approx([0.3 / 0.7 / keys] * 3, rel=0.15)
+    assert len({round(each, 6) for each in losses}) == 3
 
 
 def test_memory_grows_in_proportion_to_the_context(tmp_path, stand_in):
@@ -87,9 +125,11 @@ def test_memory_grows_in_proportion_to_the_context(tmp_path, stand_in):
     assert needs(512, "tf32") > 3 * needs(256, "tf32")
 
 
-def test_one_digest_on_any_number_of_gpus(tmp_path, gpus):
-    model, inputs, labels = small_gpt()
-    job = job_for(tmp_path, model, inputs, labels, "helper")
+@pytest.mark.parametrize(
+    "make", [small_gpt, lambda: layer(DROPPED["causal"])], ids=["gpt", "dropout"]
+)
+def test_one_digest_on_any_number_of_gpus(tmp_path, gpus, make):
+    job = job_for(tmp_path, *make(), "helper")
     settings = {"device": "cuda", "steps": 3, "micro_batch": 2}
     results = [job.train(ranks, settings) for ranks in range(1, gpus + 1)]
     results.append(job.train(gpus, settings | {"strategy": "model_parallel"}))

@@ -17,7 +17,7 @@ from PIL import Image
 from torch import nn
 
 import ddpctl as package
-from architectures import ARCHITECTURES
+from architectures import ARCHITECTURES, Logits
 from harness import LENET, LIBRARY, ROOT, STAND_IN, ddpctl, quick_only
 from models import MODELS
 from oracle import prepare
@@ -164,6 +164,28 @@ def test_with_a_driver_cudnn_compiles_our_attention(tmp_path, monkeypatch, kind,
     monkeypatch.setenv("LD_LIBRARY_PATH", str(STAND_IN / "driver"), prepend=":")
     problems = [each["problem"] for each in plan(job.path, gpu, "precision=bf16")["attention"]]
     assert [each.split(",")[0] for each in problems] == [kind, f"{kind} gradient"]
+
+
+@pytest.mark.parametrize("gpu", quick_only(GPUS, "h100"))
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_cudnn_compiles_masks_dropout_and_grouped_heads(tmp_path, monkeypatch, family, gpu):
+    sizes = {"vocab_size": 53, "hidden_size": 128, "intermediate_size": 24, "use_cache": False}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 4}
+    if family == "llama":
+        config = transformers.LlamaConfig(**sizes, num_key_value_heads=2, attention_dropout=0.1)
+        model = transformers.LlamaForCausalLM(config)
+    else:
+        model = transformers.BertForMaskedLM(transformers.BertConfig(**sizes))
+    tokens = torch.randint(53, (3, 67))
+    inputs = [tokens, (tokens > 9).long()]
+    export_with("helper", Logits(model), inputs, tmp_path / "model.onnx")
+    job = write_job(tmp_path, inputs, tokens.roll(1, 1), global_batch=3, micro_batch=3, steps=1)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(STAND_IN / "driver"), prepend=":")
+    problems = [each["problem"] for each in plan(job.path, gpu, "precision=bf16")["attention"]]
+    assert [each.split(",")[0] for each in problems] == ["attention", "attention gradient"]
+    for problem in problems:
+        assert re.search(r"keeping 0\.[89].*, 3x1x67x67 by", problem)
+        assert ("3x2x67x32" in problem) == (family == "llama")
 
 
 def test_what_cudnn_refuses_is_named(stand_in, job):

@@ -6,29 +6,28 @@ import re
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 
 import reference
 from attention import (
-    CLASSES,
+    DROPPED,
     HEADS,
     LENGTH,
+    LONG,
     MODELS,
     OTHERS,
+    PADDED,
     PLAIN,
-    SAMPLES,
     SPEC,
-    Layer,
     by_hand,
     job_for,
     later,
     layer,
+    padded,
     sdpa,
 )
 
 TOLERANCE = 2e-4  # Of a parameter's change, in norm.
 STORED = {"over_the_queries", "reuses_shares", "reuses_scores"}
-LONG = 107  # Three blocks of queries, and no whole number of vectors.
 
 
 def train(job, **settings):
@@ -74,49 +73,15 @@ def test_shares_that_do_not_stay_zero_reach_the_later_positions(tmp_path):
     check(tmp_path, layer(attend))
 
 
-class Padded(Layer):
-    """`attend` also gets the keys that each sample has."""
-
-    def __init__(self, attend):
-        super().__init__(lambda *qkv: attend(*qkv, self.real), length=LONG)
-
-    def forward(self, x, real):
-        self.real = real[:, None, None] != 0
-        return super().forward(x)
-
-
-def causal_and(real):
-    return real & torch.ones(LONG, LONG).tril().bool()
-
-
-PADDED = {
-    "boolean": lambda q, k, v, real: sdpa(attn_mask=causal_and(real))(q, k, v),
-    "filled": lambda q, k, v, real: by_hand(lambda s: s.masked_fill(~real, -1e9))(q, k, v),
-    "added": lambda q, k, v, real: by_hand(lambda s: s + ~real * -9.0)(q, k, v),
-    "after": lambda q, k, v, real: (q @ k.mT / 3).softmax(-1) * real @ v,
-}
-
-
 @pytest.mark.parametrize("name", PADDED)
 def test_masks_from_the_data(tmp_path, name):
-    """Some rows are hidden whole, which each way of masking treats differently."""
-    real = (torch.rand(SAMPLES, LONG) < 0.7).long()
-    real[2] = 0
-    inputs = [torch.randn(SAMPLES, LONG, 6), real]
-    labels = torch.randint(CLASSES, (SAMPLES, LONG))
-    check(tmp_path, (Padded(PADDED[name]), inputs, labels), exporter="helper")
+    check(tmp_path, padded(name), exporter="helper")
 
 
 def test_a_trained_bias_gets_its_gradient(tmp_path):
     model, *data = layer(by_hand(lambda scores: scores + model.bias))
     model.bias = nn.Parameter(torch.randn(HEADS, LENGTH, LENGTH))
     check(tmp_path, (model, *data), fused=False)
-
-
-DROPPED = {
-    "by_hand": lambda q, k, v: functional.dropout((q @ k.mT / 3).softmax(-1), 0.3) @ v,
-    "causal": sdpa(is_causal=True, dropout_p=0.3),
-}
 
 
 @pytest.mark.parametrize("name", DROPPED)

@@ -57,10 +57,24 @@ def test_lenet_over_tcp_equals_lenet_over_shared_memory(lenet, network, empty_cl
 def test_fast_reduction_is_close_and_says_that_it_is_not_exact(job):
     exact = job.train(1)
     for workers in (3, 7):
-        done = job.run(workers, {"reduction": "fast", "precision": "bf16"})
+        done = job.run(workers, {"reduction": "fast", "precision": "tf32"})
         assert "not exact: reduction is fast" in done.stdout
-        assert "the CPU computes in fp32, not bf16" in done.stdout
+        assert "the CPU computes in fp32, not tf32" in done.stdout
         assert job.result()["test_loss"] == pytest.approx(exact["test_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_idle_worker_takes_over_a_slow_neighbours_micro_batch(cluster, job, threads):
+    """The job ends before the ranks could share the batch out anew."""
+    cluster.start_worker("quick", "--threads=1")
+    cluster.start_worker("slow", f"--threads={threads}", env={"DDP_CPU_ISA": "scalar"})
+    settings = {"global_batch": 96, "micro_batch": 8, "steps": 7, "epochs": ""}
+    ended = cluster.await_end(cluster.submit(job, settings | {"workers": 2, "trace": True}))
+    events = json.loads((job.output / "trace.json").read_text())["traceEvents"]
+    assert any(event["name"] == "taken over" for event in events)
+    metrics = job.metrics()
+    assert ended["result"]["weights_digest"] == job.train_alone(settings)["weights_digest"]
+    assert job.metrics() == metrics
 
 
 @pytest.mark.parametrize("workers", [2, 4, 16])

@@ -189,7 +189,7 @@ class BetweenProducts(nn.Module):
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_gradient_in_bfloat16(tmp_path, gpus, name):
+def test_gradient_in_bfloat16(tmp_path, device, name):
     shape = (16, 5, 8)
     x = torch.randn(9, *shape).bfloat16().float()  # So that rounding it tips no comparison.
     probe = Probe(shape, OPERATORS[name](*shape))
@@ -197,7 +197,7 @@ def test_gradient_in_bfloat16(tmp_path, gpus, name):
     model = BetweenProducts(probe, shape[-1], targets.shape[-1])
     export_with("old", model, [x], tmp_path / "model.onnx", opset_version=20)
     job = write_job(tmp_path, [x], targets, **SPEC, precision="bf16")
-    job.train_alone(device="cuda:0")
+    job.train_alone(device=device)
     reference.assert_step_is_close(job, model, [x], targets, SPEC, 0.06, squared_error)
 
 

@@ -22,6 +22,7 @@ std::string TreeOver(int64_t first, int64_t end) {
 
 struct NoProgram : Program {
   int64_t workspace_bytes() const override { return 1; }
+  int64_t packed_bytes() const override { return 1; }
 };
 
 // Runs all ranks' commands on formulas instead of floats. Streams advance in a random order that
@@ -47,6 +48,8 @@ class StepSimulation {
                            .sum_window = window,
                            .update = Update{}};
       recipe.reduction = reduction;
+      recipe.adds_to_siblings = buckets.size() == 1 && random() % 2 == 0;
+      recipe.packs_weights = buckets.size() == 1 && random() % 2 == 0;
       for (int64_t size = 1; size <= split.micro_batch; ++size) recipe.programs[size] = &program_;
       Rank& added = ranks_.emplace_back(Rank{BuildStep(recipe)});
       added.memory.resize(added.list.end.bytes / FloatPtr::kSize);
@@ -77,6 +80,8 @@ class StepSimulation {
     Block memory;
     std::vector<Progress> progress;
     Block gradient;
+    int parts_packed = 0;
+    int parts = 0;
   };
 
   bool CanReceive(int rank, const Exchange& exchange) {
@@ -115,6 +120,14 @@ class StepSimulation {
       std::fill_n(at(run->sums + run->bucket.first), run->bucket.size(),
                   absl::StrCat(run->micro_batch));
       EXPECT_EQ(run->micro_batch, share + run->first_sample / split_.micro_batch);
+      EXPECT_TRUE(!run->packed || (rank.parts > 0 && rank.parts_packed == rank.parts));
+      std::string sum = absl::StrCat(run->micro_batch);
+      for (const FloatPtr sibling : run->siblings)
+        sum = absl::StrCat("(", *at(sibling), "+", sum, ")");
+      if (!run->siblings.empty()) std::fill_n(at(run->siblings.back()), run->bucket.size(), sum);
+    } else if (const auto* pack = std::get_if<PackWeights>(&work)) {
+      ++rank.parts_packed;
+      rank.parts = pack->parts;
     } else if (const auto* add = std::get_if<AddVectors>(&work)) {
       std::transform(at(add->left), at(add->left + add->count), at(add->right), at(add->out),
                      [](const auto& left, const auto& right) {

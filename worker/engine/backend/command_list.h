@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -30,6 +31,10 @@ struct RunProgram {
   Address workspace;
   FloatPtr ports;
   Direction direction = Direction::kBoth;
+  std::optional<Address> packed;  // By PackWeights.
+  // Sums to its left in the tree, the nearest relative first. If there are any, its own are added
+  // to each in turn, the total replaces the last, and `sums` is only scratch.
+  std::vector<FloatPtr> siblings;
 
   // What the offsets of a graph's values count from.
   FloatPtr Base(Storage storage) const {
@@ -37,6 +42,16 @@ struct RunProgram {
     if (storage == Storage::kWeights) return weights;
     return storage == Storage::kSums ? sums : workspace.As<float>();
   }
+};
+
+// One of the parts of copying a program's weights into the form that its kernels read, for all of
+// a step's micro-batches.
+struct PackWeights {
+  const Program* program = nullptr;
+  FloatPtr weights;
+  Address packed;
+  int part = 0;
+  int parts = 1;
 };
 
 // `out` may be `left` or `right`.
@@ -94,7 +109,8 @@ struct Update {
 };
 
 struct Command {
-  using Work = std::variant<RunProgram, AddVectors, Exchange, AllReduce, SquareSums, Update>;
+  using Work =
+      std::variant<RunProgram, PackWeights, AddVectors, Exchange, AllReduce, SquareSums, Update>;
 
   // A stream runs its commands in order: it is a thread on a CPU, a CUDA stream on a GPU.
   int stream = 0;
@@ -111,6 +127,8 @@ struct CommandList {
   FloatPtr sums;                         // Where the whole batch's sums end up,
   FloatPtr stats;                        // and its BatchStats among them.
   Address end;                           // The memory that it needs.
+  // All ranks launch it together, with the same weights, so one may compute another's micro-batch.
+  bool allows_takeovers = false;
 };
 
 }  // namespace ddp::engine

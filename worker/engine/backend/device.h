@@ -18,6 +18,8 @@ class Program {
  public:
   virtual ~Program() = default;
   virtual int64_t workspace_bytes() const = 0;
+  // What PackWeights needs. Programs also run without it.
+  virtual int64_t packed_bytes() const { return 0; }
 };
 
 // A Table where a device can read it.
@@ -65,8 +67,9 @@ struct DeviceTraits {
   bool overlaps_transfers = false;
   bool has_all_reduce = false;
   bool has_checksums = false;
-  // Otherwise it computes in float32 whatever a graph asks for.
-  bool has_reduced_precision = false;
+  bool adds_to_siblings = false;     // See RunProgram.
+  bool has_tf32 = false;             // Otherwise it computes that in float32.
+  NodeTest stays_float32 = nullptr;  // See Graph.
   FusedAttention fused_attention = FusedAttention::kNone;
 };
 
@@ -76,6 +79,7 @@ struct DeviceTimes {
   double load = 0;  // Gathering samples.
   double wait = 0;  // For other ranks, with the transfers.
   int64_t sent_bytes = 0;
+  int64_t samples_taken_over = 0;  // From other ranks, less those that they took from this one.
 };
 
 // Something that a stream did. Times are seconds since 1970.

@@ -11,6 +11,6 @@ namespace ddp::engine {
 inline int NumericsVersion() { return std::stoi(&DDP_NUMERICS[sizeof "numerics"]); }
 
 // What ProbeNumerics gives on every sound CPU, in this version.
-inline constexpr char kProbeDigest[] = "4832e07f";
+inline constexpr char kProbeDigest[] = "b6c0b9b8";
 
 }  // namespace ddp::engine

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <set>
 
+#include "worker/engine/graph/along_axes.h"
+#include "worker/engine/graph/attention_terms.h"
 #include "worker/engine/graph/map_chain.h"
 #include "worker/engine/graph/mask.h"
 #include "worker/engine/graph/passes.h"
@@ -90,6 +92,8 @@ class AttentionFuser {
     FusedExpr on_scores;
     FusedExpr on_shares;
     std::vector<Tensor> masks;
+    ShareTerms dropout;
+    std::optional<LevelBias> level;
   };
 
   // Null unless that input is read in order, and nothing else needs it.
@@ -153,7 +157,6 @@ class AttentionFuser {
   // The `op` node before `end`, with what lies between them in `expr`.
   const Node* FindThroughFormula(Op op, const Node& end, const Shape& shape, FusedExpr& expr,
                                  Walk& walk) const {
-    if (for_cudnn_) return nullptr;
     const std::optional<MapChain> chain = FindMapChain(graph_, uses_, op, end, shape, walk.masks);
     if (!chain) return nullptr;
     expr = chain->expr;
@@ -189,24 +192,112 @@ class AttentionFuser {
     return written == shape ? scores : nullptr;
   }
 
-  // Reads `x` from as far before its copies and factors as the kernels can. The factors go into
-  // `scale`; without one, it stops at the first.
-  Tensor Source(Tensor x, double* scale) const {
-    Tensor earlier = x;
+  // Calls visit(tensor, factor) for each earlier tensor that `x` is a copy or a multiple of.
+  template <typename Visit>
+  void ForEachSource(Tensor x, bool through_factors, const Visit& visit) const {
     double factor = 1;
-    double taken = 1;
     for (const Node* writer = uses_.writers[x.value]; writer != nullptr;
-         writer = uses_.writers[earlier.value]) {
+         writer = uses_.writers[x.value]) {
       const std::optional<double> more = FactorOf(writer);
-      if (!more || (scale == nullptr && *more != 1) || replaced_.contains(writer)) break;
-      const std::optional<Strided> view = earlier.at.Through(writer->views[0]);
-      if (!view) break;
-      earlier = {graph_, writer->inputs[0], *view};
-      factor *= *more;
-      if (HasAlignedRows(*view, alignment_)) x = earlier, taken = factor;
+      if (!more || (!through_factors && *more != 1) || replaced_.contains(writer)) return;
+      const std::optional<Strided> view = x.at.Through(writer->views[0]);
+      if (!view) return;
+      visit(x = {graph_, writer->inputs[0], *view}, factor *= *more);
     }
-    if (scale != nullptr) *scale *= taken;
-    return x;
+  }
+
+  struct Source {
+    Tensor tensor;
+    double factor = 1;
+  };
+
+  // `x` from as far before its copies and factors as the kernels can read it.
+  Source SourceOf(const Tensor& x, bool through_factors) const {
+    Source source = {x};
+    ForEachSource(x, through_factors, [&](const Tensor& earlier, double factor) {
+      if (HasAlignedRows(earlier.at, alignment_)) source = {earlier, factor};
+    });
+    return source;
+  }
+
+  // The same from before each of its heads was repeated `group` times, if they were.
+  std::optional<Source> GroupedSourceOf(const Tensor& x, bool through_factors,
+                                        int64_t group) const {
+    Shape shape = x.shape();
+    shape[1] /= group;
+    Shape grouped = shape;
+    grouped.insert(grouped.begin() + 2, group);
+    std::optional<Source> source;
+    const auto consider = [&](const Tensor& earlier, double factor) {
+      if (!earlier.at.Repeats(2)) return;
+      const Tensor heads = Reshape(Slice(earlier, 2, 0, 1), shape);
+      if (HasAlignedRows(heads.at, alignment_)) source = {heads, factor};
+    };
+    const Tensor split = Reshape(x, grouped);
+    consider(split, 1);
+    ForEachSource(split, through_factors, consider);
+    return source;
+  }
+
+  std::pair<Source, Source> SourcesOf(const Tensor& keys, const Tensor& values) const {
+    const int64_t heads = keys.shape()[1];
+    for (int64_t group = heads; group > 1; --group) {
+      if (heads % group != 0) continue;
+      const std::optional<Source> k = GroupedSourceOf(keys, true, group);
+      const std::optional<Source> v = GroupedSourceOf(values, false, group);
+      if (k && v) return {*k, *v};
+    }
+    return {SourceOf(keys, true), SourceOf(values, false)};
+  }
+
+  // As known numbers if it is a constant, so that its bias is one too.
+  Tensor MaskFor(const Tensor& mask, const Shape& shape) const {
+    const Value& value = graph_.values[mask.value];
+    if (value.storage != Storage::kConstants) return Reshape(mask, shape);
+    const auto first = graph_.constants.begin() + value.offset;
+    return Reshape(
+        Tensor::Known({value.size}, {first, first + value.size}, Element::kFloat).Viewed(mask.at),
+        shape);
+  }
+
+  // Turns the walk's formulas into dropout and a bias, if they amount to that.
+  bool ConvertFormulas(Walk& walk, const Shape& shape) const {
+    const std::optional<ShareTerms> dropout = TermsOfShares(std::exchange(walk.on_shares, {}));
+    if (!dropout) return false;
+    walk.dropout = *dropout;
+    if (walk.on_scores.steps.empty()) return true;
+    for (Tensor& mask : walk.masks) mask = MaskFor(mask, shape);
+    const std::optional<ScoreTerms> terms =
+        TermsOfScores(std::exchange(walk.on_scores, {}), std::exchange(walk.masks, {}));
+    if (!terms) return false;
+    walk.scale *= terms->scale;
+    const Tensor distinct = WithoutRepeats(Broadcast(terms->bias, shape));
+    walk.level.emplace(Broadcast(distinct, With(distinct.shape(), 3, shape[3])),
+                       dropout->zeroes_nan);
+    // PyTorch gives cuDNN such a bias too: aligned rows, which may repeat, for one head or for
+    // each.
+    Tensor rows = walk.level->bias;
+    if (shape[3] % kRowAlignment != 0)
+      rows = Pad(rows, 3, 0, RoundUp(shape[3], kRowAlignment) - shape[3]);
+    const Tensor packed(graph_, Packed(graph_, rows), Strided::Contiguous(rows.shape()));
+    walk.masks = {Broadcast(Slice(packed, 3, 0, shape[3]), With(shape, 1, rows.shape()[1]))};
+    return true;
+  }
+
+  // Puts a multiplication between the node and its readers.
+  void AddScaled(Node fused, const Tensor& factor) {
+    const ValueId id = fused.outputs[0];
+    const Strided view = fused.targets[0];
+    const Tensor y(graph_, fused.outputs[0] = graph_.AddValue({view.size()}), view);
+    graph_.nodes.push_back(std::move(fused));
+    const Shape order = view.MemoryOrder();
+    FusedExpr product;
+    const int first = product.Input(0);
+    product.results = {product.Add(Fn::kMul, first, product.Input(1))};
+    const Tensor in_order = Transpose(y, order);
+    Map(graph_, product, {in_order, Transpose(Broadcast(factor, view.shape), order)},
+        in_order.shape());
+    graph_.nodes.back().outputs[0] = id;
   }
 
   // Takes over a copy that only puts the output's first three axes in another order.
@@ -233,21 +324,25 @@ class AttentionFuser {
     const auto operand = [&](const Node& product, size_t i) {
       return Tensor(graph_, product.inputs[i], WithHeadAxis(product.views[i]));
     };
-    const Tensor q = Source(operand(*scores, 0), &walk.scale);
-    const Tensor k = Source(MoveAxis(operand(*scores, 1), 2, 3), &walk.scale);
-    const Tensor v = Source(operand(mix, 1), nullptr);
-    const auto scale = static_cast<float>(walk.scale);
-    if (std::min(q.shape()[2], k.shape()[2]) == 1 || !std::isnormal(scale) ||
-        (for_cudnn_ && !CudnnTakes(q.shape(), k.shape(), v.shape())))
-      return;
-
+    const auto [queries, query_factor] = SourceOf(operand(*scores, 0), true);
+    const auto [keys, values] = SourcesOf(MoveAxis(operand(*scores, 1), 2, 3), operand(mix, 1));
+    const auto& [k, v] = std::tie(keys.tensor, values.tensor);
     graph_.naming = mix.name;
+    if (std::min(queries.shape()[2], k.shape()[2]) == 1 ||
+        (for_cudnn_ && !(CudnnTakes(queries.shape(), k.shape(), v.shape()) &&
+                         ConvertFormulas(walk, With(queries.shape(), 3, k.shape()[2])))))
+      return;
+    const auto scale = static_cast<float>(walk.scale * query_factor * keys.factor);
+    if (!std::isnormal(scale)) return;
+    const Tensor q =
+        walk.level && walk.level->for_queries ? queries * *walk.level->for_queries : queries;
+
     const ValueId statistics = for_cudnn_ ? graph_.AddValue({q.size() / q.shape()[3]}) : kNoValue;
     Node fused = {.op = Op::kAttention,
                   .name = mix.name,
                   .outputs = {mix.outputs[0], statistics},
                   .targets = {Strided::Contiguous(With(q.shape(), 3, v.shape()[3]))},
-                  .attention = {scale, walk.causal},
+                  .attention = {scale, walk.causal, walk.dropout.keep, walk.dropout.random_stream},
                   .on_scores = walk.on_scores,
                   .on_shares = walk.on_shares};
     for (const Tensor& x : {q, k, v}) {
@@ -261,6 +356,8 @@ class AttentionFuser {
     }
     WriteInReadersOrder(fused);
     replaced_.insert(&mix);
+    if (walk.level && walk.level->for_results)
+      return AddScaled(std::move(fused), *walk.level->for_results);
     graph_.nodes.push_back(std::move(fused));
   }
 
@@ -291,9 +388,9 @@ void RemoveUnusedConstants(Graph& graph, ValueId result) {
 }  // namespace
 
 void FuseAttention(Graph& graph, ValueId result) {
-  if (!AttentionFuser(graph, result).Run()) return;
+  const bool found = AttentionFuser(graph, result).Run();
   RemoveUnusedNodes(graph, result);
-  RemoveUnusedConstants(graph, result);
+  if (found) RemoveUnusedConstants(graph, result);
 }
 
 }  // namespace ddp::engine

@@ -13,6 +13,15 @@ ValueId Graph::AddConstants(const std::vector<float>& numbers) {
   return AddValue({std::ssize(numbers), Storage::kConstants, offset});
 }
 
+bool Graph::MayOverwrite(ValueId input, ValueId output) const {
+  int64_t readers = 0;
+  for (const Node& node : nodes)
+    readers += std::count(node.inputs.begin(), node.inputs.end(), input);
+  return readers == 1 && values[input].narrow == values[output].narrow &&
+         values[input].storage == Storage::kWorkspace &&
+         values[output].storage == Storage::kWorkspace;
+}
+
 Range Graph::NodesFor(Range sums) const {
   const auto complete_from = [&](int64_t offset) {
     int64_t end = std::ssize(nodes);

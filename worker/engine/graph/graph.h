@@ -65,6 +65,7 @@ enum class Op {
   kBatchNormGradient,  // dy, x, moments, scale, bias -> dx?, dscale, dbias
   kCrossEntropy,  // logits, labels, class weights? -> statistics, dlogits? (of the summed loss)
   // Only in a graph with `fused_attention`. They work on [batch, head, position, size].
+  // k and v may have fewer heads, each for a group of neighbouring ones.
   // q, k, v, masks... -> y, statistics? (the log of the sum of each row's exponentials)
   kAttention,
   // q, k, v, y, dy, statistics?, masks... -> dq, dk?, dv?. If q, k and v make up one value, the
@@ -156,6 +157,9 @@ struct CrossEntropyOptions {
 struct AttentionOptions {
   float scale = 1;
   bool causal = false;  // No position sees a later one.
+  // Only for cuDNN: the chance that dropout keeps a share.
+  float keep = 1;
+  int random_stream = 0;
 
   bool operator==(const AttentionOptions&) const = default;
 };
@@ -163,8 +167,8 @@ struct AttentionOptions {
 // Which attention a back end has kernels for.
 enum class FusedAttention {
   kNone,
-  kCudnn,  // Plain or causal, in bf16, with aligned rows.
-  kAny,    // Also with formulas around the softmax. It keeps no statistics.
+  kCudnn,  // In bf16, with aligned rows. Its one mask is a bias.
+  kAny,    // With formulas around the softmax. It keeps no statistics.
 };
 
 struct Node {
@@ -210,6 +214,9 @@ enum class Precision { kFp32, kTf32, kBf16 };
 // Just below a half, so that no usual rate ties with it, and so that 1 minus it is much the same.
 inline constexpr float kFixedDraw = 0.5F - 0x1p-20F;
 
+struct Graph;
+using NodeTest = bool (*)(const Graph&, const Node&);
+
 // The computation on one micro-batch, with every size fixed and the nodes in running order.
 struct Graph {
   ValueId AddValue(const Value& value) {
@@ -222,6 +229,8 @@ struct Graph {
   bool ReadsFlat(const Node& node, size_t input) const {
     return node.views[input].IsAllOf(values[node.inputs[input]].size);
   }
+  // Whether a node's output could take the memory of its input, which no other node reads.
+  bool MayOverwrite(ValueId input, ValueId output) const;
   // The nodes after which this part of the sums is complete, given that the parts behind it
   // were done before. The backward pass completes them from the end.
   Range NodesFor(Range sums) const;
@@ -247,6 +256,8 @@ struct Graph {
   int random_streams = 0;
   std::optional<float> fixed_draw;  // Stands for every random number, to compare with PyTorch.
   FusedAttention fused_attention = FusedAttention::kNone;
+  // The nodes that the back end computes in float32 whatever the precision. Null is none.
+  NodeTest stays_float32 = nullptr;
 };
 
 inline float NeutralOf(Fn fn) {

@@ -5,9 +5,6 @@
 namespace ddp::engine {
 namespace {
 
-// Beside any score that a model can train with, the exponential of this is exactly 0.
-constexpr double kHidden = -1e9;
-
 // A number, or constants in the shape of the scores.
 struct Operand {
   const float* numbers;
@@ -71,7 +68,7 @@ Mask MaskOf(const Graph& graph, const Node& map, int scores, int64_t rows, int64
         };
         const bool kept = adds ? number(0) == 0 : (number(0) != 0) == (place == 1);
         none &= kept;
-        causal &= column <= row ? kept : !kept && number(others.size() - 1) * scale <= kHidden;
+        causal &= column <= row ? kept : !kept && number(others.size() - 1) * scale <= kHiddenScore;
       }
     }
   }

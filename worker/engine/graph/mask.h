@@ -4,6 +4,9 @@
 
 namespace ddp::engine {
 
+// Beside any score that a model can train with, the exponential of this is exactly 0.
+inline constexpr double kHiddenScore = -1e9;
+
 enum class Mask { kNone, kCausal, kOther };
 
 // What a kMap of one function does to the matrices of scores that it reads as input `scores`,

@@ -73,15 +73,23 @@ void MarkNarrowValues(Graph& graph) {
   const std::vector<bool> whole = WholeNumbers(graph);
   std::vector<bool> by_gemm(whole.size());
   std::vector<bool> by_others(whole.size());
+  std::vector<bool> by_float32(whole.size());
+  const auto stays = [&](const Node& node) {
+    return graph.stays_float32 != nullptr && graph.stays_float32(graph, node);
+  };
   for (const Node& node : graph.nodes) {
     for (const ValueId id : node.inputs) {
-      if (id != kNoValue) (IsGemm(node.op) ? by_gemm : by_others)[id] = true;
+      if (id != kNoValue)
+        (stays(node) ? by_float32 : IsGemm(node.op) ? by_gemm : by_others)[id] = true;
     }
   }
   for (const Node& node : graph.nodes) {
+    if (stays(node)) continue;
     for (size_t output = 0; output < node.outputs.size(); ++output) {
       const ValueId id = node.outputs[output];
-      if (id == kNoValue || whole[id] || graph.values[id].storage != Storage::kWorkspace) continue;
+      if (id == kNoValue || whole[id] || by_float32[id] ||
+          graph.values[id].storage != Storage::kWorkspace)
+        continue;
       // A table's gradient is added up in place, and would be rounded again and again. cuDNN
       // keeps attention's statistics in float32.
       if (node.op == Op::kScatter || node.op == Op::kTopK ||

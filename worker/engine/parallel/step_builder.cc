@@ -51,6 +51,7 @@ class StepBuilder {
   // that the streams are left with.
   std::vector<Roots> ComputeOwnShare() {
     const Range share = recipe_.own_share();
+    if (recipe_.packs_weights && share.size() > 1) Pack(writer_.RunFor(share.first).program);
     std::vector<Roots> roots(recipe_.buckets.size());
     for (int index = 0; index < std::min<int64_t>(recipe_.streams, share.size()); ++index) {
       const std::vector<Fold> folds =
@@ -61,22 +62,35 @@ class StepBuilder {
     return roots;
   }
 
+  void Pack(const Program* program) {
+    if (program->packed_bytes() == 0) return;
+    packing_ = {program, recipe_.weights, writer_.Allocate<std::byte>(program->packed_bytes()), 0,
+                recipe_.streams};
+    const std::vector<Partial> weights = std::exchange(start_, {});
+    for (PackWeights pack = packing_; pack.part < pack.parts; ++pack.part)
+      start_.push_back({.command = writer_.Append(pack.part, pack, weights)});
+  }
+
   std::vector<Fold> ComputeRun(int stream, Range run) {
     const Address workspace = writer_.AllocateWorkspace();
     std::vector<Fold> folds(recipe_.buckets.size(), Fold(recipe_.split.micro_batches()));
     for (int64_t number = run.first; number < run.end; ++number) {
       RunProgram compute = writer_.RunFor(number);
       compute.workspace = workspace;
+      if (compute.program == packing_.program) compute.packed = packing_.packed;
       compute.sums = writer_.TakeSums(stream);
       for (size_t index = 0; index < folds.size(); ++index) {
         compute.bucket = recipe_.buckets[index];
         const int command =
             writer_.Append(stream, compute, number == run.first ? start_ : std::vector<Partial>());
-        folds[index].Push({{number, number + 1}, {compute.sums, command}},
-                          [&](Partial left, Partial right) {
-                            if (index == 0) writer_.ReleaseSums(stream, right.sums);
-                            return writer_.Add(left, right, compute.bucket, stream);
-                          });
+        folds[index].Push(
+            {{number, number + 1}, {compute.sums, command}}, [&](Partial left, Partial right) {
+              if (index == 0) writer_.ReleaseSums(stream, right.sums);
+              if (!recipe_.adds_to_siblings)
+                return writer_.Add(left, right, compute.bucket, stream);
+              std::get<RunProgram>(list_.commands[command].work).siblings.push_back(left.sums);
+              return Partial{left.sums, command};
+            });
       }
     }
     return folds;
@@ -202,6 +216,7 @@ class StepBuilder {
   CommandWriter writer_;
   CommandList& list_;
   const bool overlaps_;
+  PackWeights packing_;
   std::vector<Partial> start_;  // What every stream waits for.
 };
 

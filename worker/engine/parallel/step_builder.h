@@ -56,7 +56,9 @@ struct StepRecipe {
   // Of the sums, from their end. With several, stream 0 is kept for sums, which then travel while
   // the later buckets are computed.
   std::vector<Range> buckets;
-  int64_t sum_window = 0;  // See DeviceTraits.
+  int64_t sum_window = 0;  // See DeviceTraits for these two.
+  bool adds_to_siblings = false;
+  bool packs_weights = false;  // It is faster, and takes more memory.
   Reduction reduction = Reduction::kExact;
   FloatPtr weights;
   // Memory from here on is the list's own while it runs.

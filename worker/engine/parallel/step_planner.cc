@@ -28,7 +28,7 @@ int64_t StepPlanner::BytesFor(const Passes& passes) {
 }
 
 absl::StatusOr<StepPlanner::Passes> StepPlanner::Plan(int rank, const std::vector<double>& costs,
-                                                      int streams) {
+                                                      int streams, bool packs_weights) {
   Passes passes;
   for (const auto& [phase, data] : workload_.data) {
     for (const int64_t batch : workload_.BatchSizes(phase)) {
@@ -39,11 +39,15 @@ absl::StatusOr<StepPlanner::Passes> StepPlanner::Plan(int rank, const std::vecto
         recipe.hosts.assign(first, first + std::ssize(recipe.shares));
       }
       recipe.sum_window = device_.traits().sum_window;
+      recipe.adds_to_siblings = device_.traits().adds_to_siblings;
+      recipe.packs_weights = packs_weights;
       if (workload_.spec.reduction() == "fast")
         recipe.reduction = device_.traits().has_all_reduce && sharding_.is_whole()
                                ? Reduction::kAllReduce
                                : Reduction::kRankSums;
-      DDP_ASSIGN_OR_RETURN(passes[Key(phase, batch)], PlanPass(rank, phase, std::move(recipe)));
+      Pass& pass = passes[Key(phase, batch)];
+      DDP_ASSIGN_OR_RETURN(pass, PlanPass(rank, phase, std::move(recipe)));
+      pass.list.allows_takeovers = phase == Phase::kTrain && sharding_.is_whole();
     }
   }
   if (workload_.spec.verify() > 0 && workload_.data.contains(Phase::kTrain) &&
@@ -58,6 +62,8 @@ absl::StatusOr<StepPlanner::Passes> StepPlanner::Plan(int rank, const std::vecto
 absl::StatusOr<StepPlanner::Passes> StepPlanner::PlanWithin(int64_t bytes, int rank,
                                                             const std::vector<double>& costs,
                                                             int streams) {
+  DDP_ASSIGN_OR_RETURN(Passes fastest, Plan(rank, costs, streams, /*packs_weights=*/true));
+  if (BytesFor(fastest) <= bytes) return fastest;
   for (;; streams /= 2) {
     DDP_ASSIGN_OR_RETURN(Passes passes, Plan(rank, costs, streams));
     if (BytesFor(passes) <= bytes || streams == 1) return passes;

@@ -30,8 +30,10 @@ class StepPlanner {
   void SetHosts(std::vector<int> hosts) { hosts_ = std::move(hosts); }
 
   // Their feeds and communicators are still to be set.
-  absl::StatusOr<Passes> Plan(int rank, const std::vector<double>& costs, int streams);
-  // With as many streams, up to `streams`, as fit in `bytes`; or else with one.
+  absl::StatusOr<Passes> Plan(int rank, const std::vector<double>& costs, int streams,
+                              bool packs_weights = false);
+  // With packed weights if they fit in `bytes` beside `streams`. Otherwise with as many streams as
+  // fit, or else with one.
   absl::StatusOr<Passes> PlanWithin(int64_t bytes, int rank, const std::vector<double>& costs,
                                     int streams);
   // What the rank that needs most needs at least.

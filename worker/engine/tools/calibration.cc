@@ -32,7 +32,11 @@ absl::StatusOr<Calibration> Calibration::Open(Device& device, const Workload& wo
 
 Calibration::Kind Calibration::KindOf(const Command::Work& work) {
   if (const auto* run = std::get_if<RunProgram>(&work))
-    return {work.index(), run->program, run->bucket.first * 3 + static_cast<int>(run->direction)};
+    return {work.index(), run->program,
+            (run->bucket.first + std::ssize(run->siblings)) * 6 + (run->packed ? 3 : 0) +
+                static_cast<int>(run->direction)};
+  if (const auto* pack = std::get_if<PackWeights>(&work))
+    return {work.index(), pack->program, pack->part};
   if (const auto* add = std::get_if<AddVectors>(&work)) return {work.index(), nullptr, add->count};
   if (const auto* squares = std::get_if<SquareSums>(&work))
     return {work.index(), nullptr, std::ssize(*squares->chunks)};

@@ -93,7 +93,7 @@ Tensor Attention(TestNetwork& n, const Tensor& x) {
   return Softmax(n.graph, LayerNorm(n.graph, mixed, 3, {}, {}, {1e-3F, false}), 3, true) * 0.2;
 }
 
-// cuDNN fuses these two. Here q, k and v are parts of one projection.
+// cuDNN fuses these three. Here q, k and v are parts of one projection.
 Tensor CausalAttention(TestNetwork& n, const Tensor& x) {
   const int64_t length = x.shape()[1];
   const Tensor all =
@@ -113,6 +113,23 @@ Tensor CrossAttention(TestNetwork& n, const Tensor& x) {
   const Tensor scores = MatMul(n.graph, queries, MoveAxis(heads(x.shape()[1]), -1, -2)) / 4;
   const Tensor values = heads(x.shape()[1]);
   return MatMul(n.graph, Softmax(n.graph, scores, 3, false), values);
+}
+
+// Two heads share each of the keys. The mask comes from the samples, and hides some rows whole.
+Tensor MaskedAttention(TestNetwork& n, const Tensor& x) {
+  const int64_t samples = n.graph.samples;
+  const int64_t length = x.shape()[1];
+  const auto heads = [&](int64_t count) {
+    const Tensor all = MatMul(n.graph, x, n.Weight({5, 8 * count}, 1));
+    const Tensor own = MoveAxis(Reshape(all, {samples, length, count, 1, 8}), 1, 3);
+    return Reshape(Broadcast(own, {samples, count, 4 / count, length, 8}), {samples, 4, length, 8});
+  };
+  const Tensor queries = heads(4);
+  const Tensor scores = MatMul(n.graph, queries, MoveAxis(heads(2), -1, -2)) / 3;
+  const Tensor signal = Reshape(Slice(x, 2, 0, 1), {samples, 1, 1, length});
+  const Tensor limit = Reshape(Slice(x, 2, 1, 1), {samples, 1, length, 1});
+  const Tensor shares = Softmax(n.graph, Where(signal < limit, -1e9, scores), 3, false);
+  return MatMul(n.graph, shares, heads(2));
 }
 
 Tensor Functions(TestNetwork& n, const Tensor& x) {
@@ -161,6 +178,7 @@ std::vector<TestCase> TestCases() {
           {"attention", {5}, true, Optimizer::kAdamW, Attention},
           {"causal attention", {13, 5}, false, Optimizer::kSgd, CausalAttention},
           {"cross attention", {11, 5}, false, Optimizer::kSgd, CrossAttention},
+          {"masked attention", {6, 5}, false, Optimizer::kSgd, MaskedAttention},
           {"indices", {9}, false, Optimizer::kSgd, Indices},
           {"functions", {3}, false, Optimizer::kSgd, Functions}};
 }

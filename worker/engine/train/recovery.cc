@@ -69,7 +69,8 @@ absl::Status Recover(const Workload& workload, Device& device, StepExecutor& exe
     v1::TrainingPlan plan = workload.Plan();
     plan.set_workers(group.size());
     plan.set_transport(transport);
-    plan.set_precision(device.traits().has_reduced_precision ? workload.spec.precision() : "fp32");
+    const std::string& precision = workload.spec.precision();
+    plan.set_precision(precision == "tf32" && !device.traits().has_tf32 ? "fp32" : precision);
     plan.set_first_step(state.steps());
     plan.set_generation(session.generation());
     plan.set_mixed_history(state.progress().mixed);

@@ -160,6 +160,7 @@ absl::StatusOr<std::vector<float>> StepExecutor::ReadSums(Phase phase, int64_t b
 
 StepExecutor::Work StepExecutor::TakeWork() {
   Work work = {device_.TakeTimes(), std::exchange(samples_, 0)};
+  work.samples += work.times.samples_taken_over;
   work.times.load += feeder_.TakeSeconds();
   return work;
 }

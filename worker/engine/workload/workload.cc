@@ -25,10 +25,12 @@ Workload WithModel(const v1::JobSpec& spec, const DeviceTraits& traits) {
       spec, Must(Model::Load(spec.model(), {spec.freeze().begin(), spec.freeze().end()}))};
   Must(workload.model.CheckSupported());
   workload.warnings = workload.model.warnings();
-  // A pipeline's ranks must all cut the same graph, and unlike devices may differ in this trait.
+  // A pipeline's ranks must all cut the same graph, and unlike devices may differ in these traits.
   const bool may_cut = spec.strategy() == "model_parallel" || spec.strategy() == "auto";
-  if (!may_cut || !spec.mix_fingerprints() || spec.device() == "cpu")
+  if (!may_cut || !spec.mix_fingerprints() || spec.device() == "cpu") {
     workload.fused_attention = traits.FusedAttentionIn(PrecisionOf(spec));
+    workload.stays_float32 = traits.stays_float32;
+  }
   return workload;
 }
 
@@ -193,8 +195,10 @@ absl::StatusOr<Workload> Workload::LoadTrained(const v1::JobSpec& spec, const st
 
 absl::StatusOr<Graph> Workload::GraphFor(Phase phase, int64_t samples) const {
   return Catching([&] {
-    Graph graph = {
-        .samples = samples, .precision = PrecisionOf(spec), .fused_attention = fused_attention};
+    Graph graph = {.samples = samples,
+                   .precision = PrecisionOf(spec),
+                   .fused_attention = fused_attention,
+                   .stays_float32 = stays_float32};
     const bool training = phase == Phase::kTrain;
     const std::vector<Tensor> outputs = Outputs(graph, model, data.at(phase), training);
     const Tensor sums = phase == Phase::kPredict
@@ -219,9 +223,11 @@ std::string Workload::ContentDigest() const {
 }
 
 std::string Workload::FingerprintOn(const std::string& device) const {
-  const auto& images = train().source().images;
-  if (images == nullptr || images->decoded().empty()) return device;
-  return absl::StrCat(device, ", decoded images ", images->decoded().substr(0, 8));
+  std::string fingerprint = device;
+  if (device.starts_with("cpu") && PrecisionOf(spec) == Precision::kBf16) fingerprint += ", bf16";
+  if (const auto& images = train().source().images; images != nullptr && !images->decoded().empty())
+    absl::StrAppend(&fingerprint, ", decoded images ", images->decoded().substr(0, 8));
+  return fingerprint;
 }
 
 v1::JobResult Workload::Provenance() const {

@@ -37,7 +37,8 @@ struct Workload {
   std::map<std::string, std::string> Math() const;
   // Equal on two workers if they read the same model and data.
   std::string ContentDigest() const;
-  // A device's fingerprint, and how this host decodes the job's images if that can vary.
+  // A device's fingerprint, whether a CPU computes in bfloat16, and how this host decodes the job's
+  // images if that can vary.
   std::string FingerprintOn(const std::string& device) const;
   // What a result records of the model and the data.
   v1::JobResult Provenance() const;
@@ -50,6 +51,7 @@ struct Workload {
   Schema schema;
   int64_t micro_batch = 0;
   FusedAttention fused_attention = FusedAttention::kNone;
+  NodeTest stays_float32 = nullptr;
   std::vector<std::string> warnings;
   // For training only.
   Schedule schedule;

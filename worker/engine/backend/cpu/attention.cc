@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "worker/engine/backend/cpu/kernels/loss.h"
+#include "worker/engine/backend/cpu/kernels/moves.h"
 #include "worker/engine/backend/cpu/kernels/small_gemm.h"
 #include "worker/engine/backend/cpu/kernels/vector_unit.h"
 
@@ -16,10 +17,10 @@ constexpr int64_t kQueriesAtOnce = 48;
 enum Operand { kQueries, kKeys, kValues, kResult, kResultGradient };
 
 struct Matrix {
-  float* row(int64_t index) const { return first + index * pitch; }
+  Elements row(int64_t index) const { return first + index * pitch; }
   Matrix From(int64_t index) const { return {row(index), pitch}; }
 
-  float* first = nullptr;
+  Elements first;
   int64_t pitch = 0;
 };
 
@@ -51,14 +52,18 @@ struct Scratch {
 };
 
 void CopyRows(Matrix from, int64_t rows, int64_t columns, Matrix to) {
-  for (int64_t i = 0; i < rows; ++i) std::copy_n(from.row(i), columns, to.row(i));
+  ConvertRows(from.first, from.pitch, rows, columns, to.first, to.pitch);
+}
+
+void Clear(Matrix matrix, int64_t row, Range columns) {
+  std::fill_n(static_cast<float*>(matrix.row(row)) + columns.first, columns.size(), 0.0F);
 }
 
 }  // namespace
 
 class Attention::Head {
  public:
-  Head(const Attention& attention, RandomKey key, float* const* buffers, int64_t number)
+  Head(const Attention& attention, RandomKey key, const Elements* buffers, int64_t number)
       : attention_(attention),
         node_(attention.node_),
         key_(key),
@@ -68,28 +73,26 @@ class Attention::Head {
         keys_(node_.views[kKeys].shape[2]),
         key_size_(node_.views[kKeys].shape[3]),
         value_size_(node_.views[kValues].shape[3]),
-        own_(node_, buffers[node_.inputs.size() + node_.outputs.size()]) {
-    const Matrix keys = Input(kKeys);
-    TransposeMatrix(keys.first, keys.pitch, keys_, key_size_, own_.keys_across.first,
-                    own_.keys_across.pitch);
-  }
+        own_(node_, buffers[node_.inputs.size() + node_.outputs.size()]) {}
 
   void Forward() {
+    Stage(kKeys, own_.keys_across);
     CopyRows(Input(kValues), keys_, value_size_, own_.rows);
     while (NextBlock()) {
-      ByQuery(ComputeShares(Input(kQueries).From(block_.first)), own_.rows, value_size_, 1);
+      CopyRows(Input(kQueries).From(block_.first), block_.size(), key_size_, own_.other_block);
+      ByQuery(ComputeShares(own_.other_block), own_.rows, value_size_, 1);
       CopyRows(own_.block, block_.size(), value_size_, Output(0).From(block_.first));
     }
   }
 
   void Backward() {
     const float scale = node_.attention.scale;
-    const Matrix values = Input(kValues);
-    TransposeMatrix(values.first, values.pitch, keys_, value_size_, own_.values_across.first,
-                    own_.values_across.pitch);
-    CopyRows(Input(kKeys), keys_, key_size_, own_.rows);
-    for (const Matrix& sums : {own_.key_sums, own_.value_sums})
-      std::fill(sums.first, sums.row(keys_), 0.0F);
+    Stage(kValues, own_.values_across);
+    Stage(kKeys, own_.keys_across);
+    // The heads of a group add to the same sums.
+    for (const Matrix& sums : {own_.key_sums, own_.value_sums}) {
+      if (number_ % group() == 0) Clear(sums, 0, {0, keys_ * sums.pitch});
+    }
     while (NextBlock()) {
       const Matrix queries = own_.other_block;
       const Matrix given = own_.block;
@@ -102,21 +105,32 @@ class Attention::Head {
       ByQuery(own_.slopes, own_.rows, key_size_, scale);
       CopyRows(own_.block, block_.size(), key_size_, Output(kQueries).From(block_.first));
     }
+    if ((number_ + 1) % group() != 0) return;
     CopyRows(own_.key_sums, keys_, key_size_, Output(kKeys));
     CopyRows(own_.value_sums, keys_, value_size_, Output(kValues));
   }
 
  private:
-  Matrix PartOf(float* buffer, const Strided& view) const {
-    const int64_t heads = view.shape[1];
-    return {buffer + view.offset + number_ / heads * view.strides[0] +
-                number_ % heads * view.strides[1],
+  // How many heads share their keys and values.
+  int64_t group() const { return node_.views[kQueries].shape[1] / node_.views[kKeys].shape[1]; }
+
+  Matrix PartOf(Elements buffer, const Strided& view) const {
+    const int64_t heads = node_.views[kQueries].shape[1];
+    const int64_t head = number_ % heads / (heads / view.shape[1]);
+    return {buffer + (view.offset + number_ / heads * view.strides[0] + head * view.strides[1]),
             view.strides[2]};
   }
   Matrix Input(Operand operand) const { return PartOf(buffers_[operand], node_.views[operand]); }
   Matrix Output(int index) const {
     const int place = node_.outputs[index] == kNoValue ? 0 : index;
     return PartOf(buffers_[node_.inputs.size() + place], node_.targets[index]);
+  }
+
+  // Copies the keys or the values to `own_.rows`, and their transpose to `across`.
+  void Stage(Operand operand, Matrix across) const {
+    const int64_t size = node_.views[operand].shape[3];
+    CopyRows(Input(operand), keys_, size, own_.rows);
+    TransposeMatrix(own_.rows.first, own_.rows.pitch, keys_, size, across.first, across.pitch);
   }
 
   bool NextBlock() {
@@ -142,10 +156,11 @@ class Attention::Head {
   }
 
   // `rows` are the formula's own input and, for a gradient, its result and that one's gradient.
-  void Apply(const RowFormula& formula, int64_t i, std::array<float*, 3> rows, float* out) const {
+  void Apply(const RowFormula& formula, int64_t i, std::array<Elements, 3> rows,
+             Elements out) const {
     const int masks = static_cast<int>(node_.inputs.size()) - attention_.first_mask_;
-    float* pointers[kMaxExprInputs + 1];
-    float** next = pointers;
+    Elements pointers[kMaxExprInputs + 1];
+    Elements* next = pointers;
     for (const int input : formula.inputs) {
       *next++ = input == 0      ? rows[0]
                 : input > masks ? rows[input - masks]
@@ -164,7 +179,7 @@ class Attention::Head {
       if (before) Apply(*before, i, {own_.scores.row(i)}, own_.masked.row(i));
       SoftmaxRows({1, SeenBy(i)}, false, own_.masked.row(i), own_.shares.row(i));
       if (after) Apply(*after, i, {own_.shares.row(i)}, own_.dropped.row(i));
-      std::fill(own_.dropped.row(i) + SeenBy(i), own_.dropped.row(i) + seen(), 0.0F);
+      Clear(own_.dropped, i, {SeenBy(i), seen()});
     }
     return own_.dropped;
   }
@@ -172,19 +187,19 @@ class Attention::Head {
   // Turns a row of `slopes` from the gradient of the values' weights into that of the scores.
   void BackToScores(int64_t i) const {
     const auto& [before, after] = std::tie(attention_.to_scores_, attention_.to_shares_);
-    float* slopes = own_.slopes.row(i);
-    float* of_shares = after ? own_.spare.row(0) : slopes;
-    float* of_masked = before ? own_.spare.row(1) : slopes;
+    const Elements slopes = own_.slopes.row(i);
+    const Elements of_shares = after ? own_.spare.row(0) : slopes;
+    const Elements of_masked = before ? own_.spare.row(1) : slopes;
     if (after) Apply(*after, i, {own_.shares.row(i), own_.dropped.row(i), slopes}, of_shares);
     SoftmaxGradient({1, SeenBy(i)}, false, of_shares, own_.shares.row(i), of_masked);
     if (before) Apply(*before, i, {own_.scores.row(i), own_.masked.row(i), of_masked}, slopes);
-    std::fill(slopes + SeenBy(i), slopes + seen(), 0.0F);
+    Clear(own_.slopes, i, {SeenBy(i), seen()});
   }
 
   const Attention& attention_;
   const Node& node_;
   const RandomKey key_;
-  float* const* buffers_;
+  const Elements* buffers_;
   const int64_t number_;  // Among all samples' heads.
   const int64_t queries_, keys_, key_size_, value_size_;
   const Scratch own_;
@@ -221,7 +236,7 @@ std::optional<Attention::RowFormula> Attention::ForRows(FusedExpr expr, bool gra
 
 int64_t Attention::scratch_floats() const { return Scratch(node_, nullptr).floats; }
 
-void Attention::Run(RandomKey key, float* const* buffers) const {
+void Attention::Run(RandomKey key, const Elements* buffers) const {
   const Shape& shape = node_.views[kQueries].shape;
   for (int64_t number = 0; number < shape[0] * shape[1]; ++number) {
     Head head(*this, key, buffers, number);

@@ -14,7 +14,7 @@ class Attention {
 
   int64_t scratch_floats() const;
   // `buffers` are the node's inputs, its outputs, and the scratch.
-  void Run(RandomKey key, float* const* buffers) const;
+  void Run(RandomKey key, const Elements* buffers) const;
 
  private:
   class Head;

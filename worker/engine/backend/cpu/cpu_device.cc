@@ -11,6 +11,7 @@
 #include "worker/engine/backend/cpu/kernels/update.h"
 #include "worker/engine/backend/cpu/kernels/vector_unit.h"
 #include "worker/engine/backend/cpu/lower.h"
+#include "worker/engine/backend/cpu/takeovers.h"
 #include "worker/engine/backend/cpu/thread_team.h"
 #include "worker/engine/backend/cpu/timed.h"
 #include "worker/engine/backend/numerics.h"
@@ -28,9 +29,12 @@ struct CpuFeed : Feed {
 // A CPU's memory is the host's, so its transfers are the process group's.
 class CpuCommunicator : public Communicator {
  public:
-  explicit CpuCommunicator(runtime::ProcessGroup& group) : group_(group) {}
+  explicit CpuCommunicator(runtime::ProcessGroup& group) : group_(group), takeovers_(group) {}
 
   std::string Describe() const override { return group_.Describe(); }
+
+  // Null if no other rank is on this host.
+  Takeovers* takeovers() { return group_.BoardOf(group_.rank()).empty() ? nullptr : &takeovers_; }
 
   absl::Status Run(const Exchange& exchange, void* memory) {
     Locate(exchange.sends, memory, sends_);
@@ -47,6 +51,7 @@ class CpuCommunicator : public Communicator {
   }
 
   runtime::ProcessGroup& group_;
+  Takeovers takeovers_;
   // Kept between calls so that a step allocates nothing.
   std::vector<runtime::PeerBuffer> sends_;
   std::vector<runtime::PeerBuffer> receives_;
@@ -76,6 +81,7 @@ const char* NameOf(const Command::Work& work) {
            : run->direction == Direction::kForward ? "forward"
                                                    : "backward";
   }
+  if (std::holds_alternative<PackWeights>(work)) return "pack weights";
   if (std::holds_alternative<Exchange>(work)) return "exchange";
   return std::holds_alternative<AddVectors>(work) ? "add" : "gradient norm";
 }
@@ -86,8 +92,14 @@ class CpuExecutable : public Executable {
   CpuExecutable(Machine& machine, CommandList list, int threads)
       : machine_(machine), list_(std::move(list)), streams_(threads) {
     for (size_t i = 0; i < list_.commands.size(); ++i) {
-      streams_[list_.commands[i].stream].commands.push_back(static_cast<int>(i));
+      Stream& stream = streams_[list_.commands[i].stream];
+      stream.commands.push_back(static_cast<int>(i));
+      if (const auto* run = std::get_if<RunProgram>(&list_.commands[i].work))
+        stream.runs.push_back(run);
     }
+    // Another rank's rows mean nothing in a table that is filled for each batch.
+    if (list_.allows_takeovers && list_.communicator != nullptr && !table().changes)
+      takeovers_ = static_cast<CpuCommunicator*>(list_.communicator)->takeovers();
   }
 
   absl::Status Launch(std::span<const int64_t> rows, const StepValues& values) override {
@@ -95,6 +107,7 @@ class CpuExecutable : public Executable {
     rows_ = rows;
     values_ = values;
     for (Stream& stream : streams_) stream.finished = -1;
+    if (takeovers_ != nullptr) takeovers_->BeginStep();
     const runtime::Doing doing("running its commands", -1, runtime::Doing::kWaitForThreads);
     machine_.team.Run([this](int member) { RunStream(streams_[member]); });
     for (const Stream& stream : streams_) DDP_RETURN_IF_ERROR(stream.status);
@@ -107,6 +120,7 @@ class CpuExecutable : public Executable {
     for (Stream& stream : streams_) {
       for (const Activity& activity : stream.activities) machine_.timeline(activity);
       stream.activities.clear();
+      machine_.times.samples_taken_over += std::exchange(stream.times.samples_taken_over, 0);
       for (const auto& [name, cost] : std::exchange(stream.costs, {})) {
         KernelCost& all = (*machine_.profile)[name];
         all = {all.calls + cost.calls, all.seconds + cost.seconds, all.flops + cost.flops};
@@ -125,11 +139,25 @@ class CpuExecutable : public Executable {
     runtime::Doorbell doorbell;
     std::atomic<int> finished = -1;  // Its latest finished command.
     std::vector<int> commands;
+    std::vector<const RunProgram*> runs;
+    bool offers = false;     // Its last run, to other threads.
+    double run_seconds = 0;  // Of its latest.
+    std::vector<int64_t> siblings;
     absl::Status status;
     DeviceTimes times;
     std::vector<Activity> activities;
     Profile costs;
   };
+
+  const Table& table() const { return static_cast<const CpuFeed*>(list_.feed)->table; }
+  int NumberOf(const Stream& stream) const { return static_cast<int>(&stream - streams_.data()); }
+
+  static const CpuProgram& ProgramOf(const RunProgram& run) {
+    return *static_cast<const CpuProgram*>(run.program);
+  }
+  std::span<const int64_t> RowsOf(const RunProgram& run) const {
+    return rows_.subspan(run.first_sample, ProgramOf(run).samples);
+  }
 
   Profile* ProfileOf(Stream& stream) const {
     return machine_.profile != nullptr ? &stream.costs : nullptr;
@@ -142,6 +170,11 @@ class CpuExecutable : public Executable {
   }
 
   void RunStream(Stream& stream) {
+    if (takeovers_ != nullptr && stream.runs.size() > 1) {
+      const RunProgram& last = *stream.runs.back();
+      stream.offers =
+          takeovers_->Offer(NumberOf(stream), last.micro_batch, RowsOf(last), last.bucket.size());
+    }
     for (const int index : stream.commands) {
       const Command& command = list_.commands[index];
       for (const int earlier : command.after) {
@@ -161,6 +194,9 @@ class CpuExecutable : public Executable {
       runtime::NoteProgress();
       stream.finished = index;
       stream.doorbell.Ring();
+      if (takeovers_ != nullptr && !stream.runs.empty() &&
+          std::get_if<RunProgram>(&command.work) == stream.runs.back())
+        HelpOthers(stream);
     }
   }
 
@@ -194,10 +230,66 @@ class CpuExecutable : public Executable {
     });
   }
 
+  void Compute(const RunProgram& run, const Takeovers::Task& task, Siblings siblings,
+               Stream& stream) {
+    const Stopwatch watch;
+    ProgramOf(run).Run({.weights = machine_.At(run.weights),
+                        .packed = run.packed ? machine_.At(run.packed->As<float>()) : nullptr,
+                        .workspace = machine_.At(run.workspace.As<float>()),
+                        .ports = machine_.At(run.ports),
+                        .sums = task.sums,
+                        .siblings = siblings,
+                        .direction = run.direction,
+                        .table = &table(),
+                        .samples = task.rows,
+                        .key = values_.key.With(task.micro_batch),
+                        .load_seconds = &stream.times.load,
+                        .profile = ProfileOf(stream)});
+    stream.run_seconds = watch.Seconds();
+  }
+
+  void HelpOthers(Stream& stream) {
+    const RunProgram& own = *stream.runs[0];  // Only a batch's last micro-batch can be short.
+    const auto compute = [&](const Takeovers::Task& task) {
+      const runtime::Doing doing("a micro-batch that it took over");
+      const double start = Now();
+      Compute(own, task, {}, stream);
+      stream.times.samples_taken_over += std::ssize(task.rows);
+      Note(stream, {"taken over", NumberOf(stream), start});
+    };
+    while (takeovers_->Help(ProgramOf(own).samples, stream.run_seconds, compute))
+      runtime::NoteProgress();
+  }
+
+  // Null unless another thread has computed them.
+  const float* SumsFromOthers(const RunProgram& run, Stream& stream) {
+    const int64_t ahead = stream.runs.back()->micro_batch - run.micro_batch;
+    if (ahead > 0) {
+      takeovers_->Forecast(NumberOf(stream), ahead, stream.run_seconds);
+      return nullptr;
+    }
+    const Stopwatch watch;
+    const float* sums = takeovers_->Withdraw(NumberOf(stream));
+    stream.times.wait += watch.Seconds();
+    if (sums != nullptr) stream.times.samples_taken_over -= ProgramOf(run).samples;
+    return sums;
+  }
+
   absl::Status Do(const RunProgram& run, Stream& stream) {
-    static_cast<const CpuProgram*>(run.program)
-        ->Run(run, machine_.base(), static_cast<const CpuFeed*>(list_.feed)->table, rows_,
-              values_.key, stream.times.load, ProfileOf(stream));
+    stream.siblings.clear();
+    for (const FloatPtr sibling : run.siblings) stream.siblings.push_back(sibling - run.sums);
+    float* own = machine_.At(run.sums);
+    if (const float* given = stream.offers ? SumsFromOthers(run, stream) : nullptr) {
+      AddToSiblings(given, run.bucket.size(), own, stream.siblings);
+    } else {
+      Compute(run, {run.micro_batch, RowsOf(run), own}, stream.siblings, stream);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Do(const PackWeights& pack, Stream& stream) {
+    Timed(ProfileOf(stream), "pack weights", 0,
+          [&] { static_cast<const CpuProgram*>(pack.program)->Pack(pack, machine_.base()); });
     return absl::OkStatus();
   }
 
@@ -238,6 +330,7 @@ class CpuExecutable : public Executable {
   Machine& machine_;
   CommandList list_;
   std::vector<Stream> streams_;
+  Takeovers* takeovers_ = nullptr;
   std::span<const int64_t> rows_;
   StepValues values_ = {};
   std::vector<float> squares_;
@@ -253,6 +346,8 @@ class CpuDevice : public Device {
                 .fingerprint = absl::StrCat("cpu, ", DDP_NUMERICS),
                 .streams = threads,
                 .sum_window = 64 * int64_t{1024},
+                .adds_to_siblings = true,
+                .stays_float32 = StaysFloat32,
                 .fused_attention = FusedAttention::kAny} {}
 
   const DeviceTraits& traits() const override { return traits_; }

@@ -17,7 +17,9 @@
 namespace ddp::engine::cpu {
 namespace {
 
-using Buffers = float* const*;
+using Buffers = const Elements*;
+
+bool IsConv(const Node& node) { return node.op >= Op::kConv && node.op <= Op::kConvWeightGradient; }
 
 void LowerLoad(ProgramBuilder& builder, const Node& node) {
   const Graph& graph = builder.graph();
@@ -61,7 +63,7 @@ void LowerMap(ProgramBuilder& builder, const Node& node) {
       [count, plan = MapPlan(node.expr, views)](const Context& context, Buffers buffers) {
         RunMap(plan, {0, count}, context.key, buffers);
       },
-      {}, lanes ? Layout::kLanes : Layout::kRows);
+      {}, lanes ? Layout::kLanes : Layout::kNarrow);
 }
 
 void LowerIntegerMap(ProgramBuilder& builder, const Node& node) {
@@ -123,9 +125,24 @@ void LowerMaxPoolGradient(ProgramBuilder& builder, const Node& node) {
 
 void LowerAttention(ProgramBuilder& builder, const Node& node) {
   const Attention attention(node);
-  builder.OnNode(node,
-                 [attention](const Context& context, Buffers b) { attention.Run(context.key, b); },
-                 {builder.CallScratch(attention.scratch_floats())});
+  builder.OnNode(
+      node, [attention](const Context& context, Buffers b) { attention.Run(context.key, b); },
+      {builder.CallScratch(attention.scratch_floats())}, Layout::kNarrow);
+}
+
+void LowerCrossEntropy(ProgramBuilder& builder, const Node& node) {
+  const ValueId scores = node.inputs[0];
+  const int logits = builder.In(scores, builder.StoredAs(scores));
+  const int labels = builder.In(node.inputs[1]);
+  builder.Once(
+      [slab = node.slab, options = node.loss](const Context&, Elements x, const float* y,
+                                              const float* weights, float* scratch, float* sums,
+                                              Elements dx) {
+        const BatchStats stats = CrossEntropy(slab, options, x, y, weights, scratch, dx);
+        std::memcpy(sums, &stats, sizeof stats);
+      },
+      logits, labels, builder.In(node.inputs[2]), builder.CallScratch(2 * node.slab.length),
+      builder.Out(node.outputs[0]), builder.OutOver(node.outputs[1], scores));
 }
 
 // For a kernel that needs nothing but the node and its buffers.
@@ -145,11 +162,6 @@ void RunSoftmaxGradient(const Node& n, Buffers b) {
   SoftmaxGradient(n.slab, n.logarithm, b[0], b[1], b[2]);
 }
 
-void RunCrossEntropy(const Node& n, Buffers b) {
-  const BatchStats stats = CrossEntropy(n.slab, n.loss, b[0], b[1], b[2], b[4]);
-  std::memcpy(b[3], &stats, sizeof stats);
-}
-
 }  // namespace
 
 bool UsesLanes(const Graph& graph, const Node& node) {
@@ -158,6 +170,11 @@ bool UsesLanes(const Graph& graph, const Node& node) {
   if (node.op >= Op::kLinear && node.op <= Op::kLinearWeightGradient)
     return node.dense.rows == graph.samples && node.dense.in * node.dense.out <= kMaxWeights;
   return node.op >= Op::kConv && node.op <= Op::kMaxPoolGradient && !node.window.channels_last;
+}
+
+bool StaysFloat32(const Graph& graph, const Node& node) {
+  return UsesLanes(graph, node) ||
+         (IsConv(node) && (SuitsWinograd(node.window) || IsDepthwise(node.window)));
 }
 
 const std::map<Op, Lowering>& KernelTable() {
@@ -186,7 +203,7 @@ const std::map<Op, Lowering>& KernelTable() {
       {Op::kLayerNormGradient, Plain<LayerNormGradient>},
       {Op::kBatchNorm, LowerBatchNorm},
       {Op::kBatchNormGradient, LowerBatchNormGradient},
-      {Op::kCrossEntropy, Plain<RunCrossEntropy>},
+      {Op::kCrossEntropy, LowerCrossEntropy},
       {Op::kAttention, LowerAttention},
       {Op::kAttentionGradient, LowerAttention},
   };
@@ -197,17 +214,13 @@ std::unique_ptr<CpuProgram> Lower(const Graph& graph) {
   ProgramBuilder builder(graph);
   for (const Node& node : graph.nodes) {
     if (&node - graph.nodes.data() == graph.first_backward_node) builder.BeginBackward();
-    const bool is_conv = node.op >= Op::kConv && node.op <= Op::kConvWeightGradient;
-    const char* kind = UsesLanes(graph, node)                  ? "narrow "
-                       : is_conv && SuitsWinograd(node.window) ? "Winograd "
-                       : IsDepthwise(node.window)              ? "depthwise "
-                                                               : "";
+    const char* kind = UsesLanes(graph, node)                       ? "narrow "
+                       : IsConv(node) && SuitsWinograd(node.window) ? "Winograd "
+                       : IsDepthwise(node.window)                   ? "depthwise "
+                                                                    : "";
     builder.Label(std::string(kind) + NameOf(node.op), 2 * static_cast<double>(MultiplyAdds(node)));
     KernelTable().at(node.op)(builder, node);
-    for (const ValueId id : node.outputs) {
-      if (id != kNoValue && graph.values[id].storage != Storage::kWorkspace)
-        builder.In(id, Layout::kRows);
-    }
+    builder.EndNode(node);
   }
   return std::move(builder).Finish();
 }

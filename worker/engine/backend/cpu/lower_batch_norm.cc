@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "worker/engine/backend/cpu/kernels/batch_norm.h"
+#include "worker/engine/backend/cpu/kernels/moves.h"
 #include "worker/engine/backend/cpu/lower.h"
 
 namespace ddp::engine::cpu {
@@ -20,46 +21,65 @@ bool SumsBySample(const ProgramBuilder& builder, const Node& node) {
   return HasRowsBySample(builder, node) && node.slab.outer >= kFewestRows * builder.samples();
 }
 
-int64_t WidthOfSums(const ProgramBuilder& builder, const Node& node) {
-  return SumsBySample(builder, node) ? builder.WidthOf(node.inputs[0]) : builder.samples();
+Turns TurnsOfSums(const ProgramBuilder& builder, const Node& node) {
+  return SumsBySample(builder, node)
+             ? builder.TurnsOf(node.inputs[0], kBatchNormRows * node.slab.length)
+             : Turns{builder.samples()};
 }
 
-// The node, for one turn's samples.
-struct Turn {
-  Turn(const ProgramBuilder& builder, const Node& node, int64_t width)
-      : norm{node.slab.outer * width / builder.samples(), node.slab.length,
-             node.slab.outer / (SumsBySample(builder, node) ? builder.samples() : 1), node.relu,
-             node.ceiling} {}
+// The node, for each turn's rows.
+class InTurn {
+ public:
+  InTurn(const ProgramBuilder& builder, const Node& node, const Turns& turns)
+      : bands_(turns.bands),
+        norm_{.rows = node.slab.outer * turns.width / builder.samples(),
+              .channels = node.slab.length,
+              .unit = node.slab.outer / (SumsBySample(builder, node) ? builder.samples() : 1),
+              .relu = node.relu,
+              .ceiling = node.ceiling} {}
 
-  BatchNorm With(const float* moments, const float* scale, const float* bias) const {
-    return {norm.rows, norm.channels, norm.unit, norm.relu, norm.ceiling, moments, scale, bias};
+  BatchNorm With(const Context& context, const float* moments = nullptr,
+                 const float* scale = nullptr, const float* bias = nullptr) const {
+    BatchNorm norm = norm_;
+    if (!bands_.empty()) {
+      norm.first_row = bands_[context.band].first / norm.channels;
+      norm.rows = bands_[context.band].size() / norm.channels;
+    }
+    norm.moments = moments, norm.scale = scale, norm.bias = bias;
+    return norm;
   }
 
-  BatchNorm norm;
+ private:
+  std::vector<Range> bands_;
+  BatchNorm norm_;
 };
 
+int AsStored(ProgramBuilder& builder, ValueId id, const Turns& turns) {
+  return builder.SlicesIn(id, turns, builder.StoredAs(id));
+}
+
 void Leave(ProgramBuilder& builder, const Node& node, ProgramBuilder::Recipe recipe) {
-  builder.Defer(node, node.outputs[0], std::move(recipe));
-  if (!HasRowsBySample(builder, node)) builder.In(node.outputs[0]);
+  const ValueId id = node.outputs[0];
+  builder.Defer(node, id, node.slab.length, std::move(recipe));
+  if (!HasRowsBySample(builder, node)) builder.In(id, builder.StoredAs(id));
 }
 
 }  // namespace
 
 void LowerBatchNorm(ProgramBuilder& builder, const Node& node) {
   const int64_t channels = node.slab.length;
-  const int64_t width = WidthOfSums(builder, node);
+  const Turns turns = TurnsOfSums(builder, node);
   const int sums = builder.SharedScratch(kBatchNormSums * channels);
   const int moments = builder.Out(node.outputs[1]);
-  builder.InTurnsOf(
-      width,
-      [turn = Turn(builder, node, width), channels](const Context& context, const float* x,
-                                                    float* pivot, float* stats) {
+  builder.InTurns(
+      turns,
+      [turn = InTurn(builder, node, turns), channels](const Context& context, Elements x,
+                                                      float* pivot, float* stats) {
         // Measured from the first row, so that a large mean does not swamp the variance.
-        if (context.first_turn)
-          std::copy_n(x, channels, pivot), std::fill_n(stats, 2 * channels, 0.0F);
-        SumForBatchNorm(turn.norm, x, pivot, stats);
+        if (context.first_turn) Convert(x, channels, pivot), std::fill_n(stats, 2 * channels, 0.0F);
+        SumForBatchNorm(turn.With(context), x, pivot, stats);
       },
-      builder.SlicesIn(node.inputs[0], width), moments, sums);
+      AsStored(builder, node.inputs[0], turns), moments, sums);
   builder.Once(
       [channels, options = node.norm, rows = static_cast<float>(node.slab.outer)](
           const Context& context, const float* stats, const float* old_mean,
@@ -77,38 +97,40 @@ void LowerBatchNorm(ProgramBuilder& builder, const Node& node) {
       },
       sums, builder.In(node.inputs[3]), builder.In(node.inputs[4]), moments,
       builder.Out(node.outputs[2]), builder.Out(node.outputs[3]));
-  Leave(builder, node,
-        [&builder, &node, moments, scale = builder.In(node.inputs[1]),
-         bias = builder.In(node.inputs[2])](int64_t readers_width, int y) {
-          builder.InTurnsOf(
-              readers_width,
-              [turn = Turn(builder, node, readers_width)](
-                  const Context&, const float* x, const float* m, const float* s, const float* b,
-                  float* out) { ApplyBatchNorm(turn.With(m, s, b), x, out); },
-              builder.SlicesIn(node.inputs[0], readers_width), moments, scale, bias, y);
-        });
+  Leave(
+      builder, node,
+      [&builder, &node, moments, scale = builder.In(node.inputs[1]),
+       bias = builder.In(node.inputs[2])](const Turns& readers, int y) {
+        builder.InTurns(
+            readers,
+            [turn = InTurn(builder, node, readers)](
+                const Context& context, Elements x, const float* m, const float* s, const float* b,
+                Elements out) { ApplyBatchNorm(turn.With(context, m, s, b), x, out); },
+            AsStored(builder, node.inputs[0], readers), moments, scale, bias, y);
+      });
 }
 
 void LowerBatchNormGradient(ProgramBuilder& builder, const Node& node) {
   const int64_t channels = node.slab.length;
-  const int64_t width = WidthOfSums(builder, node);
+  const Turns turns = TurnsOfSums(builder, node);
   const int sums = builder.SharedScratch(kBatchNormSums * channels);
   const int moments = builder.In(node.inputs[2]);
   const int scale = builder.In(node.inputs[3]);
   const int bias = builder.In(node.inputs[4]);
-  const auto in_turns = [=, &builder, &node](int64_t samples, auto kernel, auto... more) {
-    const int gradient = builder.SlicesIn(node.inputs[0], samples);
-    builder.InTurnsOf(
-        samples,
-        [kernel, turn = Turn(builder, node, samples)](
-            const Context& context, const float* dy, const float* x, const float* m, const float* s,
-            const float* b, auto*... rest) { kernel(context, turn.With(m, s, b), dy, x, rest...); },
-        gradient, builder.SlicesIn(node.inputs[1], samples), moments, scale, bias, more...);
+  const auto in_turns = [=, &builder, &node](const Turns& cut, auto kernel, auto... more) {
+    const int gradient = AsStored(builder, node.inputs[0], cut);
+    builder.InTurns(
+        cut,
+        [kernel, turn = InTurn(builder, node, cut)](const Context& context, Elements dy, Elements x,
+                                                    const float* m, const float* s, const float* b,
+                                                    auto... rest) {
+          kernel(context, turn.With(context, m, s, b), dy, x, rest...);
+        },
+        gradient, AsStored(builder, node.inputs[1], cut), moments, scale, bias, more...);
   };
   in_turns(
-      width,
-      [](const Context& context, const BatchNorm& norm, const float* dy, const float* x,
-         float* stats) {
+      turns,
+      [](const Context& context, const BatchNorm& norm, Elements dy, Elements x, float* stats) {
         if (context.first_turn) std::fill_n(stats, 2 * norm.channels, 0.0F);
         SumForBatchNormGradient(norm, dy, x, stats);
       },
@@ -126,11 +148,11 @@ void LowerBatchNormGradient(ProgramBuilder& builder, const Node& node) {
       },
       moments, sums, builder.Out(node.outputs[1]), builder.Out(node.outputs[2]));
   if (node.outputs[0] == kNoValue) return;
-  Leave(builder, node, [in_turns, sums](int64_t readers_width, int dx) {
+  Leave(builder, node, [in_turns, sums](const Turns& readers, int dx) {
     in_turns(
-        readers_width,
-        [](const Context&, const BatchNorm& norm, const float* dy, const float* x,
-           const float* trend, float* out) { ApplyBatchNormGradient(norm, dy, x, trend, out); },
+        readers,
+        [](const Context&, const BatchNorm& norm, Elements dy, Elements x, const float* trend,
+           Elements out) { ApplyBatchNormGradient(norm, dy, x, trend, out); },
         sums, dx);
   });
 }

@@ -140,7 +140,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int index, int architectu
   identity.overlaps_transfers = true;
   identity.has_all_reduce = true;
   identity.has_checksums = true;
-  identity.has_reduced_precision = true;
+  identity.has_tf32 = true;
   return std::make_unique<CudaDevice>(std::move(gpu), std::move(identity), architecture);
 }
 

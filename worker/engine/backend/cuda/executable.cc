@@ -189,6 +189,9 @@ class Issuer {
     DDP_CUDA(Launch(SquaresOf(work.chunks, work.sums, At(work.squares)), lane.stream));
     return EndLap("update");
   }
+  static absl::Status Do(const PackWeights& /*pack*/, Lane /*lane*/) {
+    return absl::InternalError("a GPU's programs have no packed weights");
+  }
   // It is a list's last command, and Issue puts it after the conclusion.
   static absl::Status Do(const Update& /*update*/, Lane /*lane*/) { return absl::OkStatus(); }
 

@@ -66,9 +66,7 @@ ShmTransport::Ring& ShmTransport::RingOf(int from, int to) const {
 }
 
 std::span<std::byte> ShmTransport::BoardOf(int rank) const {
-  auto* boards = reinterpret_cast<std::byte*>(
-      &RingOf(static_cast<int>(ranks_.end), static_cast<int>(ranks_.first)));
-  return {boards + (rank - ranks_.first) * kBoardBytes, kBoardBytes};
+  return segment_.bytes().last((ranks_.end - rank) * kBoardBytes).first(kBoardBytes);
 }
 
 bool ShmTransport::ClaimCore() const {

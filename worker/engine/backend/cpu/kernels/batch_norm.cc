@@ -7,127 +7,167 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "worker/engine/backend/cpu/kernels/vectors-inl.h"
+#include "worker/engine/backend/cpu/kernels/elements-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::engine::cpu::HWY_NAMESPACE {
 
-// One vector of channels, whose figures stay in registers for a block of rows.
+// One vector of channels, whose figures stay in registers for a block of rows. Without a ReLU, its
+// limits are NaN, which nothing passes.
 template <typename Tag>
 struct Channels {
   using V = hn::Vec<Tag>;
 
   HWY_INLINE Channels(Tag /*tag*/, const BatchNorm& norm, int64_t c)
-      : mean(Read(norm.moments + c)),
-        gain(Read(norm.moments + norm.channels + c) * Read(norm.scale + c)),
-        bias(Read(norm.bias + c)),
-        ceiling(hn::Set(Tag(), norm.ceiling)),
-        relu(norm.relu) {}
+      : mean(Figures(norm.moments + c)),
+        gain(Figures(norm.moments + norm.channels + c) * Figures(norm.scale + c)),
+        bias(Figures(norm.bias + c)),
+        floor(hn::Set(Tag(), norm.relu ? 0 : NAN)),
+        ceiling(hn::Set(Tag(), norm.relu ? norm.ceiling : NAN)) {}
 
-  HWY_INLINE static V Read(const float* at) { return hn::LoadU(Tag(), at); }
+  HWY_INLINE static V Figures(const float* at) { return hn::LoadU(Tag(), at); }
 
   HWY_INLINE V Result(V distance) const {
     const V result = Fma(distance, gain, bias);
-    return relu ? hn::IfThenElse(result > ceiling, ceiling, Relu(result)) : result;
+    return hn::IfThenZeroElse(result <= floor, hn::IfThenElse(result > ceiling, ceiling, result));
   }
 
   HWY_INLINE V LetThrough(V gradient, V distance) const {
-    if (!relu) return gradient;
     const V result = Fma(distance, gain, bias);
-    return hn::IfThenZeroElse(hn::Or(result <= hn::Zero(Tag()), result >= ceiling), gradient);
+    return hn::IfThenZeroElse(result <= floor, hn::IfThenZeroElse(result >= ceiling, gradient));
   }
 
-  V mean, gain, bias, ceiling;
-  bool relu;
+  V mean, gain, bias, floor, ceiling;
 };
 
-constexpr int64_t kRowsAtOnce = 8;
+// A block's elements in one vector of channels. They are visited down the rows, while the next
+// block is asked for in the order of memory.
+struct Column {
+  template <typename Body>
+  HWY_INLINE void ForEach(const Body& body) const {
+    int64_t ahead = next;
+    _Pragma("GCC unroll 2") for (int64_t at = first; at < end; at += pitch, ahead += kLanes)
+        body(at, ahead);
+  }
 
-// Calls body(tag, channel, first, end) for the places first, first + channels, ... before end.
+  int64_t channel, first, end, pitch, next;
+};
+
+// Calls body(tag, column).
 template <typename Body>
-HWY_INLINE void ForEachBlock(int64_t channels, Range rows, const Body& body) {
-  for (int64_t row = rows.first; row < rows.end; row += kRowsAtOnce) {
-    const int64_t end = std::min(row + kRowsAtOnce, rows.end) * channels;
-    ForEachFloat(channels,
-                 [&](auto tag, int64_t c) HWY_ATTR { body(tag, c, row * channels + c, end); });
+HWY_INLINE void ForEachColumn(int64_t channels, Range rows, const Body& body) {
+  for (int64_t row = rows.first; row < rows.end; row += kBatchNormRows) {
+    const int64_t end = std::min(row + kBatchNormRows, rows.end) * channels;
+    ForEachFloat(channels, [&](auto tag, int64_t c) HWY_ATTR {
+      body(tag,
+           Column{c, row * channels + c, end, channels, end + kAhead / 2 + c * kBatchNormRows});
+    });
   }
 }
 
 template <typename Tag>
-HWY_INLINE hn::Vec<Tag> Stream(Tag tag, const float* at) {
-  __builtin_prefetch(at + kAhead);
-  return hn::LoadU(tag, at);
+HWY_INLINE hn::Vec<Tag> Stream(Tag tag, Elements from, int64_t at, int64_t ahead) {
+  __builtin_prefetch((from + ahead).data);
+  return Read(tag, from, at);
 }
 
-// In three levels, so that rounding errors grow slowly. add(tag, channel, first, end, a, b) adds a
-// block's terms to a and b.
+// Calls body(arrays...) in a form in which the compiler knows if they are all float32.
+template <typename Body, typename... Arrays>
+HWY_INLINE void Specialized(const Body& body, Arrays... arrays) {
+  (arrays.narrow || ...) ? body(arrays...) : body(Elements(arrays.data, false)...);
+}
+
+// In three levels, so that rounding errors grow slowly. add(tag, column, a, b) adds its terms to a
+// and b.
 template <typename Add>
 HWY_INLINE void SumColumns(const BatchNorm& norm, float* sums, const Add& add) {
   constexpr int64_t kRowsALevel = 512;
   const int64_t channels = norm.channels;
   float* partial = sums + 2 * channels;
   for (Range level; level.end < norm.rows;) {
-    level = {level.end, std::min(level.end + kRowsALevel, RoundUp(level.end + 1, norm.unit))};
-    Fill(0, 2 * channels, partial);
-    ForEachBlock(channels, level, [&](auto tag, int64_t c, int64_t first, int64_t end) HWY_ATTR {
+    const int64_t row = (norm.first_row + level.end) % norm.unit;
+    const int64_t end = level.end + std::min(RoundUp(row + 1, kRowsALevel), norm.unit) - row;
+    level = {level.end, std::min(end, norm.rows)};
+    if (row % kRowsALevel == 0) Fill(0, 2 * channels, partial);
+    ForEachColumn(channels, level, [&](auto tag, const Column& column) HWY_ATTR {
       auto a = hn::Zero(tag);
       auto b = hn::Zero(tag);
-      add(tag, c, first, end, a, b);
-      hn::StoreU(a + hn::LoadU(tag, partial + c), tag, partial + c);
-      hn::StoreU(b + hn::LoadU(tag, partial + channels + c), tag, partial + channels + c);
+      add(tag, column, a, b);
+      float* own = partial + column.channel;
+      hn::StoreU(a + hn::LoadU(tag, own), tag, own);
+      hn::StoreU(b + hn::LoadU(tag, own + channels), tag, own + channels);
     });
+    if (level.end < end) break;  // The next call goes on with it.
     ForEachFloat(2 * channels, [=](auto tag, int64_t c) HWY_ATTR {
       hn::StoreU(hn::LoadU(tag, sums + c) + hn::LoadU(tag, partial + c), tag, sums + c);
     });
   }
 }
 
-void SumForBatchNorm(const BatchNorm& norm, const float* x, const float* pivot, float* sums) {
-  SumColumns(norm, sums,
-             [=](auto tag, int64_t c, int64_t at, int64_t end, auto& a, auto& b) HWY_ATTR {
-               for (const auto origin = hn::LoadU(tag, pivot + c); at < end; at += norm.channels) {
-                 const auto distance = Stream(tag, x + at) - origin;
-                 a = a + distance;
-                 b = Fma(distance, distance, b);
-               }
-             });
+HWY_FLATTEN void SumForBatchNorm(const BatchNorm& norm, Elements input, const float* pivot,
+                                 float* sums) {
+  Specialized(
+      [&](Elements x) HWY_ATTR {
+        SumColumns(norm, sums, [=](auto tag, const Column& column, auto& a, auto& b) HWY_ATTR {
+          const auto origin = hn::LoadU(tag, pivot + column.channel);
+          column.ForEach([&](int64_t at, int64_t ahead) HWY_ATTR {
+            const auto distance = Stream(tag, x, at, ahead) - origin;
+            a = a + distance;
+            b = Fma(distance, distance, b);
+          });
+        });
+      },
+      input);
 }
 
-void ApplyBatchNorm(const BatchNorm& norm, const float* x, float* y) {
-  ForEachBlock(norm.channels, {0, norm.rows},
-               [=](auto tag, int64_t c, int64_t at, int64_t end) HWY_ATTR {
-                 for (const Channels own(tag, norm, c); at < end; at += norm.channels) {
-                   __builtin_prefetch(y + at + kAhead, 1);
-                   hn::StoreU(own.Result(Stream(tag, x + at) - own.mean), tag, y + at);
-                 }
-               });
+HWY_FLATTEN void ApplyBatchNorm(const BatchNorm& norm, Elements input, Elements output) {
+  Specialized(
+      [norm](Elements x, Elements y) HWY_ATTR {
+        ForEachColumn(norm.channels, {0, norm.rows}, [=](auto tag, const Column& column) HWY_ATTR {
+          const Channels own(tag, norm, column.channel);
+          column.ForEach([&](int64_t at, int64_t ahead) HWY_ATTR {
+            __builtin_prefetch((y + ahead).data, 1);
+            Write(own.Result(Stream(tag, x, at, ahead) - own.mean), tag, y, at);
+          });
+        });
+      },
+      input, output);
 }
 
-void SumForBatchNormGradient(const BatchNorm& norm, const float* dy, const float* x, float* sums) {
-  SumColumns(norm, sums,
-             [=](auto tag, int64_t c, int64_t at, int64_t end, auto& a, auto& b) HWY_ATTR {
-               for (const Channels own(tag, norm, c); at < end; at += norm.channels) {
-                 const auto distance = Stream(tag, x + at) - own.mean;
-                 const auto given = own.LetThrough(Stream(tag, dy + at), distance);
-                 a = a + given;
-                 b = Fma(given, distance, b);
-               }
-             });
+HWY_FLATTEN void SumForBatchNormGradient(const BatchNorm& norm, Elements gradient, Elements input,
+                                         float* sums) {
+  Specialized(
+      [norm, sums](Elements dy, Elements x) HWY_ATTR {
+        SumColumns(norm, sums, [=](auto tag, const Column& column, auto& a, auto& b) HWY_ATTR {
+          const Channels own(tag, norm, column.channel);
+          column.ForEach([&](int64_t at, int64_t ahead) HWY_ATTR {
+            const auto distance = Stream(tag, x, at, ahead) - own.mean;
+            const auto given = own.LetThrough(Stream(tag, dy, at, ahead), distance);
+            a = a + given;
+            b = Fma(given, distance, b);
+          });
+        });
+      },
+      gradient, input);
 }
 
-void ApplyBatchNormGradient(const BatchNorm& norm, const float* dy, const float* x,
-                            const float* trend, float* dx) {
-  ForEachBlock(norm.channels, {0, norm.rows},
-               [=](auto tag, int64_t c, int64_t at, int64_t end) HWY_ATTR {
-                 const auto level = hn::LoadU(tag, trend + c);
-                 const auto slope = hn::LoadU(tag, trend + norm.channels + c);
-                 for (const Channels own(tag, norm, c); at < end; at += norm.channels) {
-                   const auto distance = Stream(tag, x + at) - own.mean;
-                   const auto given = own.LetThrough(Stream(tag, dy + at), distance);
-                   __builtin_prefetch(dx + at + kAhead, 1);
-                   hn::StoreU(NegFma(distance, slope, given - level) * own.gain, tag, dx + at);
-                 }
-               });
+HWY_FLATTEN void ApplyBatchNormGradient(const BatchNorm& norm, Elements gradient, Elements input,
+                                        const float* trend, Elements output) {
+  Specialized(
+      [norm, trend](Elements dy, Elements x, Elements dx) HWY_ATTR {
+        ForEachColumn(norm.channels, {0, norm.rows}, [=](auto tag, const Column& column) HWY_ATTR {
+          const auto level = hn::LoadU(tag, trend + column.channel);
+          const auto slope = hn::LoadU(tag, trend + norm.channels + column.channel);
+          const Channels own(tag, norm, column.channel);
+          column.ForEach([&](int64_t at, int64_t ahead) HWY_ATTR {
+            const auto distance = Stream(tag, x, at, ahead) - own.mean;
+            const auto given = own.LetThrough(Stream(tag, dy, at, ahead), distance);
+            __builtin_prefetch((dx + ahead).data, 1);
+            Write(NegFma(distance, slope, given - level) * own.gain, tag, dx, at);
+          });
+        });
+      },
+      gradient, input, output);
 }
 
 }  // namespace ddp::engine::cpu::HWY_NAMESPACE
@@ -141,20 +181,20 @@ HWY_EXPORT(ApplyBatchNorm);
 HWY_EXPORT(SumForBatchNormGradient);
 HWY_EXPORT(ApplyBatchNormGradient);
 
-void SumForBatchNorm(const BatchNorm& norm, const float* x, const float* pivot, float* sums) {
+void SumForBatchNorm(const BatchNorm& norm, Elements x, const float* pivot, float* sums) {
   HWY_DYNAMIC_DISPATCH(SumForBatchNorm)(norm, x, pivot, sums);
 }
 
-void ApplyBatchNorm(const BatchNorm& norm, const float* x, float* y) {
+void ApplyBatchNorm(const BatchNorm& norm, Elements x, Elements y) {
   HWY_DYNAMIC_DISPATCH(ApplyBatchNorm)(norm, x, y);
 }
 
-void SumForBatchNormGradient(const BatchNorm& norm, const float* dy, const float* x, float* sums) {
+void SumForBatchNormGradient(const BatchNorm& norm, Elements dy, Elements x, float* sums) {
   HWY_DYNAMIC_DISPATCH(SumForBatchNormGradient)(norm, dy, x, sums);
 }
 
-void ApplyBatchNormGradient(const BatchNorm& norm, const float* dy, const float* x,
-                            const float* trend, float* dx) {
+void ApplyBatchNormGradient(const BatchNorm& norm, Elements dy, Elements x, const float* trend,
+                            Elements dx) {
   HWY_DYNAMIC_DISPATCH(ApplyBatchNormGradient)(norm, dy, x, trend, dx);
 }
 

@@ -1,260 +1,182 @@
 #include "worker/engine/backend/cpu/kernels/gemm.h"
 
-#include <cstring>
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/engine/backend/cpu/kernels/gemm.cc"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "worker/engine/backend/cpu/kernels/gemm_tile-inl.h"
 #include "worker/engine/backend/cpu/kernels/transpose-inl.h"
-#include "worker/engine/backend/cpu/kernels/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::engine::cpu::HWY_NAMESPACE {
 
-using Run = Patches::Run;
+constexpr int64_t kDeepest = 768;  // In words.
+static_assert(kPackedWords <= kGemmScratchFloats);
 
-// The packed factor stays in the second-level cache, and a tile's rows in the first.
-constexpr int64_t kPackedFloats = 64 * int64_t{1024};
-constexpr int64_t kDeepest = 768;
-constexpr int64_t kStripe =
-    8 * int64_t{kWideRows};  // Of the other factor, where that is packed too.
-static_assert(kPackedFloats + 256 * kStripe <= kGemmScratchFloats);
-constexpr int kMaxRuns = kDeepest;
+// How a factor is cut into the blocks that are packed at a time.
+struct Blocks {
+  Blocks(const Patches& patches, const Factor& factor, bool narrow)
+      : all_rows{0, patches.columns},
+        all_columns{0, factor.columns},
+        each(narrow ? 2 : 1),
+        width(BlockFor(factor.columns, kWidestStrip, kPanel)),
+        depth(BlockFor(patches.columns,
+                       each * std::min(kPackedWords / RoundUp(width, kWidestPanel), kDeepest), 4)),
+        strips(DivideUp(factor.columns, width)),
+        levels(DivideUp(patches.columns, depth)) {}
 
-// One tile's rows times all panels of a packed block.
-struct Pass {
-  const float* rows[kWideRows];
-  float* out[kWideRows];
-  const Run* runs;
-  int run_count;
-  const float* packed;  // [panel][depth][kPanel]
-  int64_t depth;
-  int64_t columns;
-  bool adds;  // To what `out` holds. Otherwise to the bias.
-  Ending ending;
+  Range Rows(int64_t level) const { return Piece(all_rows, depth, level); }
+  Range Columns(int64_t strip) const { return Piece(all_columns, width, strip); }
+  int64_t Words(int64_t level) const { return DivideUp(Rows(level).size(), each); }
+  int64_t Offset(int64_t strip, int64_t level) const {
+    return (strip * levels + level) * width * depth / each;
+  }
+
+  Range all_rows, all_columns;
+  int64_t each;  // Numbers in a word.
+  int64_t width, depth, strips, levels;
 };
 
-// Apart, so that it does not take registers from the loop that fills the tile.
-HWY_NOINLINE void FinishRagged(const Pass& pass, int rows, int64_t column, const float* sums) {
-  for (int r = 0; r < rows; ++r) {
-    float* out = pass.out[r] + column;
-    const float* base = pass.adds                     ? out
-                        : pass.ending.bias == nullptr ? nullptr
-                                                      : pass.ending.bias + column;
-    ForEachFloat(pass.columns - column, [&](auto tag, int64_t i) HWY_ATTR {
-      auto sum = hn::LoadU(tag, sums + r * kPanel + i);
-      if (base != nullptr) sum = sum + hn::LoadU(tag, base + i);
-      hn::StoreU(pass.ending.relu ? Relu(sum) : sum, tag, out + i);
+void PackRows(const Factor& factor, const float* weights, Range rows, int64_t columns, bool narrow,
+              float* packed) {
+  const int64_t words = DivideUp(rows.size(), narrow ? 2 : 1);
+  const auto row_at = [&](int64_t k) {
+    const float* row =
+        weights + k / factor.run * factor.run_pitch + k % factor.run * factor.row_pitch;
+    for (int64_t at = 0; at < columns; at += 16)
+      __builtin_prefetch(row + 4 * factor.row_pitch + at);
+    return row;
+  };
+  for (int64_t k = rows.first; k < rows.end; packed += kPanel) {
+    const float* row = row_at(k++);
+    if (!narrow) {
+      PackRow(columns, words, packed,
+              [&](auto tag, int64_t i) HWY_ATTR { return hn::LoadU(tag, row + i); });
+      continue;
+    }
+    const float* next = k < rows.end ? row_at(k++) : nullptr;
+    PackRow(columns, words, packed, [&](auto tag, int64_t i) HWY_ATTR {
+      return Paired(tag, RoundToHalves(tag, hn::LoadU(tag, row + i)),
+                    RoundToHalves(tag, LoadOr(tag, next, i, 0)));
     });
   }
 }
 
-// A row's next value is kStep floats on.
-template <int R, int V, int64_t kStep>
-HWY_NOINLINE void MultiplyTile(const Pass& pass, int64_t column) {
-  Tile<R, V> tile([](int, int) HWY_ATTR { return Zeros(); });
-  DDP_UNROLL for (int r = 0; r < R; ++r) __builtin_prefetch(pass.out[r] + column, 1);
-  for (const Run* run = pass.runs; run < pass.runs + pass.run_count; ++run) {
-    const float* panel = pass.packed + column * pass.depth + run->column * kPanel;
-    const float* rows[R];
-    DDP_UNROLL for (int r = 0; r < R; ++r) rows[r] =
-        (kStep == 1 ? pass.rows[r] : pass.rows[0] + r) + run->offset;
-    const int64_t end = run->length * kStep;
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < end; k += kStep, panel += kPanel) {
-      tile.MultiplyAdd([&](int r) HWY_ATTR { return Splat(rows[r][k]); },
-                       [&](int v) HWY_ATTR { return Load(panel + v * kLanes); });
-    }
+// At most kLanes columns, whose rows are neighbours in memory.
+void PackColumnsInPairs(const float* weights, int64_t pitch, int64_t rows, int64_t columns,
+                        float* packed) {
+  constexpr int64_t kPitch = kDeepest + 16;
+  HWY_ALIGN float words[kLanes * kPitch];
+  for (int64_t column = 0; column < columns; ++column) {
+    const Elements rounded(words + column * kPitch, true);
+    CopyElements(weights + column * pitch, rows, rounded);
+    rounded.halves()[rows] = 0;
   }
-  if (column + V * kLanes > pass.columns) {
-    float sums[R * kPanel];
-    tile.ForEach([&](int r, int v, Vector sum)
-                     HWY_ATTR { Store(sum, sums + r * kPanel + v * kLanes); });
-    return FinishRagged(pass, R, column, sums);
-  }
-  if (pass.adds) {
-    tile.ForEach([&](int r, int v, Vector& sum)
-                     HWY_ATTR { sum = sum + Load(pass.out[r] + column + v * kLanes); });
-  } else if (const float* bias = pass.ending.bias; bias != nullptr) {
-    tile.ForEach([&](int, int v, Vector& sum)
-                     HWY_ATTR { sum = sum + Load(bias + column + v * kLanes); });
-  }
-  if (pass.ending.relu) tile.ForEach([](int, int, Vector& sum) HWY_ATTR { sum = Relu(sum); });
-  tile.ForEach([&](int r, int v, Vector sum)
-                   HWY_ATTR { Store(sum, pass.out[r] + column + v * kLanes); });
+  asm volatile("" ::: "memory");  // They are read as another type.
+  Transpose(words, kPitch, columns, DivideUp(rows, 2), packed, kPanel);
 }
 
-template <int R, int64_t kStep, int V = kWideVectors>
-HWY_INLINE void MultiplyPanels(const Pass& pass, int64_t column = 0) {
-  for (; pass.columns - column > (V - 1) * kLanes; column += kPanel)
-    MultiplyTile<R, V, kStep>(pass, column);
-  if constexpr (V > 1) {
-    if (column < pass.columns) MultiplyPanels<R, kStep, V - 1>(pass, column);
+void PackBlock(const Factor& factor, const Blocks& blocks, const float* weights, int64_t strip,
+               int64_t level, float* packed) {
+  const Range rows = blocks.Rows(level);
+  const int64_t columns = blocks.Columns(strip).size();
+  const int64_t words = blocks.Words(level);
+  const int64_t pitch = factor.column_pitch;
+  weights += blocks.Columns(strip).first * pitch;
+  if (pitch == 1) return PackRows(factor, weights, rows, columns, blocks.each == 2, packed);
+  for (int64_t column = 0; column < columns; column += kPanel) {
+    const int64_t count = std::min(kPanel, columns - column);
+    const float* from = weights + column * pitch + rows.first;
+    float* panel = packed + column * words;
+    if (count % kLanes != 0) Fill(0, words * kPanel, panel);
+    if (blocks.each == 1) Transpose<true>(from, pitch, count, words, panel, kPanel);
+    for (int64_t i = 0; blocks.each == 2 && i < count; i += kLanes)
+      PackColumnsInPairs(from + i * pitch, pitch, rows.size(), std::min(kLanes, count - i),
+                         panel + i);
   }
 }
 
-// The parts of `runs` within `columns`, counted from there.
-int Clip(const std::vector<Run>& runs, Range columns, Run* clipped) {
-  int count = 0;
-  for (const Run& run : runs) {
-    const int64_t first = std::max<int64_t>(run.column, columns.first);
-    const int64_t end = std::min<int64_t>(run.column + run.length, columns.end);
-    if (first >= end) continue;
-    clipped[count++] = {static_cast<int32_t>(run.offset + first - run.column),
-                        static_cast<int32_t>(first - columns.first),
-                        static_cast<int32_t>(end - first)};
-  }
-  return count;
+int64_t PackedFloats(const Patches& patches, const Factor& factor, bool narrow) {
+  const Blocks blocks(patches, factor, narrow);
+  return blocks.Offset(blocks.strips, 0);
 }
 
-// The size that cuts `total` into the fewest pieces of at most `most`, all nearly equal.
-int64_t BlockFor(int64_t total, int64_t most, int64_t multiple) {
-  return RoundUp(DivideUp(total, DivideUp(total, most)), multiple);
-}
-
-HWY_INLINE void PackRow(const float* row, int64_t columns, int64_t depth, float* packed) {
-  int64_t column = 0;
-  for (; column + kPanel <= columns; column += kPanel) {
-    DDP_UNROLL for (int v = 0; v < kWideVectors; ++v)
-        Store(Load(row + column + v * kLanes), packed + column * depth + v * kLanes);
-  }
-  if (column == columns) return;
-  Fill(0, kPanel, packed + column * depth);
-  Copy(row + column, columns - column, packed + column * depth);
-}
-
-void PackFactor(const Factor& factor, const float* weights, Range rows, Range columns,
-                float* packed) {
-  const int64_t depth = rows.size();
-  weights += columns.first * factor.column_pitch;
-  if (factor.column_pitch == 1) {
-    for (int64_t k = rows.first; k < rows.end; ++k) {
-      const float* row =
-          weights + k / factor.run * factor.run_pitch + k % factor.run * factor.row_pitch;
-      for (int64_t at = 0; at < columns.size(); at += 16)
-        __builtin_prefetch(row + 4 * factor.row_pitch + at);
-      PackRow(row, columns.size(), depth, packed + (k - rows.first) * kPanel);
-    }
-    return;
-  }
-  for (int64_t column = 0; column < columns.size(); column += kPanel) {
-    const int64_t count = std::min(kPanel, columns.size() - column);
-    if (count % kLanes != 0) Fill(0, depth * kPanel, packed + column * depth);
-    Transpose<true>(weights + column * factor.column_pitch + rows.first, factor.column_pitch, count,
-                    depth, packed + column * depth, kPanel);
+void PackFactor(const Patches& patches, const Factor& factor, bool narrow, const float* weights,
+                int part, int parts, float* packed) {
+  const Blocks blocks(patches, factor, narrow);
+  Run runs[2 * kDeepest];
+  for (int64_t index = part; index < blocks.strips * blocks.levels; index += parts) {
+    const int64_t strip = index / blocks.levels;
+    const int64_t level = index % blocks.levels;
+    const auto uses = [&](const Patches::Region& region) {
+      return Clip(region.runs, blocks.Rows(level), runs) > 0;
+    };
+    if (std::ranges::any_of(patches.regions, uses))
+      PackBlock(factor, blocks, weights, strip, level, packed + blocks.Offset(strip, level));
   }
 }
 
-void MultiplyRegion(const Patches::Region& region, const float* input, float* out, Pass& pass) {
+int64_t NarrowGemmScratchFloats(const Patches& patches, const Factor& factor) {
+  const Blocks blocks(patches, factor, true);
+  return kGemmScratchFloats + (blocks.levels > 1 ? patches.rows() * kWidestStrip : 0);
+}
+
+// Until a bfloat16 result is complete, its rows' sums lie in `partial`.
+template <Math M>
+void MultiplyRegion(const Patches::Region& region, Elements input, float* partial, Elements out,
+                    Pass& pass) {
   ForEachTile<kWideRows>(0, std::ssize(region.sources), [&](auto rows, int64_t first) HWY_ATTR {
     constexpr int R = decltype(rows)::value;
     DDP_UNROLL for (int r = 0; r < R; ++r) {
-      pass.rows[r] = input + region.sources[first + r];
-      pass.out[r] = out + region.targets[first + r];
+      pass.rows[r] = static_cast<const Element<M>*>(input.data) + region.sources[first + r];
+      const int64_t target = region.targets[first + r];
+      if (M != Math::kFloats && out.narrow) {
+        pass.out[r] = partial + (first + r) * RoundUp(pass.columns, kLanes);
+        pass.rounded[r] = out.halves() + target;
+      } else {
+        pass.out[r] = static_cast<float*>(out.data) + target;
+      }
     }
-    MultiplyPanels<R, 1>(pass);
+    MultiplyPanels<M, R, false>(pass);
   });
 }
 
-void MultiplyPatches(const Patches& patches, const float* input, const Factor& factor,
-                     const float* weights, Ending ending, float* scratch, float* out) {
-  const int64_t width = BlockFor(factor.columns, 256, kPanel);
-  const int64_t deepest = std::min(kPackedFloats / RoundUp(width, kWidestPanel), kDeepest);
-  const int64_t depth = BlockFor(patches.columns, deepest, 4);
-  Run runs[kMaxRuns];
-  for (int64_t strip = 0; strip * width < factor.columns; ++strip) {
-    const Range columns = Piece({0, factor.columns}, width, strip);
-    for (int64_t block = 0; block * depth < patches.columns; ++block) {
-      const Range rows = Piece({0, patches.columns}, depth, block);
-      bool packed = false;
+void MultiplyPatches(const Patches& patches, Elements input, const Factor& factor, Weights weights,
+                     Ending ending, float* scratch, Elements out) {
+  const Blocks blocks(patches, factor, input.narrow);
+  Run runs[2 * kDeepest];
+  for (int64_t strip = 0; strip < blocks.strips; ++strip) {
+    const Range columns = blocks.Columns(strip);
+    for (int64_t level = 0; level < blocks.levels; ++level) {
+      const Range rows = blocks.Rows(level);
+      const float* packed =
+          weights.packed == nullptr ? nullptr : weights.packed + blocks.Offset(strip, level);
+      float* next_partial = scratch + kGemmScratchFloats;
       for (const Patches::Region& region : patches.regions) {
+        float* partial =
+            std::exchange(next_partial, next_partial + region.sources.size() * kWidestStrip);
         const int count = Clip(region.runs, rows, runs);
         const bool blank = region.runs.empty();
-        if (count == 0 && !(blank && block == 0)) continue;
-        if (count > 0 && !std::exchange(packed, true))
-          PackFactor(factor, weights, rows, columns, scratch);
+        if (count == 0 && !(blank && level == 0)) continue;
+        if (count > 0 && packed == nullptr) {
+          PackBlock(factor, blocks, weights.plain, strip, level, scratch);
+          packed = scratch;
+        }
         const bool last =
             blank || region.runs.back().column + region.runs.back().length <= rows.end;
-        Pass pass = {
-            {},
-            {},
-            runs,
-            count,
-            scratch,
-            rows.size(),
-            columns.size(),
-            !blank && region.runs[0].column < rows.first,
-            {ending.bias == nullptr ? nullptr : ending.bias + columns.first, ending.relu && last}};
-        MultiplyRegion(region, input, out + columns.first, pass);
-      }
-    }
-  }
-}
-
-// Adds one packed block of patches, whose rows pair with `others`, to `out`.
-void CorrelateBlock(const float* const* others, int64_t count, int64_t pitch, float* stripe,
-                    float* out, Pass& pass) {
-  const int64_t depth = pass.runs[0].length;
-  for (int64_t first = 0; first < count; first += kStripe) {
-    const int64_t height = std::min(kStripe, count - first);
-    // As [tile][k][row], so that a tile's part has no gaps and stays in the first-level cache.
-    for (int64_t k = 0; k < depth; ++k) {
-      const float* from = others[k] + first;
-      ForEachTile<kWideRows>(0, height, [&](auto rows, int64_t row) HWY_ATTR {
-        std::memcpy(stripe + row * depth + k * rows, from + row, rows * sizeof(float));
-      });
-      for (int64_t at = 0; at < kStripe; at += 16)
-        __builtin_prefetch(others[std::min(k + 8, depth - 1)] + first + at);
-    }
-    ForEachTile<kWideRows>(0, height, [&](auto rows, int64_t row) HWY_ATTR {
-      constexpr int R = decltype(rows)::value;
-      pass.rows[0] = stripe + row * depth;
-      DDP_UNROLL for (int r = 0; r < R; ++r) pass.out[r] = out + (first + row + r) * pitch;
-      MultiplyPanels<R, R>(pass);
-    });
-  }
-}
-
-void CorrelatePatches(const Patches& patches, const float* input, const float* other, int64_t count,
-                      bool adds, float* scratch, float* out) {
-  constexpr int64_t kWidest = 256;
-  constexpr int64_t kDepth = 256;
-  const int64_t width = BlockFor(patches.columns, kWidest, kWidestPanel);
-  Run runs[kWidest];
-  float gathered[kWidest];
-  const float* others[kDepth];
-  for (int64_t strip = 0; strip * width < patches.columns; ++strip) {
-    const Range columns = Piece({0, patches.columns}, width, strip);
-    int64_t left = 0;
-    for (const Patches::Region& region : patches.regions) {
-      if (Clip(region.runs, columns, runs) > 0) left += std::ssize(region.sources);
-    }
-    for (int64_t i = 0; left == 0 && !adds && i < count; ++i)
-      Fill(0, columns.size(), out + i * patches.columns + columns.first);
-    if (left == 0) continue;
-    const int64_t depth = BlockFor(left, kDepth, 1);
-    Run whole = {};
-    Pass pass = {{}, {}, &whole, 1, scratch, depth, columns.size(), adds, {}};
-    for (const Patches::Region& region : patches.regions) {
-      const int run_count = Clip(region.runs, columns, runs);
-      Fill(0, columns.size(), gathered);
-      const int64_t rows = run_count > 0 ? std::ssize(region.sources) : 0;
-      for (int64_t row = 0; row < rows; ++row) {
-        const float* source = input + region.sources[row];
-        const bool in_place = runs[0].length == columns.size();
-        for (int i = 0; !in_place && i < run_count; ++i)
-          Copy(source + runs[i].offset, runs[i].length, gathered + runs[i].column);
-        const float* ahead = input + region.sources[std::min(row + 4, rows - 1)] + runs[0].offset;
-        for (int64_t at = 0; at < runs[0].length; at += 16) __builtin_prefetch(ahead + at);
-        PackRow(in_place ? source + runs[0].offset : gathered, columns.size(), depth,
-                scratch + whole.length * kPanel);
-        others[whole.length++] = other + region.targets[row];
-        if (--left > 0 && whole.length < depth) continue;
-        CorrelateBlock(others, count, patches.columns, scratch + kPackedFloats, out + columns.first,
-                       pass);
-        pass.adds = true;
-        whole.length = 0;
+        Pass pass = {.runs = runs,
+                     .run_count = count,
+                     .packed = packed,
+                     .words = blocks.Words(level),
+                     .columns = columns.size(),
+                     .adds = !blank && region.runs[0].column < rows.first,
+                     .ending = {ending.bias == nullptr ? nullptr : ending.bias + columns.first,
+                                ending.relu && last},
+                     .rounds = out.narrow && last};
+        WithMath(input.narrow, [&](auto math) HWY_ATTR {
+          MultiplyRegion<decltype(math)::value>(region, input, partial, out + columns.first, pass);
+        });
       }
     }
   }
@@ -266,17 +188,27 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace ddp::engine::cpu {
 
+HWY_EXPORT(PackedFloats);
+HWY_EXPORT(PackFactor);
+HWY_EXPORT(NarrowGemmScratchFloats);
 HWY_EXPORT(MultiplyPatches);
-HWY_EXPORT(CorrelatePatches);
 
-void MultiplyPatches(const Patches& patches, const float* input, const Factor& factor,
-                     const float* weights, Ending ending, float* scratch, float* out) {
-  HWY_DYNAMIC_DISPATCH(MultiplyPatches)(patches, input, factor, weights, ending, scratch, out);
+int64_t PackedFloats(const Patches& patches, const Factor& factor, bool narrow) {
+  return HWY_DYNAMIC_DISPATCH(PackedFloats)(patches, factor, narrow);
 }
 
-void CorrelatePatches(const Patches& patches, const float* input, const float* other, int64_t count,
-                      bool adds, float* scratch, float* out) {
-  HWY_DYNAMIC_DISPATCH(CorrelatePatches)(patches, input, other, count, adds, scratch, out);
+void PackFactor(const Patches& patches, const Factor& factor, bool narrow, const float* weights,
+                int part, int parts, float* packed) {
+  HWY_DYNAMIC_DISPATCH(PackFactor)(patches, factor, narrow, weights, part, parts, packed);
+}
+
+int64_t NarrowGemmScratchFloats(const Patches& patches, const Factor& factor) {
+  return HWY_DYNAMIC_DISPATCH(NarrowGemmScratchFloats)(patches, factor);
+}
+
+void MultiplyPatches(const Patches& patches, Elements input, const Factor& factor, Weights weights,
+                     Ending ending, float* scratch, Elements out) {
+  HWY_DYNAMIC_DISPATCH(MultiplyPatches)(patches, input, factor, weights, ending, scratch, out);
 }
 
 }  // namespace ddp::engine::cpu

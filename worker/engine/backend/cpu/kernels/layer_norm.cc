@@ -10,7 +10,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace ddp::engine::cpu::HWY_NAMESPACE {
 
-void LayerNormRows(const Node& node, float* const* buffers) {
+void LayerNormRows(const Node& node, const Elements* buffers) {
   const int64_t count = node.slab.length;
   const float* scale = buffers[1];
   const float* bias = buffers[2];
@@ -37,7 +37,7 @@ void LayerNormRows(const Node& node, float* const* buffers) {
   }
 }
 
-void LayerNormGradient(const Node& node, float* const* buffers) {
+void LayerNormGradient(const Node& node, const Elements* buffers) {
   const int64_t count = node.slab.length;
   const float* scale = buffers[3];
   float* dscale = buffers[5];
@@ -82,11 +82,11 @@ namespace ddp::engine::cpu {
 HWY_EXPORT(LayerNormRows);
 HWY_EXPORT(LayerNormGradient);
 
-void LayerNormRows(const Node& node, float* const* buffers) {
+void LayerNormRows(const Node& node, const Elements* buffers) {
   HWY_DYNAMIC_DISPATCH(LayerNormRows)(node, buffers);
 }
 
-void LayerNormGradient(const Node& node, float* const* buffers) {
+void LayerNormGradient(const Node& node, const Elements* buffers) {
   HWY_DYNAMIC_DISPATCH(LayerNormGradient)(node, buffers);
 }
 

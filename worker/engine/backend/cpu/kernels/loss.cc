@@ -7,6 +7,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "worker/engine/backend/cpu/kernels/elements-inl.h"
 #include "worker/engine/backend/cpu/kernels/sums-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -79,8 +80,9 @@ float PlaceOf(const float* logits, int64_t classes, int64_t label) {
          });
 }
 
-BatchStats CrossEntropy(const Slab& slab, const CrossEntropyOptions& options, const float* logits,
-                        const float* labels, const float* class_weights, float* gradient) {
+BatchStats CrossEntropy(const Slab& slab, const CrossEntropyOptions& options, Elements logits,
+                        const float* labels, const float* class_weights, float* scratch,
+                        Elements gradient) {
   const int64_t classes = slab.length;
   const float spread = options.label_smoothing / static_cast<float>(classes);
   const auto weight_of = [=](auto tag, int64_t i) HWY_ATTR {
@@ -89,15 +91,17 @@ BatchStats CrossEntropy(const Slab& slab, const CrossEntropyOptions& options, co
   const float all_weights = spread == 0 ? 0 : SumOver(classes, weight_of);
   BatchStats stats;
   double loss = 0;
+  float* x = scratch;
+  float* dx = gradient.data == nullptr ? nullptr : scratch + classes;
   for (int64_t row = 0; row < slab.outer; ++row) {
-    const float* x = logits + row * classes;
-    float* dx = gradient == nullptr ? nullptr : gradient + row * classes;
+    const auto store = [&]() HWY_ATTR { CopyElements(dx, classes, gradient + row * classes); };
     if (labels[row] == options.ignore_index ||
         !(labels[row] >= 0 && labels[row] < static_cast<float>(classes))) {
       if (labels[row] != options.ignore_index) loss = NAN;
-      if (dx != nullptr) Fill(0, classes, dx);
+      if (dx != nullptr) Fill(0, classes, dx), store();
       continue;
     }
+    CopyElements(logits + row * classes, classes, x);
     const auto label = static_cast<int64_t>(labels[row]);
     const float weight = class_weights == nullptr ? 1 : class_weights[label];
     const float peak = (1 - options.label_smoothing) * weight;
@@ -124,6 +128,7 @@ BatchStats CrossEntropy(const Slab& slab, const CrossEntropyOptions& options, co
           tag, dx + i);
     });
     dx[label] -= peak;
+    store();
   }
   stats.loss = static_cast<float>(loss);
   return stats;
@@ -147,9 +152,11 @@ void SoftmaxGradient(const Slab& slab, bool logarithm, const float* dy, const fl
   HWY_DYNAMIC_DISPATCH(SoftmaxGradient)(slab, logarithm, dy, y, dx);
 }
 
-BatchStats CrossEntropy(const Slab& slab, const CrossEntropyOptions& options, const float* logits,
-                        const float* labels, const float* class_weights, float* gradient) {
-  return HWY_DYNAMIC_DISPATCH(CrossEntropy)(slab, options, logits, labels, class_weights, gradient);
+BatchStats CrossEntropy(const Slab& slab, const CrossEntropyOptions& options, Elements logits,
+                        const float* labels, const float* class_weights, float* scratch,
+                        Elements gradient) {
+  return HWY_DYNAMIC_DISPATCH(CrossEntropy)(slab, options, logits, labels, class_weights, scratch,
+                                            gradient);
 }
 
 }  // namespace ddp::engine::cpu

@@ -8,7 +8,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "worker/engine/backend/cpu/kernels/vectors-inl.h"
+#include "worker/engine/backend/cpu/kernels/elements-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::engine::cpu::HWY_NAMESPACE {
@@ -16,34 +16,37 @@ namespace ddp::engine::cpu::HWY_NAMESPACE {
 constexpr int64_t kBlock = 256;
 
 // A block's steps would otherwise leave the memory idle while they compute.
-HWY_INLINE void AskAhead(const float* block, int64_t count) {
-  for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(block + 2 * kBlock + i);
+HWY_INLINE void AskAhead(Elements block, int64_t count) {
+  for (int64_t i = 0; i < count; i += block.narrow ? 32 : 16)
+    __builtin_prefetch((block + 2 * kBlock + i).data);
 }
 
 // Elements [first, first + count) of a view, in `room` unless they already lie in a row.
-const float* Fetch(const Strided& view, const float* base, int64_t first, int64_t count,
-                   bool may_stay, float* room) {
+const float* Fetch(const Strided& view, Elements base, int64_t first, int64_t count, bool may_stay,
+                   float* room) {
   const int64_t last = view.rank() - 1;
   int64_t index[kMaxAxes];
-  const float* at = base + view.offset;
+  int64_t at = view.offset;
   for (int64_t axis = last; axis >= 0; --axis) {
     index[axis] = axis == 0 ? first : first % view.shape[axis];
     at += index[axis] * view.strides[axis];
     if (axis > 0) first /= view.shape[axis];
   }
   const int64_t stride = view.strides[last];
-  if (may_stay && stride == 1 && index[last] + count <= view.shape[last]) {
-    AskAhead(at, count);
-    return at;
+  if (stride == 1 && index[last] + count <= view.shape[last]) {
+    AskAhead(base + at, count);
+    if (may_stay && !base.narrow) return base + at;
   }
+  const auto one = [&](int64_t i)
+                       HWY_ATTR { return hn::GetLane(Read(hn::CappedTag<float, 1>(), base, i)); };
   for (float* to = room; count > 0;) {
     const int64_t run = std::min(count, view.shape[last] - index[last]);
     if (stride == 1) {
-      Copy(at, run, to);
+      CopyElements(base + at, run, to);
     } else if (stride == 0) {
-      Fill(*at, run, to);
+      Fill(one(at), run, to);
     } else {
-      for (int64_t i = 0; i < run; ++i) to[i] = at[i * stride];
+      for (int64_t i = 0; i < run; ++i) to[i] = one(at + i * stride);
     }
     to += run, count -= run;
     at -= std::exchange(index[last], 0) * stride;
@@ -142,20 +145,20 @@ void Compute(Fn fn, const float* as, const float* bs, const float* cs, int64_t c
 #undef DDP_CASE
 }
 
-void RunMap(const MapPlan& plan, Range elements, RandomKey key, float* const* buffers) {
+void RunMap(const MapPlan& plan, Range elements, RandomKey key, const Elements* buffers) {
   HWY_ALIGN float registers[kMaxRegisters][kBlock];
   const float* values[kMaxExprSteps];
-  float* outputs[kMaxExprSteps];  // Where a step that is a result goes.
+  const Elements* outputs[kMaxExprSteps];  // Where a step that is a result goes.
   const std::vector<FusedExpr::Step>& steps = plan.expr.steps;
   const std::vector<int>& results = plan.expr.results;
   const int64_t longest = std::min(kBlock, RoundUp(elements.size(), kLanes));
-  float* const* result_buffers = buffers + plan.views.size();
+  const Elements* result_buffers = buffers + plan.views.size();
   for (size_t i = 0; i < steps.size(); ++i) {
     outputs[i] = nullptr;
     values[i] = registers[plan.registers[i]];
     if (steps[i].fn < Fn::kRandom) Fill(steps[i].constant, longest, registers[plan.registers[i]]);
   }
-  for (size_t i = 0; i < results.size(); ++i) outputs[results[i]] = result_buffers[i];
+  for (size_t i = 0; i < results.size(); ++i) outputs[results[i]] = &result_buffers[i];
 
   for (int64_t first = 0; first < elements.size(); first += kBlock) {
     const int64_t count = std::min(kBlock, elements.size() - first);
@@ -164,10 +167,12 @@ void RunMap(const MapPlan& plan, Range elements, RandomKey key, float* const* bu
     for (size_t i = 0; i < steps.size(); ++i) {
       const FusedExpr::Step& step = steps[i];
       if (step.fn == Fn::kConstant) continue;
-      float* out =
-          whole && outputs[i] != nullptr ? outputs[i] + first : registers[plan.registers[i]];
+      float* out = registers[plan.registers[i]];
+      if (outputs[i] != nullptr) {
+        AskAhead(*outputs[i] + first, count);
+        if (whole && !outputs[i]->narrow) out = *outputs[i] + first;
+      }
       values[i] = out;
-      if (outputs[i] != nullptr) AskAhead(outputs[i] + first, count);
       if (step.fn == Fn::kInput) {
         values[i] = Fetch(plan.views[step.tag], buffers[step.tag], elements.first + first, count,
                           whole, out);
@@ -179,8 +184,8 @@ void RunMap(const MapPlan& plan, Range elements, RandomKey key, float* const* bu
       }
     }
     for (size_t i = 0; i < results.size(); ++i) {
-      if (values[results[i]] != result_buffers[i] + first)
-        Copy(values[results[i]], count, result_buffers[i] + first);
+      if (const Elements to = result_buffers[i] + first; values[results[i]] != to.data)
+        CopyElements(values[results[i]], count, to);
     }
   }
 }
@@ -193,7 +198,7 @@ namespace ddp::engine::cpu {
 
 HWY_EXPORT(RunMap);
 
-void RunMap(const MapPlan& plan, Range elements, RandomKey key, float* const* buffers) {
+void RunMap(const MapPlan& plan, Range elements, RandomKey key, const Elements* buffers) {
   HWY_DYNAMIC_DISPATCH(RunMap)(plan, elements, key, buffers);
 }
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "worker/engine/backend/cpu/kernels/elements.h"
 #include "worker/engine/graph/graph.h"
 
 namespace ddp::engine::cpu {
@@ -16,6 +17,6 @@ struct MapPlan {
 };
 
 // `buffers` are the inputs, then the outputs. The outputs hold only `elements`.
-void RunMap(const MapPlan& plan, Range elements, RandomKey key, float* const* buffers);
+void RunMap(const MapPlan& plan, Range elements, RandomKey key, const Elements* buffers);
 
 }  // namespace ddp::engine::cpu

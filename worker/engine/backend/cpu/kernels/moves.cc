@@ -5,6 +5,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "worker/engine/backend/cpu/kernels/elements-inl.h"
 #include "worker/engine/backend/cpu/kernels/sums-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -14,6 +15,25 @@ void Add(const float* a, const float* b, int64_t count, float* out) {
   ForEachFloat(count, [=](auto tag, int64_t i) HWY_ATTR {
     hn::StoreU(hn::LoadU(tag, a + i) + hn::LoadU(tag, b + i), tag, out + i);
   });
+}
+
+void AddToSiblings(const float* sums, int64_t count, float* own, Siblings siblings) {
+  ForEachFloat(count, [=](auto tag, int64_t i)
+                          HWY_ATTR { StoreSum(hn::LoadU(tag, sums + i), tag, own + i, siblings); });
+}
+
+void Convert(Elements from, int64_t count, Elements to) { CopyElements(from, count, to); }
+
+void ConvertRows(Elements from, int64_t from_pitch, int64_t rows, int64_t columns, Elements to,
+                 int64_t to_pitch) {
+  constexpr int64_t kRowsAhead = 8;
+  for (int64_t row = 0; row < rows; ++row, from = from + from_pitch, to = to + to_pitch) {
+    for (int64_t at = 0; at < columns; at += 16) {
+      __builtin_prefetch((from + (kRowsAhead * from_pitch + at)).data);
+      __builtin_prefetch((to + (kRowsAhead * to_pitch + at)).data, 1);
+    }
+    CopyElements(from, columns, to);
+  }
 }
 
 void PlaceFrom(int64_t axis, const Strided& source, const float* from, const Strided& target,
@@ -38,16 +58,16 @@ void PlacePart(const Strided& source, const float* from, const Strided& target, 
 }
 
 // By halves, so that the rounding error of a long sum grows slowly.
-float SumRun(const float* x, int64_t count) {
+float SumRun(Elements x, int64_t count) {
   if (count <= 1024)
-    return SumOver(count, [=](auto tag, int64_t i) HWY_ATTR { return hn::LoadU(tag, x + i); });
+    return SumOver(count, [=](auto tag, int64_t i) HWY_ATTR { return Read(tag, x, i); });
   return SumRun(x, count / 2) + SumRun(x + count / 2, count - count / 2);
 }
 
-void SumSlab(const Slab& slab, const float* x, float* y) {
+void SumSlab(const Slab& slab, Elements x, float* y) {
   constexpr int64_t kRowsAtOnce = 8;
   const int64_t inner = slab.inner;
-  for (int64_t outer = 0; outer < slab.outer; ++outer, x += slab.length * inner, y += inner) {
+  for (int64_t outer = 0; outer < slab.outer; ++outer, x = x + slab.length * inner, y += inner) {
     if (inner == 1) {
       *y = SumRun(x, slab.length);
       continue;
@@ -56,7 +76,7 @@ void SumSlab(const Slab& slab, const float* x, float* y) {
       const int64_t end = std::min(first + kRowsAtOnce, slab.length);
       ForEachFloat(inner, [=](auto tag, int64_t i) HWY_ATTR {
         auto sum = hn::Zero(tag);
-        for (int64_t row = first; row < end; ++row) sum = sum + hn::LoadU(tag, x + row * inner + i);
+        for (int64_t row = first; row < end; ++row) sum = sum + Read(tag, x, row * inner + i);
         hn::StoreU(first == 0 ? sum : sum + hn::LoadU(tag, y + i), tag, y + i);
       });
     }
@@ -122,6 +142,9 @@ HWY_AFTER_NAMESPACE();
 namespace ddp::engine::cpu {
 
 HWY_EXPORT(Add);
+HWY_EXPORT(AddToSiblings);
+HWY_EXPORT(Convert);
+HWY_EXPORT(ConvertRows);
 HWY_EXPORT(PlacePart);
 HWY_EXPORT(SumSlab);
 HWY_EXPORT(ResampleSlab);
@@ -132,14 +155,25 @@ void Add(const float* a, const float* b, int64_t count, float* out) {
   HWY_DYNAMIC_DISPATCH(Add)(a, b, count, out);
 }
 
+void AddToSiblings(const float* sums, int64_t count, float* own, Siblings siblings) {
+  HWY_DYNAMIC_DISPATCH(AddToSiblings)(sums, count, own, siblings);
+}
+
+void Convert(Elements from, int64_t count, Elements to) {
+  HWY_DYNAMIC_DISPATCH(Convert)(from, count, to);
+}
+
+void ConvertRows(Elements from, int64_t from_pitch, int64_t rows, int64_t columns, Elements to,
+                 int64_t to_pitch) {
+  HWY_DYNAMIC_DISPATCH(ConvertRows)(from, from_pitch, rows, columns, to, to_pitch);
+}
+
 void PlacePart(const Strided& source, const float* from, const Strided& target, bool adds,
                float* to) {
   HWY_DYNAMIC_DISPATCH(PlacePart)(source, from, target, adds, to);
 }
 
-void SumSlab(const Slab& slab, const float* x, float* y) {
-  HWY_DYNAMIC_DISPATCH(SumSlab)(slab, x, y);
-}
+void SumSlab(const Slab& slab, Elements x, float* y) { HWY_DYNAMIC_DISPATCH(SumSlab)(slab, x, y); }
 
 void ResampleSlab(const Slab& slab, const Taps& taps, const float* x, float* y) {
   HWY_DYNAMIC_DISPATCH(ResampleSlab)(slab, taps, x, y);

@@ -87,6 +87,12 @@ Patches Patches::OfMatrix(int64_t rows, int64_t columns, int64_t source_pitch,
   return {columns, {region}};
 }
 
+int64_t Patches::rows() const {
+  int64_t count = 0;
+  for (const Region& region : regions) count += std::ssize(region.sources);
+  return count;
+}
+
 Patches Patches::OfInput(const Window& window) { return OfWindow(window, false); }
 Patches Patches::OfOutput(const Window& window) { return OfWindow(window, true); }
 

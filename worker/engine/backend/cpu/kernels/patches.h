@@ -30,6 +30,8 @@ struct Patches {
   // A row for each input pixel, with the columns [tap][one group's output channels].
   static Patches OfOutput(const Window& window);
 
+  int64_t rows() const;
+
   int64_t columns = 0;
   std::vector<Region> regions;
 };

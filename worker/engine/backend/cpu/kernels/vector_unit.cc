@@ -1,10 +1,12 @@
 #include "worker/engine/backend/cpu/kernels/vector_unit.h"
 
 #if defined(__x86_64__)
-#include <xmmintrin.h>
+#include <immintrin.h>
 #endif
 
 #include <strings.h>
+
+#include "worker/engine/graph/function.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/engine/backend/cpu/kernels/vector_unit.cc"
@@ -35,7 +37,39 @@ std::string NameOf(int64_t target) {
   return target == HWY_SCALAR || target == HWY_EMU128 ? "scalar" : hwy::TargetName(target);
 }
 
+#if defined(__x86_64__)
+// The manuals fix its order and rounding, and an emulator may not follow them.
+__attribute__((target("avx512f"))) bool MultipliesPairsInOrder() {
+  for (uint32_t i = 0; i < 768; i += 3) {
+    // Sizes from 1/2 to 2, so that neither product swamps the rest.
+    const auto draw = [](uint32_t index) { return (MixBits(index) & 0x80ff80ff) | 0x3f003f00; };
+    const auto half = [&](uint32_t index, int shift) {
+      return std::bit_cast<float>(draw(index) << shift & 0xffff0000);
+    };
+    const float start = std::bit_cast<float>(draw(i + 2)) / 3;
+    __m512 sum = _mm512_set1_ps(start);
+    asm("vdpbf16ps %2, %1, %0"
+        : "+v"(sum)
+        : "v"(_mm512_set1_epi32(static_cast<int>(draw(i)))),
+          "v"(_mm512_set1_epi32(static_cast<int>(draw(i + 1)))));
+    if (sum[0] !=
+        std::fma(half(i, 16), half(i + 1, 16), std::fma(half(i, 0), half(i + 1, 0), start)))
+      return false;
+  }
+  return true;
+}
+#endif
+
 }  // namespace
+
+bool HasBfloat16Products() {
+#if defined(__x86_64__)
+  static const bool has = __builtin_cpu_supports("avx512bf16") && MultipliesPairsInOrder();
+  return has;
+#else
+  return false;
+#endif
+}
 
 int64_t Lanes() { return HWY_DYNAMIC_DISPATCH(Lanes)(); }
 

@@ -22,6 +22,9 @@ std::string InstructionSet();
 // Switches to one that this CPU has, named as above in any case. Call it before any kernel.
 bool UseInstructionSet(const std::string& name);
 
+// Whether the processor has AVX-512's bfloat16 products, and rounds them as our own code does.
+bool HasBfloat16Products();
+
 // Makes the calling thread treat denormal numbers as zero; they are a hundred times slower.
 void FlushDenormals();
 

@@ -158,13 +158,18 @@ struct Tile {
   // sums[r][c] += left(r) * right(c). The shorter side stays in registers.
   template <typename Left, typename Right>
   HWY_INLINE void MultiplyAdd(const Left& left, const Right& right) {
+    MultiplyAdd(left, right,
+                [](Vector a, Vector b, Vector sum) HWY_ATTR { return Fma(a, b, sum); });
+  }
+  template <typename Left, typename Right, typename Product>
+  HWY_INLINE void MultiplyAdd(const Left& left, const Right& right, const Product& product) {
     if constexpr (kRows <= kColumns) {
       Vector held[kRows];
       DDP_UNROLL for (int r = 0; r < kRows; ++r) held[r] = left(r);
       DDP_UNROLL for (int c = 0; c < kColumns; ++c) {
         const Vector passing = right(c);
         DDP_UNROLL for (int r = 0; r < kRows; ++r) {
-          sums[r][c] = Fma(held[r], passing, sums[r][c]);
+          sums[r][c] = product(held[r], passing, sums[r][c]);
         }
       }
     } else {
@@ -173,7 +178,7 @@ struct Tile {
       DDP_UNROLL for (int r = 0; r < kRows; ++r) {
         const Vector passing = left(r);
         DDP_UNROLL for (int c = 0; c < kColumns; ++c) {
-          sums[r][c] = Fma(passing, held[c], sums[r][c]);
+          sums[r][c] = product(passing, held[c], sums[r][c]);
         }
       }
     }

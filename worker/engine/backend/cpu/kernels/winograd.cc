@@ -7,7 +7,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "worker/engine/backend/cpu/kernels/vectors-inl.h"
+#include "worker/engine/backend/cpu/kernels/elements-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::engine::cpu::HWY_NAMESPACE {
@@ -238,14 +238,14 @@ void CorrelateWinograd(const Window& window, const float* x, const float* dy, bo
   }
 }
 
-void PointsToGradient(const Window& window, const float* points, float* dw) {
+void PointsToGradient(const Window& window, const float* points, Siblings siblings, float* dw) {
   const int64_t ins = window.in_channels;
   const Planes planes = Planes::InPanels(points, window.out_channels, ins);
   for (int64_t out = 0; out < window.out_channels; ++out) {
     for (int64_t in = 0; in < ins; in += kLanes) {
       FromPoints<winograd::kToWeights>(
           planes, out, in, [&](int64_t i, int64_t j, Vector sum) HWY_ATTR {
-            Store(sum, dw + ((out * kTaps + i) * kTaps + j) * ins + in);
+            StoreSum(sum, Floats(), dw + ((out * kTaps + i) * kTaps + j) * ins + in, siblings);
           });
     }
   }
@@ -315,8 +315,8 @@ void CorrelateWinograd(const Window& window, const float* x, const float* dy, bo
   HWY_DYNAMIC_DISPATCH(CorrelateWinograd)(window, x, dy, adds, scratch, points);
 }
 
-void PointsToGradient(const Window& window, const float* points, float* dw) {
-  HWY_DYNAMIC_DISPATCH(PointsToGradient)(window, points, dw);
+void PointsToGradient(const Window& window, const float* points, Siblings siblings, float* dw) {
+  HWY_DYNAMIC_DISPATCH(PointsToGradient)(window, points, siblings, dw);
 }
 
 }  // namespace ddp::engine::cpu

@@ -25,6 +25,6 @@ void MultiplyWinograd(const Window& window, const float* x, const float* points,
 // The weights' gradient, on top of what `points` holds if `adds`.
 void CorrelateWinograd(const Window& window, const float* x, const float* dy, bool adds,
                        float* scratch, float* points);
-void PointsToGradient(const Window& window, const float* points, float* dw);
+void PointsToGradient(const Window& window, const float* points, Siblings siblings, float* dw);
 
 }  // namespace ddp::engine::cpu

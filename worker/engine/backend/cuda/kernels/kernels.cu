@@ -53,6 +53,7 @@ template cudaError_t Launch(const SquareChunks&, cudaStream_t);
 template cudaError_t Launch(const Stamp&, cudaStream_t);
 template cudaError_t Launch(const SumSlices&, cudaStream_t);
 template cudaError_t Launch(const UpdateChunks&, cudaStream_t);
+template cudaError_t Launch(const WriteSeed&, cudaStream_t);
 template cudaError_t Launch(const WriteTokens&, cudaStream_t);
 
 }  // namespace ddp::engine::cuda

@@ -133,10 +133,17 @@ struct CrossEntropyRows {
   const float* labels;
   const float* class_weights;  // May be null.
   float* stats;
-  Array gradient;  // May be null.
+  Array gradient;  // May be null, or the logits.
   int32_t rows, pitch;
   int32_t classes, top_k;
   float label_smoothing, ignore_index;
+};
+
+// For cuDNN's dropout: a seed, and two words on, where it is aligned too, an offset of 0.
+struct WriteSeed {
+  const StepValues* step;
+  uint64_t* words;
+  uint32_t micro_batch, stream;
 };
 
 // What the host learns of a launch.

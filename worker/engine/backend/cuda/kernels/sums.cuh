@@ -60,13 +60,16 @@ __device__ inline void Run(const CrossEntropyRows& p) {
     ForClasses(p, false, [&](int k, float x) { return sum += term(k, x); });
     return SumBlock(sum);
   };
-  float largest = chosen;
+  // One pass finds the largest logit, and sums the exponentials relative to the largest so far.
+  float own_largest = chosen;
+  float own_sum = 0;
   const float place = sum_of([&](int k, float x) {
-    largest = fmaxf(largest, x);
+    if (x > own_largest) own_sum *= expf(own_largest - x), own_largest = x;
+    own_sum += expf(x - own_largest);
     return (k < label ? x >= chosen : x > chosen) ? 1.0F : 0.0F;
   });
-  largest = ReduceBlock(largest, Larger());
-  const float sum = sum_of([&](int, float x) { return expf(x - largest); });
+  const float largest = ReduceBlock(own_largest, Larger());
+  const float sum = SumBlock(own_sum * expf(own_largest - largest));
   const auto surprise = [&](float x) { return logf(sum) - (x - largest); };
   const float spread = p.label_smoothing / static_cast<float>(p.classes);
   const float peak = (1 - p.label_smoothing) * weight_of(label);

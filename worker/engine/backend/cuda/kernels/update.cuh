@@ -7,6 +7,7 @@ namespace ddp::engine::cuda {
 
 inline Grid GridFor(const Conclude& /*p*/) { return {1, 1}; }
 inline Grid GridFor(const Stamp& /*p*/) { return {1, 1}; }
+inline Grid GridFor(const WriteSeed& /*p*/) { return {1, 1}; }
 inline Grid GridFor(const Lap& /*p*/) { return {1, 1}; }
 inline Grid GridFor(const SquareChunks& p) { return {p.chunk_count, kBlock}; }
 inline Grid GridFor(const UpdateChunks& p) { return {p.gradient.chunk_count, kLargestBlock}; }
@@ -22,6 +23,12 @@ __device__ inline uint64_t Nanoseconds() {
 }
 
 __device__ inline void Run(const Stamp& p) { *p.clock = Nanoseconds(); }
+
+__device__ inline void Run(const WriteSeed& p) {
+  const RandomKey key = p.step->key.With(p.micro_batch).With(p.stream);
+  p.words[0] = uint64_t{key.high} << 32 | key.low;
+  p.words[2] = 0;
+}
 
 __device__ inline void Run(const Lap& p) {
   const uint64_t now = Nanoseconds();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
 namespace ddp::engine::cuda {
@@ -13,9 +14,12 @@ using Handle = Descriptors::Handle;
 enum TensorId : int64_t {
   kStatistics = 1,
   kRowSums,  // Of dy * y.
+  kSeed,
+  kOffset,
   kScale,
   kHidden,
-  kOne,
+  kBoost,  // 1 / kKeep.
+  kKeep,
   kFirstTensor,
   kFirstVirtual = 100
 };
@@ -36,12 +40,14 @@ Strided WithPlainStrides(Strided view) {
   return view;
 }
 
-// A deterministic backward pass may keep the gradient of one layer's scores, in whole tiles.
+// A deterministic backward pass may keep the gradient of one layer's scores, in whole tiles. With
+// grouped heads, it also keeps each head's own gradient of the keys and the values.
 int64_t ExtraWorkspace(const AttentionProblem& problem) {
   constexpr int64_t kTile = 128;
   const Shape& q = problem.tensors[0].shape;
   const Shape& k = problem.tensors[1].shape;
-  return q[0] * q[1] * RoundUp(q[2], kTile) * RoundUp(k[2], kTile) * int64_t{sizeof(float)};
+  return q[0] * q[1] * (RoundUp(q[2], kTile) + (q[1] == k[1] ? 0 : 2 * k[3])) *
+         RoundUp(k[2], kTile) * int64_t{sizeof(float)};
 }
 
 // cuDNN knows attention by the exact form of these graphs: an equal formula finds no engine.
@@ -54,14 +60,20 @@ class AttentionGraph {
     enum { kQ, kK, kV, kY };
     const Tensor q = Stored(kQ);
     const Tensor scores =
-        Masked(Apply(CUDNN_POINTWISE_MUL, Gemm(q, Stored(kK, true)), Number(kScale)));
+        Masked(Biased(Apply(CUDNN_POINTWISE_MUL, Gemm(q, Stored(kK, true)), Number(kScale))));
     const Tensor largest = Reduce(CUDNN_REDUCE_TENSOR_MAX, scores);
     const Tensor powers = Apply(CUDNN_POINTWISE_EXP, Apply(CUDNN_POINTWISE_SUB, scores, largest));
     const Tensor sum = Reduce(CUDNN_REDUCE_TENSOR_ADD, powers);
     const Tensor logarithm = Apply(CUDNN_POINTWISE_LOG, sum);
     Pointwise(CUDNN_POINTWISE_ADD, {largest, logarithm}, Make(kStatistics, sum.view));
-    const Tensor shares =
-        Pointwise(CUDNN_POINTWISE_DIV, {powers, sum}, Virtual(powers.view, CUDNN_DATA_BFLOAT16));
+    const Tensor shares = Virtual(powers.view, CUDNN_DATA_BFLOAT16);
+    if (drops()) {
+      const Tensor all = Apply(CUDNN_POINTWISE_DIV, powers, sum);
+      Pointwise(CUDNN_POINTWISE_MUL, {Apply(CUDNN_POINTWISE_MUL, all, Draw()), Number(kBoost)},
+                shares);
+    } else {
+      Pointwise(CUDNN_POINTWISE_DIV, {powers, sum}, shares);
+    }
     Gemm(shares, Stored(kV), Stored(kY));
     return operations_;
   }
@@ -74,21 +86,25 @@ class AttentionGraph {
     const Tensor k = Stored(kK, true);
     const Tensor dy = Stored(kDy);
     const Tensor scale = Number(kScale);
-    const Tensor dots = Reduce(CUDNN_REDUCE_TENSOR_ADD, Apply(CUDNN_POINTWISE_MUL, dy, Stored(kY)));
-    // The factor is the share that dropout keeps.
+    const Tensor kept = drops() ? Draw() : Tensor();
+    const Tensor boost = drops() ? Number(kBoost) : Tensor();
+    const auto times = [&](const Tensor& x, const Tensor& factor) {
+      return factor.handle == nullptr ? x : Apply(CUDNN_POINTWISE_MUL, x, factor);
+    };
+    const Tensor dots = Reduce(CUDNN_REDUCE_TENSOR_ADD, times(dy, Stored(kY)));
     const Tensor row_sums =
-        Pointwise(CUDNN_POINTWISE_MUL, {dots, Number(kOne)}, Make(kRowSums, dots.view));
+        Pointwise(CUDNN_POINTWISE_MUL, {dots, Number(kKeep)}, Make(kRowSums, dots.view));
 
-    const Tensor scores = Apply(CUDNN_POINTWISE_MUL, Gemm(q, k), scale);
+    const Tensor scores = Biased(times(Gemm(q, k), scale));
     const Tensor shares =
         Apply(CUDNN_POINTWISE_EXP,
               Masked(Apply(CUDNN_POINTWISE_SUB, scores, Make(kStatistics, dots.view))));
-    Gemm(Transpose(shares), dy, Stored(kDv));
+    GemmOverGroups(Transpose(times(times(shares, kept), boost)), dy, Stored(kDv));
 
-    const Tensor centered = Apply(CUDNN_POINTWISE_SUB, Gemm(dy, Stored(kV, true)), row_sums);
-    const Tensor dscores =
-        Apply(CUDNN_POINTWISE_MUL, Apply(CUDNN_POINTWISE_MUL, centered, shares), scale);
-    Gemm(Transpose(dscores), q, Stored(kDk));
+    const Tensor centered =
+        Apply(CUDNN_POINTWISE_SUB, times(Gemm(dy, Stored(kV, true)), kept), row_sums);
+    const Tensor dscores = times(times(times(centered, shares), boost), scale);
+    GemmOverGroups(Transpose(dscores), q, Stored(kDk));
     Gemm(dscores, Transpose(k), Stored(kDq));
     return operations_;
   }
@@ -99,6 +115,8 @@ class AttentionGraph {
     Strided view;
   };
 
+  bool drops() const { return problem_.options.keep < 1; }
+
   Tensor Make(int64_t id, const Strided& view, cudnnDataType_t type = CUDNN_DATA_FLOAT) {
     constexpr int64_t kByteAlignment = 16;
     return {descriptors_.New(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
@@ -108,7 +126,7 @@ class AttentionGraph {
                 .Set(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, id)
                 .Set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, kByteAlignment)
                 .Set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, id >= kFirstVirtual)
-                .Set(CUDNN_ATTR_TENSOR_IS_BY_VALUE, CUDNN_TYPE_BOOLEAN, id >= kScale && id <= kOne)
+                .Set(CUDNN_ATTR_TENSOR_IS_BY_VALUE, CUDNN_TYPE_BOOLEAN, id >= kScale && id <= kKeep)
                 .Finalize(),
             view};
   }
@@ -140,6 +158,16 @@ class AttentionGraph {
     return Gemm(a, b, Virtual(Strided::Contiguous(shape)));
   }
 
+  void GemmOverGroups(const Tensor& a, const Tensor& b, const Tensor& c) {
+    const Shape each = With(c.view.shape, 1, a.view.shape[1]);
+    if (each == c.view.shape) {
+      Gemm(a, b, c);
+    } else {
+      Reduce(CUDNN_REDUCE_TENSOR_ADD,
+             Gemm(a, b, Virtual(Strided::Contiguous(each), CUDNN_DATA_BFLOAT16)), c);
+    }
+  }
+
   // `axis` is CUDNN_POINTWISE_GEN_INDEX's.
   Tensor Pointwise(cudnnPointwiseMode_t mode, const std::vector<Tensor>& operands, const Tensor& y,
                    int64_t axis = -1) {
@@ -166,7 +194,9 @@ class AttentionGraph {
   }
 
   Tensor Reduce(cudnnReduceTensorOp_t how, const Tensor& x) {
-    Tensor y = Virtual(OneForEachRow(x.view.shape));
+    return Reduce(how, x, Virtual(OneForEachRow(x.view.shape)));
+  }
+  Tensor Reduce(cudnnReduceTensorOp_t how, const Tensor& x, const Tensor& y) {
     const Handle reduction =
         descriptors_.New(CUDNN_BACKEND_REDUCTION_DESCRIPTOR)
             .Set(CUDNN_ATTR_REDUCTION_OPERATOR, CUDNN_TYPE_REDUCTION_OPERATOR_TYPE, how)
@@ -188,6 +218,35 @@ class AttentionGraph {
                               .Link(CUDNN_ATTR_OPERATION_RESHAPE_YDESC, y.handle)
                               .Finalize());
     return y;
+  }
+
+  // 1 for each share that dropout keeps. Both passes get the same from one seed.
+  Tensor Draw() {
+    const Strided one = Strided::Contiguous({1, 1, 1, 1});
+    const Tensor seed = Make(kSeed, one, CUDNN_DATA_INT64);
+    const Tensor offset = Make(kOffset, one, CUDNN_DATA_INT64);
+    Tensor kept = Virtual(
+        Strided::Contiguous(With(problem_.tensors[0].shape, 3, problem_.tensors[1].shape[2])));
+    const Handle generator = descriptors_.New(CUDNN_BACKEND_RNG_DESCRIPTOR)
+                                 .Set(CUDNN_ATTR_RNG_DISTRIBUTION, CUDNN_TYPE_RNG_DISTRIBUTION,
+                                      CUDNN_RNG_DISTRIBUTION_BERNOULLI)
+                                 .Set(CUDNN_ATTR_RNG_BERNOULLI_DIST_PROBABILITY, CUDNN_TYPE_DOUBLE,
+                                      double{problem_.options.keep})
+                                 .Finalize();
+    operations_.push_back(descriptors_.New(CUDNN_BACKEND_OPERATION_RNG_DESCRIPTOR)
+                              .Link(CUDNN_ATTR_OPERATION_RNG_DESC, generator)
+                              .Link(CUDNN_ATTR_OPERATION_RNG_SEED, seed.handle)
+                              .Link(CUDNN_ATTR_OPERATION_RNG_OFFSET_DESC, offset.handle)
+                              .Link(CUDNN_ATTR_OPERATION_RNG_YDESC, kept.handle)
+                              .Finalize());
+    return kept;
+  }
+
+  Tensor Biased(const Tensor& scores) {
+    if (!problem_.has_bias) return scores;
+    const int64_t id = kFirstTensor + std::ssize(problem_.tensors) - 1;
+    return Apply(CUDNN_POINTWISE_ADD, scores,
+                 Make(id, problem_.tensors.back(), CUDNN_DATA_BFLOAT16));
   }
 
   Tensor Masked(const Tensor& scores) {
@@ -213,13 +272,17 @@ class AttentionGraph {
 
 AttentionProblem AttentionProblem::Of(const Node& node) {
   AttentionProblem problem = {node.op, node.views, node.attention};
-  problem.tensors.insert(problem.tensors.end(), node.targets.begin(), node.targets.end());
+  const int64_t operands = node.op == Op::kAttention ? 3 : 5;
+  problem.has_bias = std::ssize(node.views) > operands;
+  problem.tensors.insert(problem.tensors.begin() + operands, node.targets.begin(),
+                         node.targets.end());
   return problem;
 }
 
 std::string AttentionProblem::Description() const {
   std::string text = absl::StrCat(options.causal ? "causal " : "", "attention",
                                   op == Op::kAttention ? "" : " gradient");
+  if (options.keep < 1) absl::StrAppendFormat(&text, ", keeping %.9g", options.keep);
   for (const Strided& view : tensors)
     absl::StrAppend(&text, ", ", absl::StrJoin(view.shape, "x"), " by ",
                     absl::StrJoin(view.strides, ":"));
@@ -252,14 +315,17 @@ absl::StatusOr<CudnnAttention> CudnnAttention::Plan(CudnnPlanner& planner,
 }
 
 absl::Status CudnnAttention::Run(cudnnHandle_t handle, const std::vector<void*>& tensors,
-                                 float* statistics, void* workspace) const {
+                                 float* statistics, uint64_t* seed, void* workspace) const {
   // cuDNN reads these on the host, during the call.
   float scale = problem_.options.scale;
   float hidden = -std::numeric_limits<float>::infinity();
-  float one = 1;
+  float keep = problem_.options.keep;
+  float boost = 1 / keep;
   std::map<int64_t, void*> pointers = {{kStatistics, statistics}, {kScale, &scale}};
   if (problem_.options.causal) pointers[kHidden] = &hidden;
-  if (problem_.op == Op::kAttentionGradient) pointers.insert({{kRowSums, workspace}, {kOne, &one}});
+  if (problem_.op == Op::kAttentionGradient)
+    pointers.insert({{kRowSums, workspace}, {kKeep, &keep}});
+  if (keep < 1) pointers.insert({{kSeed, seed}, {kOffset, seed + 2}, {kBoost, &boost}});
   for (int64_t i = 0; i < std::ssize(tensors); ++i) {
     pointers[kFirstTensor + i] =
         static_cast<char*>(tensors[i]) + problem_.tensors[i].offset * kBfloat16Bytes;

@@ -13,9 +13,10 @@ struct AttentionProblem {
   std::string Description() const;
 
   Op op = Op::kAttention;  // Or its gradient.
-  // The node's views, then its targets. All of these tensors are bfloat16.
+  // The node's views, then its targets, and last its bias if it has one. All are bfloat16.
   std::vector<Strided> tensors;
   AttentionOptions options;
+  bool has_bias = false;
 };
 
 // cuDNN's flash attention.
@@ -26,9 +27,9 @@ class CudnnAttention {
   const CudnnPlan* plan() const { return plan_; }
   int64_t workspace_bytes() const { return row_sums_bytes_ + plan_->workspace_bytes; }
 
-  // `tensors` are what the problem's views count from.
+  // `tensors` are what the problem's views count from. `seed` is WriteSeed's, for dropout.
   absl::Status Run(cudnnHandle_t handle, const std::vector<void*>& tensors, float* statistics,
-                   void* workspace) const;
+                   uint64_t* seed, void* workspace) const;
 
  private:
   AttentionProblem problem_;

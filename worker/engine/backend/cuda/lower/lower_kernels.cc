@@ -151,6 +151,8 @@ absl::Status NodeLowering::CrossEntropy() {
   const int64_t classes = node_.slab.length;
   const ValueId logits = Padded(in_[0], classes, IsNarrow(in_[0]));
   const ValueId gradient = PaddedRoom(out_[1], classes);
+  if (gradient != kNoValue && graph_.MayOverwrite(in_[0], out_[1]))
+    program_.Overwrite(logits, gradient);
   const ValueId by_row = Scratch(node_.slab.outer * kStatsSize);
   Kernel({logits, in_[1], in_[2]}, {by_row, gradient}, [=, node = node_](const Frame& f) {
     return CrossEntropyRows{

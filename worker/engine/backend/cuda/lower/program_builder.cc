@@ -54,6 +54,8 @@ ValueId ProgramBuilder::AddPart(ValueId whole, Range elements) {
   return part;
 }
 
+void ProgramBuilder::Overwrite(ValueId old, ValueId with) { wholes_[with] = WholeOf(old); }
+
 ValueId ProgramBuilder::AddWeights(Range floats) {
   return graph_.AddValue({floats.size(), Storage::kWeights, floats.first});
 }
@@ -90,7 +92,7 @@ void ProgramBuilder::AddFusion(Fusion fusion) {
 
 void ProgramBuilder::NoteWrites(size_t step) {
   for (const ValueId id : steps_[step].Writes())
-    last_writers_[id] = std::max(last_writers_[id], step);
+    last_writers_[WholeOf(id)] = std::max(last_writers_[WholeOf(id)], step);
 }
 
 void ProgramBuilder::DropUnread() {

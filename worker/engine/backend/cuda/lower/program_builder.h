@@ -25,6 +25,8 @@ class ProgramBuilder {
   ValueId AddConstants(const std::vector<float>& numbers) { return graph_.AddConstants(numbers); }
   // Some of the elements of `whole`, from a multiple of kAlignment on.
   ValueId AddPart(ValueId whole, Range elements);
+  // Gives a value, which the next call writes, the memory of one that it reads.
+  void Overwrite(ValueId old, ValueId with);
   ValueId AddWeights(Range floats);
 
   void AddCall(std::vector<ValueId> reads, std::vector<ValueId> writes, Call call);
