@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("work", choices=works)
     for flag in ("--channels-last", "--compile", "--cuda", "--cuda-graph"):
         parser.add_argument(flag, action="store_true")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: the work's own")
     options = parser.parse_args()
     rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     work, device = works[options.work], "cuda" if options.cuda else "cpu"
@@ -81,8 +82,10 @@ def main() -> None:
         join_on_own_core(rank, ranks)
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
+    autocasts = (options.precision or work.precision) == "bf16"
+
     def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(device, torch.bfloat16, work.precision == "bf16", cache_enabled=False):
+        with torch.autocast(device, torch.bfloat16, autocasts, cache_enabled=False):
             return functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
 
     if options.cuda:

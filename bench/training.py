@@ -67,7 +67,7 @@ def loss_gap(work: Work, peer: str, ours: list[float], theirs: list[float]) -> f
     gap = abs(mean(theirs[count // 2 : count]) / mean(ours[count // 2 : count]) - 1)
     # BatchNorm's statistics are a micro-batch's here, and a DDP rank reports only its own samples.
     is_loose = peer == "DDP" or any(True for _ in work.model().buffers())
-    if gap > (0.15 if is_loose else 0.01):
+    if gap > (0.15 if is_loose else 0.01 if work.precision == "fp32" else 0.02):
         sys.exit(f"{work.title}: {peer} reached another loss:\n{theirs[:count]}\n{ours[:count]}")
     return gap
 

@@ -8,6 +8,7 @@
 
 #include <absl/strings/numbers.h>
 
+#include "common/base/range.h"
 #include "common/base/text.h"
 #include "common/os/cgroup.h"
 #include "common/os/files.h"
@@ -49,6 +50,11 @@ Pages Pages::Part(size_t offset, size_t size) const {
   part.memory_ = {memory_, as<std::byte>() + offset};
   part.size_ = size;
   return part;
+}
+
+void Pages::ZeroFrom(int64_t offset) const {
+  const size_t first = RoundUp(offset, sysconf(_SC_PAGESIZE));
+  if (first < size_) madvise(as<std::byte>() + first, size_ - first, MADV_DONTNEED);
 }
 
 int64_t ResidentBytes() {

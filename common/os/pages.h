@@ -29,6 +29,9 @@ class Pages {
   // Keeps the whole mapping alive.
   Pages Part(size_t offset, size_t size) const;
 
+  // Of allocated memory: gives the whole pages from `offset` on back, which then read as zeros.
+  void ZeroFrom(int64_t offset) const;
+
   // It expires with the mapping.
   std::weak_ptr<void> Observer() const { return memory_; }
 

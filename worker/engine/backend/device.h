@@ -134,6 +134,9 @@ class Device {
   // Makes the addresses below `end` valid and zero. Earlier executables become invalid.
   virtual absl::Status Reserve(Address end) = 0;
 
+  // Says that what lies from here on is no longer needed, so the host may have its memory back.
+  virtual void Discard(Address /*first*/) {}
+
   // Both act after every earlier launch, and return when they are done.
   virtual absl::Status WriteBytes(Address to, std::span<const std::byte> bytes) = 0;
   virtual absl::Status ReadBytes(Address from, std::span<std::byte> bytes) = 0;

@@ -118,13 +118,18 @@ class Planner {
     return absl::OkStatus();
   }
 
-  // Checks and checkpoints copy the state, and the model's files are made from the last copy.
+  // Checks and checkpoints copy the state. The model's files are made from the last copy, once the
+  // steps' scratch has been given back.
   int64_t PeakOnHost(const ShardingPlan& sharding, int rank, int64_t planned) const {
-    const int64_t state = workload_.state_size();
-    const int64_t for_checks = sharding.is_whole() && sharding.ranks() > 1 ? 2 * state : 0;
-    const int64_t for_files = rank == 0 ? state + 2 * std::ssize(workload_.model.weights()) : 0;
-    return std::max(host_.peak, host_.resident + planned +
-                                    std::max(for_checks, for_files) * int64_t{sizeof(float)});
+    const int64_t state = workload_.state_size() * FloatPtr::kSize;
+    const int64_t copies = sharding.is_whole() && sharding.ranks() > 1 ? 2 * state
+                           : rank == 0                                 ? state
+                                                                       : 0;
+    const int64_t for_files =
+        rank == 0 ? state + 2 * std::ssize(workload_.model.weights()) * FloatPtr::kSize : 0;
+    return std::max(
+        host_.peak,
+        host_.resident + std::max(planned + copies, sharding.ShardOf(rank).end.bytes + for_files));
   }
 
   Device& device_;

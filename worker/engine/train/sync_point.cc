@@ -46,6 +46,9 @@ absl::StatusOr<int64_t> SyncPoint::Meet() {
   v1::RankReport own = ReportWork();
   DDP_ASSIGN_OR_RETURN(const bool at_best, evaluator_.ValidateIfDue());
 
+  // The last copy of the state, and the files made from it, need the steps' room.
+  if (state_.IsFinished())
+    device_.Discard(executor_.sharding().ShardOf(session_.rank()).end.address());
   const bool at_milestone = state_.IsFinished() || at_best || someone_has_notice_ ||
                             (recent_steps() > 0 && checkpoints.IsDueAt(state_.steps()));
   const bool looks = at_milestone || (IsSolitary() ? checkpoints.IsOverdue()

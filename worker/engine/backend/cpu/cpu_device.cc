@@ -372,6 +372,8 @@ class CpuDevice : public Device {
     return absl::OkStatus();
   }
 
+  void Discard(Address first) override { machine_.memory.ZeroFrom(first.bytes); }
+
   absl::Status WriteBytes(Address to, std::span<const std::byte> bytes) override {
     std::copy_n(bytes.data(), bytes.size(), machine_.At(to));  // GCC 12's ranges go byte by byte.
     return absl::OkStatus();

@@ -58,7 +58,7 @@ template <typename Body>
 HWY_INLINE void ForEachColumn(int64_t channels, Range rows, const Body& body) {
   for (int64_t row = rows.first; row < rows.end; row += kBatchNormRows) {
     const int64_t end = std::min(row + kBatchNormRows, rows.end) * channels;
-    ForEachFloat(channels, [&](auto tag, int64_t c) HWY_ATTR {
+    ForEachFloat(channels, [&](auto tag, int64_t c) DDP_INLINED {
       body(tag,
            Column{c, row * channels + c, end, channels, end + kAhead / 2 + c * kBatchNormRows});
     });
@@ -89,7 +89,7 @@ HWY_INLINE void SumColumns(const BatchNorm& norm, float* sums, const Add& add) {
     const int64_t end = level.end + std::min(RoundUp(row + 1, kRowsALevel), norm.unit) - row;
     level = {level.end, std::min(end, norm.rows)};
     if (row % kRowsALevel == 0) Fill(0, 2 * channels, partial);
-    ForEachColumn(channels, level, [&](auto tag, const Column& column) HWY_ATTR {
+    ForEachColumn(channels, level, [&](auto tag, const Column& column) DDP_INLINED {
       auto a = hn::Zero(tag);
       auto b = hn::Zero(tag);
       add(tag, column, a, b);
@@ -98,19 +98,18 @@ HWY_INLINE void SumColumns(const BatchNorm& norm, float* sums, const Add& add) {
       hn::StoreU(b + hn::LoadU(tag, own + channels), tag, own + channels);
     });
     if (level.end < end) break;  // The next call goes on with it.
-    ForEachFloat(2 * channels, [=](auto tag, int64_t c) HWY_ATTR {
+    ForEachFloat(2 * channels, [=](auto tag, int64_t c) DDP_INLINED {
       hn::StoreU(hn::LoadU(tag, sums + c) + hn::LoadU(tag, partial + c), tag, sums + c);
     });
   }
 }
 
-HWY_FLATTEN void SumForBatchNorm(const BatchNorm& norm, Elements input, const float* pivot,
-                                 float* sums) {
+void SumForBatchNorm(const BatchNorm& norm, Elements input, const float* pivot, float* sums) {
   Specialized(
-      [&](Elements x) HWY_ATTR {
-        SumColumns(norm, sums, [=](auto tag, const Column& column, auto& a, auto& b) HWY_ATTR {
+      [&](Elements x) DDP_INLINED {
+        SumColumns(norm, sums, [=](auto tag, const Column& column, auto& a, auto& b) DDP_INLINED {
           const auto origin = hn::LoadU(tag, pivot + column.channel);
-          column.ForEach([&](int64_t at, int64_t ahead) HWY_ATTR {
+          column.ForEach([&](int64_t at, int64_t ahead) DDP_INLINED {
             const auto distance = Stream(tag, x, at, ahead) - origin;
             a = a + distance;
             b = Fma(distance, distance, b);
@@ -120,27 +119,28 @@ HWY_FLATTEN void SumForBatchNorm(const BatchNorm& norm, Elements input, const fl
       input);
 }
 
-HWY_FLATTEN void ApplyBatchNorm(const BatchNorm& norm, Elements input, Elements output) {
+void ApplyBatchNorm(const BatchNorm& norm, Elements input, Elements output) {
   Specialized(
-      [norm](Elements x, Elements y) HWY_ATTR {
-        ForEachColumn(norm.channels, {0, norm.rows}, [=](auto tag, const Column& column) HWY_ATTR {
-          const Channels own(tag, norm, column.channel);
-          column.ForEach([&](int64_t at, int64_t ahead) HWY_ATTR {
-            __builtin_prefetch((y + ahead).data, 1);
-            Write(own.Result(Stream(tag, x, at, ahead) - own.mean), tag, y, at);
-          });
-        });
+      [norm](Elements x, Elements y) DDP_INLINED {
+        ForEachColumn(norm.channels, {0, norm.rows},
+                      [=](auto tag, const Column& column) DDP_INLINED {
+                        const Channels own(tag, norm, column.channel);
+                        column.ForEach([&](int64_t at, int64_t ahead) DDP_INLINED {
+                          __builtin_prefetch((y + ahead).data, 1);
+                          Write(own.Result(Stream(tag, x, at, ahead) - own.mean), tag, y, at);
+                        });
+                      });
       },
       input, output);
 }
 
-HWY_FLATTEN void SumForBatchNormGradient(const BatchNorm& norm, Elements gradient, Elements input,
-                                         float* sums) {
+void SumForBatchNormGradient(const BatchNorm& norm, Elements gradient, Elements input,
+                             float* sums) {
   Specialized(
-      [norm, sums](Elements dy, Elements x) HWY_ATTR {
-        SumColumns(norm, sums, [=](auto tag, const Column& column, auto& a, auto& b) HWY_ATTR {
+      [norm, sums](Elements dy, Elements x) DDP_INLINED {
+        SumColumns(norm, sums, [=](auto tag, const Column& column, auto& a, auto& b) DDP_INLINED {
           const Channels own(tag, norm, column.channel);
-          column.ForEach([&](int64_t at, int64_t ahead) HWY_ATTR {
+          column.ForEach([&](int64_t at, int64_t ahead) DDP_INLINED {
             const auto distance = Stream(tag, x, at, ahead) - own.mean;
             const auto given = own.LetThrough(Stream(tag, dy, at, ahead), distance);
             a = a + given;
@@ -151,21 +151,22 @@ HWY_FLATTEN void SumForBatchNormGradient(const BatchNorm& norm, Elements gradien
       gradient, input);
 }
 
-HWY_FLATTEN void ApplyBatchNormGradient(const BatchNorm& norm, Elements gradient, Elements input,
-                                        const float* trend, Elements output) {
+void ApplyBatchNormGradient(const BatchNorm& norm, Elements gradient, Elements input,
+                            const float* trend, Elements output) {
   Specialized(
-      [norm, trend](Elements dy, Elements x, Elements dx) HWY_ATTR {
-        ForEachColumn(norm.channels, {0, norm.rows}, [=](auto tag, const Column& column) HWY_ATTR {
-          const auto level = hn::LoadU(tag, trend + column.channel);
-          const auto slope = hn::LoadU(tag, trend + norm.channels + column.channel);
-          const Channels own(tag, norm, column.channel);
-          column.ForEach([&](int64_t at, int64_t ahead) HWY_ATTR {
-            const auto distance = Stream(tag, x, at, ahead) - own.mean;
-            const auto given = own.LetThrough(Stream(tag, dy, at, ahead), distance);
-            __builtin_prefetch((dx + ahead).data, 1);
-            Write(NegFma(distance, slope, given - level) * own.gain, tag, dx, at);
-          });
-        });
+      [norm, trend](Elements dy, Elements x, Elements dx) DDP_INLINED {
+        ForEachColumn(norm.channels, {0, norm.rows},
+                      [=](auto tag, const Column& column) DDP_INLINED {
+                        const auto level = hn::LoadU(tag, trend + column.channel);
+                        const auto slope = hn::LoadU(tag, trend + norm.channels + column.channel);
+                        const Channels own(tag, norm, column.channel);
+                        column.ForEach([&](int64_t at, int64_t ahead) DDP_INLINED {
+                          const auto distance = Stream(tag, x, at, ahead) - own.mean;
+                          const auto given = own.LetThrough(Stream(tag, dy, at, ahead), distance);
+                          __builtin_prefetch((dx + ahead).data, 1);
+                          Write(NegFma(distance, slope, given - level) * own.gain, tag, dx, at);
+                        });
+                      });
       },
       gradient, input, output);
 }

@@ -90,7 +90,7 @@ class Correlator {
         pass_.rows[0] = stripe + row;
         DDP_UNROLL for (int r = 0; r < R; ++r) pass_.out[r] =
             out_ + (part.first + row + r) * pitch_;
-        MultiplyPanels<M, R, true>(pass_);
+        MultiplyPanels<M, R, Rows::kPacked>(pass_);
       });
     }
     pass_.adds = true;

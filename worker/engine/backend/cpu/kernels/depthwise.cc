@@ -22,8 +22,8 @@ HWY_INLINE void ForEachBlock(const Patches::Region& region, int64_t channels, co
   const Range all = {0, std::ssize(region.sources)};
   constexpr int64_t kRowsAtOnce = 128;
   for (int64_t index = 0; index * kRowsAtOnce < all.end; ++index) {
-    ForEachTile<kMaxTaps>(0, std::ssize(region.runs), [&](auto taps, int64_t first) HWY_ATTR {
-      ForEachFloat(channels, [&](auto tag, int64_t c) HWY_ATTR {
+    ForEachTile<kMaxTaps>(0, std::ssize(region.runs), [&](auto taps, int64_t first) DDP_INLINED {
+      ForEachFloat(channels, [&](auto tag, int64_t c) DDP_INLINED {
         body(tag, c, Piece(all, kRowsAtOnce, index), taps, region.runs.data() + first);
       });
     });
@@ -36,14 +36,14 @@ void MultiplyDepthwise(const Patches& patches, const float* input, int64_t chann
     const int32_t* sources = region.sources.data();
     const int32_t* targets = region.targets.data();
     for (size_t row = 0; region.runs.empty() && row < region.targets.size(); ++row) {
-      ForEachFloat(channels, [&](auto tag, int64_t c) HWY_ATTR {
+      ForEachFloat(channels, [&](auto tag, int64_t c) DDP_INLINED {
         const auto bias = LoadOr(tag, ending.bias, c, 0);
         hn::StoreU(ending.relu ? Relu(bias) : bias, tag, out + targets[row] + c);
       });
     }
     ForEachBlock(
         region, channels,
-        [&](auto tag, int64_t c, Range rows, auto taps, const Patches::Run* runs) HWY_ATTR {
+        [&](auto tag, int64_t c, Range rows, auto taps, const Patches::Run* runs) DDP_INLINED {
           constexpr int T = decltype(taps)::value;
           hn::Vec<decltype(tag)> held[T];
           const float* from[T];
@@ -78,7 +78,7 @@ void CorrelateDepthwise(const Patches& patches, const float* input, const float*
     const int32_t* targets = region.targets.data();
     ForEachBlock(region, channels,
                  [&](auto tag, int64_t c, Range rows, auto taps, const Patches::Run* runs)
-                     HWY_ATTR {
+                     DDP_INLINED {
                        constexpr int T = decltype(taps)::value;
                        hn::Vec<decltype(tag)> sums[T];
                        const float* from[T];

@@ -53,7 +53,8 @@ HWY_INLINE void Write(hn::Vec<Tag> x, Tag tag, Elements to, int64_t i) {
 
 HWY_INLINE void CopyElements(Elements from, int64_t count, Elements to) {
   if (!from.narrow && !to.narrow) return Copy(from, count, to);
-  ForEachFloat(count, [=](auto tag, int64_t i) HWY_ATTR { Write(Read(tag, from, i), tag, to, i); });
+  ForEachFloat(count,
+               [=](auto tag, int64_t i) DDP_INLINED { Write(Read(tag, from, i), tag, to, i); });
 }
 
 // Stores a finished part of a micro-batch's sums, which belongs at `own`.

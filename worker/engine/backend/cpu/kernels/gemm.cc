@@ -126,6 +126,9 @@ int64_t NarrowGemmScratchFloats(const Patches& patches, const Factor& factor) {
 template <Math M>
 void MultiplyRegion(const Patches::Region& region, Elements input, float* partial, Elements out,
                     Pass& pass) {
+  [[maybe_unused]] const bool odd =
+      std::any_of(pass.runs, pass.runs + pass.run_count,
+                  [](const Run& run) { return (run.column | run.length) % 2 == 1; });
   ForEachTile<kWideRows>(0, std::ssize(region.sources), [&](auto rows, int64_t first) HWY_ATTR {
     constexpr int R = decltype(rows)::value;
     DDP_UNROLL for (int r = 0; r < R; ++r) {
@@ -138,7 +141,10 @@ void MultiplyRegion(const Patches::Region& region, Elements input, float* partia
         pass.out[r] = static_cast<float*>(out.data) + target;
       }
     }
-    MultiplyPanels<M, R, false>(pass);
+    if constexpr (M != Math::kFloats) {
+      if (odd) return MultiplyPanels<M, R, Rows::kOddRuns>(pass);
+    }
+    MultiplyPanels<M, R, Rows::kRuns>(pass);
   });
 }
 

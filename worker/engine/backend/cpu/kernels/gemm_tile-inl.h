@@ -110,45 +110,58 @@ HWY_NOINLINE inline void FinishRagged(const Pass& pass, int rows, int64_t column
   }
 }
 
-// The rows are runs of an input.
-template <Math M, int R, int V>
+// Where a tile's rows come from.
+enum class Rows {
+  kRuns,     // Of an input, in whole words.
+  kOddRuns,  // Of bfloat16, some of which begin or end within a word.
+  kPacked,   // Neighbouring columns of a packed stripe, which is [word][kStripe].
+};
+
+template <Math M, bool kOdd, int R, int V>
 HWY_INLINE void MultiplyRuns(Tile<R, V>& tile, const Pass& pass, const float* panels) {
+  constexpr int64_t kEach = M == Math::kFloats ? 1 : 2;
   for (const Run* run = pass.runs; run < pass.runs + pass.run_count; ++run) {
-    constexpr int64_t kEach = M == Math::kFloats ? 1 : 2;
     const float* panel = panels + run->column / kEach * kPanel;
     const Element<M>* rows[R];
     DDP_UNROLL for (int r = 0; r < R; ++r) rows[r] =
         static_cast<const Element<M>*>(pass.rows[r]) + run->offset;
     const int64_t length = run->length;
     Lookahead::Cursor ahead = Lookahead::OfThisThread().Take(length / kEach);
-    int64_t k = 0;
-    if constexpr (kEach == 2) {
-      if (run->column % 2 == 1) {
+    if constexpr (kOdd) {
+      // One loop, because more copies of its body would push the tile out of the registers.
+      for (int64_t k = -(run->column % 2); k < length; k += 2, panel += kPanel) {
+        const int64_t lower = std::max<int64_t>(k, 0);
+        const int64_t upper = std::min(k + 1, length - 1);
+        const Vector kept = SplatWord((k < 0 ? 0 : 0xffff) | (k < upper ? 0xffff0000 : 0));
+        ahead.Fetch();
         MultiplyWord<M>(
-            tile, [&](int r) HWY_ATTR { return SplatWord(uint32_t{rows[r][0]} << 16); }, panel);
-        k = 1, panel += kPanel;
+            tile,
+            [&](int r) HWY_ATTR {
+              return hn::And(kept, SplatWord(rows[r][lower] | uint32_t{rows[r][upper]} << 16));
+            },
+            panel);
       }
-    }
-    _Pragma("GCC unroll 4") for (; k + kEach <= length; k += kEach, panel += kPanel) {
-      ahead.Fetch();
-      MultiplyWord<M>(
-          tile,
-          [&](int r) HWY_ATTR {
-            float word = 0;
-            std::memcpy(&word, rows[r] + k, sizeof word);
-            return Splat(word);
-          },
-          panel);
-    }
-    if constexpr (kEach == 2) {
-      if (k < length)
+    } else {
+      const auto step = [&](int64_t k) DDP_INLINED {
+        ahead.Fetch();
         MultiplyWord<M>(
-            tile, [&](int r) HWY_ATTR { return SplatWord(rows[r][k]); }, panel);
+            tile,
+            [&](int r) HWY_ATTR {
+              float word = 0;
+              std::memcpy(&word, rows[r] + k, sizeof word);
+              return Splat(word);
+            },
+            panel);
+      };
+      if constexpr (kEach == 1) {
+        _Pragma("GCC unroll 4") for (int64_t k = 0; k < length; ++k, panel += kPanel) step(k);
+      } else {
+        for (int64_t k = 0; k < length; k += 2, panel += kPanel) step(k);
+      }
     }
   }
 }
 
-// The rows are neighbouring columns of a stripe, which is [word][kStripe].
 template <Math M, int R, int V>
 HWY_INLINE void MultiplyStripe(Tile<R, V>& tile, const Pass& pass, const float* panel) {
   const auto* words = static_cast<const float*>(pass.rows[0]);
@@ -161,8 +174,9 @@ HWY_INLINE void MultiplyStripe(Tile<R, V>& tile, const Pass& pass, const float* 
   }
 }
 
-template <Math M, int R, int V, bool kStriped>
+template <Math M, int R, int V, Rows kRows>
 HWY_NOINLINE void MultiplyTile(const Pass& pass, int64_t column) {
+  constexpr bool kStriped = kRows == Rows::kPacked;
   constexpr bool kMayRound = M != Math::kFloats && !kStriped;
   Tile<R, V> tile([](int, int) HWY_ATTR { return Zeros(); });
   const auto fetch = [&](auto* const* rows, int64_t distance) {
@@ -177,7 +191,7 @@ HWY_NOINLINE void MultiplyTile(const Pass& pass, int64_t column) {
     MultiplyStripe<M>(tile, pass, pass.packed + column * pass.words);
   } else {
     kMayRound&& pass.rounds ? fetch(pass.rounded, 0) : fetch(pass.out, 0);
-    MultiplyRuns<M>(tile, pass, pass.packed + column * pass.words);
+    MultiplyRuns<M, kRows == Rows::kOddRuns>(tile, pass, pass.packed + column * pass.words);
   }
   if (column + V * kLanes > pass.columns) {
     float sums[R * kPanel];
@@ -209,12 +223,12 @@ HWY_NOINLINE void MultiplyTile(const Pass& pass, int64_t column) {
   tile.ForEach([&](int r, int v, Vector sum) HWY_ATTR { Store(sum, out[r] + home + v * kLanes); });
 }
 
-template <Math M, int R, bool kStriped, int V = kWideVectors>
+template <Math M, int R, Rows kRows, int V = kWideVectors>
 HWY_INLINE void MultiplyPanels(const Pass& pass, int64_t column = 0) {
   for (; pass.columns - column > (V - 1) * kLanes; column += kPanel)
-    MultiplyTile<M, R, V, kStriped>(pass, column);
+    MultiplyTile<M, R, V, kRows>(pass, column);
   if constexpr (V > 1) {
-    if (column < pass.columns) MultiplyPanels<M, R, kStriped, V - 1>(pass, column);
+    if (column < pass.columns) MultiplyPanels<M, R, kRows, V - 1>(pass, column);
   }
 }
 

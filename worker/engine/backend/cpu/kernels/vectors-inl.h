@@ -18,6 +18,8 @@
 #include "worker/engine/backend/cpu/kernels/vector_unit.h"
 
 #define DDP_UNROLL _Pragma("GCC unroll 16")
+// In the place of HWY_ATTR, for a lambda that the compiler would otherwise call from an inner loop.
+#define DDP_INLINED __attribute__((always_inline)) HWY_ATTR
 
 HWY_BEFORE_NAMESPACE();
 namespace ddp::engine::cpu::HWY_NAMESPACE {
