@@ -68,6 +68,15 @@ def winograd():
     )
 
 
+def narrow_winograd():
+    """With ragged tiles, padding, and rows that are strided and dilated."""
+    return classifier(
+        (4, 17, 13),
+        *(nn.Conv2d(4, 7, 5, padding=(1, 3)), nn.ReLU()),
+        nn.Conv2d(7, 9, (3, 5), (2, 1), dilation=(2, 1), bias=False),
+    )
+
+
 def random_convolutions(seed):
     pick = random.Random(seed).randint
     channels = pick(1, 4)
@@ -95,5 +104,6 @@ MODELS = {
     "branching": lambda: (Branching(), (2, 8, 8)),
     "wide": wide,
     "winograd": winograd,
+    "narrow_winograd": narrow_winograd,
     **{f"random{seed}": lambda seed=seed: random_convolutions(seed) for seed in range(10)},
 }

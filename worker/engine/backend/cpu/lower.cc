@@ -10,6 +10,7 @@
 #include "worker/engine/backend/cpu/kernels/map.h"
 #include "worker/engine/backend/cpu/kernels/moves.h"
 #include "worker/engine/backend/cpu/kernels/pool.h"
+#include "worker/engine/backend/cpu/kernels/row_winograd.h"
 #include "worker/engine/backend/cpu/kernels/wide_pool.h"
 #include "worker/engine/backend/cpu/kernels/winograd.h"
 #include "worker/engine/graph/picking.h"
@@ -20,6 +21,14 @@ namespace {
 using Buffers = const Elements*;
 
 bool IsConv(const Node& node) { return node.op >= Op::kConv && node.op <= Op::kConvWeightGradient; }
+
+std::string KernelName(const Graph& graph, const Node& node) {
+  const bool winograd =
+      IsConv(node) && (SuitsWinograd(node.window) || SuitsRowWinograd(node.window));
+  return absl::StrCat(UsesLanes(graph, node) ? "narrow " : "", winograd ? "Winograd " : "",
+                      IsDepthwise(node.window) && IsConv(node) ? "depthwise " : "",
+                      NameOf(node.op));
+}
 
 void LowerLoad(ProgramBuilder& builder, const Node& node) {
   const Graph& graph = builder.graph();
@@ -214,11 +223,7 @@ std::unique_ptr<CpuProgram> Lower(const Graph& graph) {
   ProgramBuilder builder(graph);
   for (const Node& node : graph.nodes) {
     if (&node - graph.nodes.data() == graph.first_backward_node) builder.BeginBackward();
-    const char* kind = UsesLanes(graph, node)                       ? "narrow "
-                       : IsConv(node) && SuitsWinograd(node.window) ? "Winograd "
-                       : IsDepthwise(node.window)                   ? "depthwise "
-                                                                    : "";
-    builder.Label(std::string(kind) + NameOf(node.op), 2 * static_cast<double>(MultiplyAdds(node)));
+    builder.Label(KernelName(graph, node), 2 * static_cast<double>(MultiplyAdds(node)));
     KernelTable().at(node.op)(builder, node);
     builder.EndNode(node);
   }
