@@ -243,7 +243,7 @@ Operation Bernoulli(const Descriptor& source, const Descriptor* pack) {
           .at(0));
   return {
       {}, y, [=, random = std::mt19937_64()](const auto&, const Index& i) mutable {
-        if (i == Index())
+        if (y.Rank(i) == 0)
           random.seed(*static_cast<uint64_t*>(seed.data) + *static_cast<uint64_t*>(offset.data));
         return keeps(random) ? 1.0F : 0.0F;
       }};

@@ -185,9 +185,26 @@ def test_survivors_that_have_all_pieces_need_no_checkpoint(cluster, job, setting
     assert_undisturbed(cluster, job, job_id)
 
 
+def least_bytes(job, workers):
+    refusal = job.run(workers, {"memory_limit": 1000}).stderr
+    return int(re.search(r"needs ([\d,]+) bytes", refusal)[1].replace(",", ""))
+
+
+def test_weights_are_packed_once_a_step_only_if_there_is_room(heavy):
+    def train(settings):
+        result = heavy.train_alone(settings | {"profile": True})
+        return "pack weights" in {each["name"] for each in result["profile"]}, result[
+            "weights_digest"
+        ]
+
+    packs, digest = train({})
+    assert packs
+    assert train({"memory_limit": least_bytes(heavy, 1)}) == (False, digest)
+
+
 def test_a_model_that_is_too_large_for_ddp_trains_in_stages(heavy):
     whole = status_of(heavy, 1, {})
-    limit = {"memory_limit": int(0.6 * sizes(whole, "planned_bytes")[0])}
+    limit = {"memory_limit": int(0.8 * least_bytes(heavy, 2))}
     done = heavy.run(2, limit)
     assert done.returncode == 1
     assert re.search(r"needs [\d,]+ bytes, and [\d,]+ are its memory_limit", done.stderr)

@@ -61,6 +61,7 @@ std::optional<double> NumberIn(const Affine& x) {
 
 std::optional<Affine> ApplyToAffines(Fn fn, std::vector<Affine> operands) {
   std::vector<Tensor> biases;
+  biases.reserve(operands.size());
   for (const Affine& operand : operands) biases.push_back(operand.terms.bias);
   const auto with_scores = std::ranges::count_if(operands, &Affine::has_scores);
   if (with_scores > 1) return std::nullopt;
@@ -128,8 +129,8 @@ std::optional<ScoreTerms> TermsOfScores(const FusedExpr& formula,
                                         const std::vector<Tensor>& masks) {
   std::vector<Affine> values;
   for (const FusedExpr::Step& step : formula.steps) {
-    std::vector<Affine> operands;
-    for (int i = 0; i < OperandsOf(step.fn); ++i) operands.push_back(values[step.operands[i]]);
+    std::vector<Affine> operands(OperandsOf(step.fn));
+    for (size_t i = 0; i < operands.size(); ++i) operands[i] = values[step.operands[i]];
     std::optional<Affine> value;
     if (step.fn == Fn::kConstant) value = Affine{{0, step.constant}};
     if (step.fn == Fn::kInput)

@@ -42,7 +42,7 @@ struct Channels {
 
 // A block's elements in one vector of channels. They are visited down the rows, while the next
 // block is asked for in the order of memory.
-struct Column {
+struct Strip {
   template <typename Body>
   HWY_INLINE void ForEach(const Body& body) const {
     int64_t ahead = next;
@@ -53,14 +53,13 @@ struct Column {
   int64_t channel, first, end, pitch, next;
 };
 
-// Calls body(tag, column).
+// Calls body(tag, strip).
 template <typename Body>
-HWY_INLINE void ForEachColumn(int64_t channels, Range rows, const Body& body) {
+HWY_INLINE void ForEachStrip(int64_t channels, Range rows, const Body& body) {
   for (int64_t row = rows.first; row < rows.end; row += kBatchNormRows) {
     const int64_t end = std::min(row + kBatchNormRows, rows.end) * channels;
     ForEachFloat(channels, [&](auto tag, int64_t c) DDP_INLINED {
-      body(tag,
-           Column{c, row * channels + c, end, channels, end + kAhead / 2 + c * kBatchNormRows});
+      body(tag, Strip{c, row * channels + c, end, channels, end + kAhead / 2 + c * kBatchNormRows});
     });
   }
 }
@@ -77,7 +76,7 @@ HWY_INLINE void Specialized(const Body& body, Arrays... arrays) {
   (arrays.narrow || ...) ? body(arrays...) : body(Elements(arrays.data, false)...);
 }
 
-// In three levels, so that rounding errors grow slowly. add(tag, column, a, b) adds its terms to a
+// In three levels, so that rounding errors grow slowly. add(tag, strip, a, b) adds its terms to a
 // and b.
 template <typename Add>
 HWY_INLINE void SumColumns(const BatchNorm& norm, float* sums, const Add& add) {
@@ -89,11 +88,11 @@ HWY_INLINE void SumColumns(const BatchNorm& norm, float* sums, const Add& add) {
     const int64_t end = level.end + std::min(RoundUp(row + 1, kRowsALevel), norm.unit) - row;
     level = {level.end, std::min(end, norm.rows)};
     if (row % kRowsALevel == 0) Fill(0, 2 * channels, partial);
-    ForEachColumn(channels, level, [&](auto tag, const Column& column) DDP_INLINED {
+    ForEachStrip(channels, level, [&](auto tag, const Strip& strip) DDP_INLINED {
       auto a = hn::Zero(tag);
       auto b = hn::Zero(tag);
-      add(tag, column, a, b);
-      float* own = partial + column.channel;
+      add(tag, strip, a, b);
+      float* own = partial + strip.channel;
       hn::StoreU(a + hn::LoadU(tag, own), tag, own);
       hn::StoreU(b + hn::LoadU(tag, own + channels), tag, own + channels);
     });
@@ -107,9 +106,9 @@ HWY_INLINE void SumColumns(const BatchNorm& norm, float* sums, const Add& add) {
 void SumForBatchNorm(const BatchNorm& norm, Elements input, const float* pivot, float* sums) {
   Specialized(
       [&](Elements x) DDP_INLINED {
-        SumColumns(norm, sums, [=](auto tag, const Column& column, auto& a, auto& b) DDP_INLINED {
-          const auto origin = hn::LoadU(tag, pivot + column.channel);
-          column.ForEach([&](int64_t at, int64_t ahead) DDP_INLINED {
+        SumColumns(norm, sums, [=](auto tag, const Strip& strip, auto& a, auto& b) DDP_INLINED {
+          const auto origin = hn::LoadU(tag, pivot + strip.channel);
+          strip.ForEach([&](int64_t at, int64_t ahead) DDP_INLINED {
             const auto distance = Stream(tag, x, at, ahead) - origin;
             a = a + distance;
             b = Fma(distance, distance, b);
@@ -122,14 +121,13 @@ void SumForBatchNorm(const BatchNorm& norm, Elements input, const float* pivot, 
 void ApplyBatchNorm(const BatchNorm& norm, Elements input, Elements output) {
   Specialized(
       [norm](Elements x, Elements y) DDP_INLINED {
-        ForEachColumn(norm.channels, {0, norm.rows},
-                      [=](auto tag, const Column& column) DDP_INLINED {
-                        const Channels own(tag, norm, column.channel);
-                        column.ForEach([&](int64_t at, int64_t ahead) DDP_INLINED {
-                          __builtin_prefetch((y + ahead).data, 1);
-                          Write(own.Result(Stream(tag, x, at, ahead) - own.mean), tag, y, at);
-                        });
-                      });
+        ForEachStrip(norm.channels, {0, norm.rows}, [=](auto tag, const Strip& strip) DDP_INLINED {
+          const Channels own(tag, norm, strip.channel);
+          strip.ForEach([&](int64_t at, int64_t ahead) DDP_INLINED {
+            __builtin_prefetch((y + ahead).data, 1);
+            Write(own.Result(Stream(tag, x, at, ahead) - own.mean), tag, y, at);
+          });
+        });
       },
       input, output);
 }
@@ -138,9 +136,9 @@ void SumForBatchNormGradient(const BatchNorm& norm, Elements gradient, Elements 
                              float* sums) {
   Specialized(
       [norm, sums](Elements dy, Elements x) DDP_INLINED {
-        SumColumns(norm, sums, [=](auto tag, const Column& column, auto& a, auto& b) DDP_INLINED {
-          const Channels own(tag, norm, column.channel);
-          column.ForEach([&](int64_t at, int64_t ahead) DDP_INLINED {
+        SumColumns(norm, sums, [=](auto tag, const Strip& strip, auto& a, auto& b) DDP_INLINED {
+          const Channels own(tag, norm, strip.channel);
+          strip.ForEach([&](int64_t at, int64_t ahead) DDP_INLINED {
             const auto distance = Stream(tag, x, at, ahead) - own.mean;
             const auto given = own.LetThrough(Stream(tag, dy, at, ahead), distance);
             a = a + given;
@@ -155,18 +153,17 @@ void ApplyBatchNormGradient(const BatchNorm& norm, Elements gradient, Elements i
                             const float* trend, Elements output) {
   Specialized(
       [norm, trend](Elements dy, Elements x, Elements dx) DDP_INLINED {
-        ForEachColumn(norm.channels, {0, norm.rows},
-                      [=](auto tag, const Column& column) DDP_INLINED {
-                        const auto level = hn::LoadU(tag, trend + column.channel);
-                        const auto slope = hn::LoadU(tag, trend + norm.channels + column.channel);
-                        const Channels own(tag, norm, column.channel);
-                        column.ForEach([&](int64_t at, int64_t ahead) DDP_INLINED {
-                          const auto distance = Stream(tag, x, at, ahead) - own.mean;
-                          const auto given = own.LetThrough(Stream(tag, dy, at, ahead), distance);
-                          __builtin_prefetch((dx + ahead).data, 1);
-                          Write(NegFma(distance, slope, given - level) * own.gain, tag, dx, at);
-                        });
-                      });
+        ForEachStrip(norm.channels, {0, norm.rows}, [=](auto tag, const Strip& strip) DDP_INLINED {
+          const auto level = hn::LoadU(tag, trend + strip.channel);
+          const auto slope = hn::LoadU(tag, trend + norm.channels + strip.channel);
+          const Channels own(tag, norm, strip.channel);
+          strip.ForEach([&](int64_t at, int64_t ahead) DDP_INLINED {
+            const auto distance = Stream(tag, x, at, ahead) - own.mean;
+            const auto given = own.LetThrough(Stream(tag, dy, at, ahead), distance);
+            __builtin_prefetch((dx + ahead).data, 1);
+            Write(NegFma(distance, slope, given - level) * own.gain, tag, dx, at);
+          });
+        });
       },
       gradient, input, output);
 }

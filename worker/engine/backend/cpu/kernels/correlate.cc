@@ -20,7 +20,7 @@ template <Math M>
 class Correlator {
  public:
   using T = Element<M>;
-  static constexpr int64_t kEach = sizeof(float) / sizeof(T);
+  static constexpr int64_t kEach = kPerWord<M>;
 
   // `rows` will come. `out` is `count` rows of this strip.
   Correlator(int64_t rows, int64_t columns, int64_t count, int64_t pitch, bool adds,

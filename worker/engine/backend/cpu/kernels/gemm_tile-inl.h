@@ -30,6 +30,9 @@ enum class Math { kFloats, kPairs, kNativePairs };
 template <Math M>
 using Element = std::conditional_t<M == Math::kFloats, float, Bfloat16>;
 
+template <Math M>
+constexpr int64_t kPerWord = M == Math::kFloats ? 1 : 2;
+
 // Calls body(std::integral_constant<Math, ...>).
 template <typename Body>
 HWY_INLINE void WithMath(bool narrow, const Body& body) {
@@ -119,7 +122,7 @@ enum class Rows {
 
 template <Math M, bool kOdd, int R, int V>
 HWY_INLINE void MultiplyRuns(Tile<R, V>& tile, const Pass& pass, const float* panels) {
-  constexpr int64_t kEach = M == Math::kFloats ? 1 : 2;
+  constexpr int64_t kEach = kPerWord<M>;
   for (const Run* run = pass.runs; run < pass.runs + pass.run_count; ++run) {
     const float* panel = panels + run->column / kEach * kPanel;
     const Element<M>* rows[R];

@@ -12,16 +12,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace ddp::engine::cpu::HWY_NAMESPACE {
 
-using row_winograd::kFromGradient;
-using row_winograd::kFromInput;
-using row_winograd::kFromWeights;
-using row_winograd::kOutputs;
-using row_winograd::kPointOfOne;
-using row_winograd::kPoints;
-using row_winograd::kTaps;
-using row_winograd::kToInput;
-using row_winograd::kToOutput;
-using row_winograd::kToWeights;
+namespace f45 = row_winograd;
 
 // Rows of vectors, and their tiles as [point][row][tile].
 struct Lines {
@@ -43,7 +34,8 @@ void ToPoints(Lines lines, const float* from, float* points) {
   constexpr int64_t kIn = kMatrix[0].size();
   const int64_t pitch = lines.pitch();
   for (int64_t row = 0; row < lines.count; ++row, from += lines.width * kLanes) {
-    for (int64_t first = 0; first < lines.tiles * kOutputs; first += kOutputs, points += kLanes) {
+    for (int64_t first = 0; first < lines.tiles * f45::kOutputs;
+         first += f45::kOutputs, points += kLanes) {
       Vector line[kIn];
       DDP_UNROLL for (int64_t j = 0; j < kIn; ++j) line[j] =
           first + j < lines.width ? Load(from + (first + j) * kLanes) : Zeros();
@@ -60,9 +52,10 @@ HWY_INLINE void FromPoints(Lines lines, Range rows, const float* points, float* 
   const int64_t pitch = lines.pitch();
   points += rows.first * lines.tiles * kLanes;
   for (int64_t row = rows.first; row < rows.end; ++row) {
-    for (int64_t first = 0; first < lines.tiles * kOutputs; first += kOutputs, points += kLanes) {
-      Vector line[kPoints];
-      DDP_UNROLL for (int64_t point = 0; point < kPoints; ++point) line[point] =
+    for (int64_t first = 0; first < lines.tiles * f45::kOutputs;
+         first += f45::kOutputs, points += kLanes) {
+      Vector line[f45::kPoints];
+      DDP_UNROLL for (int64_t point = 0; point < f45::kPoints; ++point) line[point] =
           Load(points + point * pitch);
       TransformLine<kMatrix>(line, [&](int64_t j, Vector value) DDP_INLINED {
         if (first + j < lines.width) write(value, to + (row * lines.width + first + j) * kLanes);
@@ -73,15 +66,16 @@ HWY_INLINE void FromPoints(Lines lines, Range rows, const float* points, float* 
 
 void TransformWeights(const RowWinograd& conv, const float* weight, float* points) {
   for (int64_t first = 0; first < conv.filters; first += kLanes) {
-    float turned[kTaps][kLanes] = {};
+    float turned[f45::kTaps][kLanes] = {};
     const int64_t count = std::min(kLanes, conv.filters - first);
     for (int64_t i = 0; i < count; ++i) {
-      DDP_UNROLL for (int j = 0; j < kTaps; ++j) turned[j][i] = weight[(first + i) * kTaps + j];
+      DDP_UNROLL for (int j = 0; j < f45::kTaps; ++j) turned[j][i] =
+          weight[(first + i) * f45::kTaps + j];
     }
-    Vector line[kTaps];
-    DDP_UNROLL for (int j = 0; j < kTaps; ++j) line[j] = Load(turned[j]);
-    TransformLine<kFromWeights>(line, [&](int64_t point, Vector value) DDP_INLINED {
-      Store(value, points + point * (conv.weight_points() / kPoints) + first);
+    Vector line[f45::kTaps];
+    DDP_UNROLL for (int j = 0; j < f45::kTaps; ++j) line[j] = Load(turned[j]);
+    TransformLine<f45::kFromWeights>(line, [&](int64_t point, Vector value) DDP_INLINED {
+      Store(value, points + point * (conv.weight_points() / f45::kPoints) + first);
     });
   }
 }
@@ -90,18 +84,19 @@ void RowsForward(const RowWinograd& conv, const float* x, const float* points, c
                  bool relu, float* scratch, float* y) {
   const Lines in = InputsOf(conv);
   const Lines out = OutputsOf(conv);
-  float* results = scratch + kPoints * in.pitch();
-  ToPoints<kFromInput>(in, x, scratch);
-  for (int64_t point = 0; point < kPoints; ++point) {
-    ConvForward(conv.at_a_point, scratch + point * in.pitch(),
-                points + point * (conv.weight_points() / kPoints), nullptr, false,
-                results + point * out.pitch());
+  float* results = scratch + f45::kPoints * in.pitch();
+  ToPoints<f45::kFromInput>(in, x, scratch);
+  for (int64_t point = 0; point < f45::kPoints; ++point) {
+    cpu::ConvForward(conv.at_a_point, scratch + point * in.pitch(),
+                     points + point * (conv.weight_points() / f45::kPoints), nullptr, false,
+                     results + point * out.pitch());
   }
   for (int64_t channel = 0; channel < conv.window.out_channels; ++channel) {
     const Vector shift = Splat(bias == nullptr ? 0 : bias[channel]);
-    FromPoints<kToOutput>(out, Piece({0, out.count}, conv.window.rows.out, channel), results, y,
-                          [&](Vector sum, float* to)
-                              DDP_INLINED { Store(relu ? Relu(sum + shift) : sum + shift, to); });
+    FromPoints<f45::kToOutput>(out, Piece({0, out.count}, conv.window.rows.out, channel), results,
+                               y, [&](Vector sum, float* to) DDP_INLINED {
+                                 Store(relu ? Relu(sum + shift) : sum + shift, to);
+                               });
   }
 }
 
@@ -109,43 +104,44 @@ void RowsInputGradient(const RowWinograd& conv, const float* dy, const float* po
                        float* scratch, float* dx) {
   const Lines in = InputsOf(conv);
   const Lines out = OutputsOf(conv);
-  float* given = scratch + kPoints * in.pitch();
-  ToPoints<kFromGradient>(out, dy, given);
-  for (int64_t point = 0; point < kPoints; ++point) {
-    ConvInputGradient(conv.at_a_point, given + point * out.pitch(),
-                      points + point * (conv.weight_points() / kPoints),
-                      given + kPoints * out.pitch(), scratch + point * in.pitch());
+  float* given = scratch + f45::kPoints * in.pitch();
+  ToPoints<f45::kFromGradient>(out, dy, given);
+  for (int64_t point = 0; point < f45::kPoints; ++point) {
+    cpu::ConvInputGradient(conv.at_a_point, given + point * out.pitch(),
+                           points + point * (conv.weight_points() / f45::kPoints),
+                           given + f45::kPoints * out.pitch(), scratch + point * in.pitch());
   }
   Fill(0, in.count * in.width * kLanes, dx);
-  FromPoints<kToInput>(in, {0, in.count}, scratch, dx,
-                       [](Vector sum, float* to) DDP_INLINED { AddTo(sum, to); });
+  FromPoints<f45::kToInput>(in, {0, in.count}, scratch, dx,
+                            [](Vector sum, float* to) DDP_INLINED { AddTo(sum, to); });
 }
 
 void RowsWeightGradient(const RowWinograd& conv, const float* x, const float* dy, bool starts,
                         float* scratch, float* points) {
   const Lines in = InputsOf(conv);
   const Lines out = OutputsOf(conv);
-  float* given = scratch + kPoints * in.pitch();
-  ToPoints<kFromInput>(in, x, scratch);
-  ToPoints<kFromGradient>(out, dy, given);
-  for (int64_t point = 0; point < kPoints; ++point) {
-    ConvWeightGradient(conv.at_a_point, scratch + point * in.pitch(), given + point * out.pitch(),
-                       starts, points + point * (conv.weight_points() / kPoints) * kLanes);
+  float* given = scratch + f45::kPoints * in.pitch();
+  ToPoints<f45::kFromInput>(in, x, scratch);
+  ToPoints<f45::kFromGradient>(out, dy, given);
+  for (int64_t point = 0; point < f45::kPoints; ++point) {
+    cpu::ConvWeightGradient(conv.at_a_point, scratch + point * in.pitch(),
+                            given + point * out.pitch(), starts,
+                            points + point * (conv.weight_points() / f45::kPoints) * kLanes);
   }
 }
 
 void FinishWeightGradient(const RowWinograd& conv, const float* points, float* partial_sums) {
-  const int64_t pitch = conv.weight_points() / kPoints * kLanes;
+  const int64_t pitch = conv.weight_points() / f45::kPoints * kLanes;
   for (int64_t filter = 0; filter < conv.filters; ++filter) {
-    Vector line[kPoints];
-    DDP_UNROLL for (int64_t point = 0; point < kPoints; ++point) line[point] =
+    Vector line[f45::kPoints];
+    DDP_UNROLL for (int64_t point = 0; point < f45::kPoints; ++point) line[point] =
         Load(points + point * pitch + filter * kLanes);
-    TransformLine<kToWeights>(line, [&](int64_t j, Vector sum) DDP_INLINED {
-      Store(sum, partial_sums + (filter * kTaps + j) * kLanes);
+    TransformLine<f45::kToWeights>(line, [&](int64_t j, Vector sum) DDP_INLINED {
+      Store(sum, partial_sums + (filter * f45::kTaps + j) * kLanes);
     });
   }
-  Copy(points + kPointOfOne * pitch + conv.filters * kLanes, conv.window.out_channels * kLanes,
-       partial_sums + conv.filters * kTaps * kLanes);
+  Copy(points + f45::kPointOfOne * pitch + conv.filters * kLanes, conv.window.out_channels * kLanes,
+       partial_sums + conv.filters * f45::kTaps * kLanes);
 }
 
 }  // namespace ddp::engine::cpu::HWY_NAMESPACE
