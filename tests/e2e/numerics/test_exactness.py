@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from harness import summary
+from harness import summary, wait_for
 
 
 @pytest.mark.parametrize("micro_batch", [1, 11, 50])
@@ -64,17 +64,21 @@ def test_fast_reduction_is_close_and_says_that_it_is_not_exact(job):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_an_idle_worker_takes_over_a_slow_neighbours_micro_batch(cluster, job, threads):
+def test_an_idle_worker_takes_over_a_slow_neighbours_micro_batch(cluster, lenet, threads):
     """The job ends before the ranks could share the batch out anew."""
     cluster.start_worker("quick", "--threads=1")
     cluster.start_worker("slow", f"--threads={threads}", env={"DDP_CPU_ISA": "scalar"})
-    settings = {"global_batch": 96, "micro_batch": 8, "steps": 7, "epochs": ""}
-    ended = cluster.await_end(cluster.submit(job, settings | {"workers": 2, "trace": True}))
-    events = json.loads((job.output / "trace.json").read_text())["traceEvents"]
-    assert any(event["name"] == "taken over" for event in events)
-    metrics = job.metrics()
-    assert ended["result"]["weights_digest"] == job.train_alone(settings)["weights_digest"]
-    assert job.metrics() == metrics
+    settings = {"global_batch": 1536, "micro_batch": 128, "steps": 5, "epochs": "", "data.test": ""}
+    expected = lenet.train_alone(settings)["weights_digest"], lenet.metrics()
+
+    def taken_over():
+        ended = cluster.await_end(cluster.submit(lenet, settings | {"workers": 2, "trace": True}))
+        assert (ended["result"]["weights_digest"], lenet.metrics()) == expected
+        events = json.loads((lenet.output / "trace.json").read_text())["traceEvents"]
+        return any(event["name"] == "taken over" for event in events)
+
+    # Nothing is on offer if the quick worker ends its share before the slow one gets a core.
+    wait_for(taken_over, "a micro-batch to be taken over", timeout=120)
 
 
 @pytest.mark.parametrize("workers", [2, 4, 16])
