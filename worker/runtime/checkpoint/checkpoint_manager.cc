@@ -31,13 +31,32 @@ bool CheckpointManager::IsOverdue() {
 void CheckpointManager::Save(std::shared_ptr<const OutputFolder> folder, SavedState state,
                              CheckpointRanking ranking) {
   since_save_ = {};
-  const std::lock_guard lock(mutex_);
-  std::erase_if(waiting_, [&](const Request& earlier) {
-    const int64_t step = earlier.state.header.steps();
-    return step != ranking.best_validation || step == state.header.steps();
-  });
+  std::unique_lock lock(mutex_);
+  const std::optional<int64_t> lost = MakeRoom(state.header.steps(), ranking.best_validation);
   waiting_.push_back({std::move(folder), std::move(state), std::move(ranking)});
   changed_.notify_all();
+  if (!lost || std::exchange(has_warned_of_backlog_, true)) return;
+  lock.unlock();
+  warn_(absl::StrCat("no checkpoint of step ", *lost,
+                     ": they are due faster than the disk takes them, so some are skipped. Raise "
+                     "checkpoint.every_steps."));
+}
+
+std::optional<int64_t> CheckpointManager::MakeRoom(int64_t newest, std::optional<int64_t> best) {
+  std::optional<int64_t> lost;
+  int64_t count = 1;
+  size_t bytes = 0;
+  for (auto earlier = waiting_.end(); earlier != waiting_.begin();) {
+    const int64_t step = (--earlier)->state.header.steps();
+    if (step == best && step != newest) continue;
+    if (step < newest && ++count <= spec_.keep()) {
+      for (const absl::string_view part : earlier->state.values) bytes += part.size();
+      if (bytes <= kMaxBacklogBytes) continue;
+      lost = step;
+    }
+    earlier = waiting_.erase(earlier);
+  }
+  return lost;
 }
 
 void CheckpointManager::AwaitIdle() {

@@ -26,6 +26,8 @@ class CheckpointManager {
   using Warn = std::function<void(const std::string&)>;
   using OnWritten = std::function<void(int64_t step, int64_t best_step)>;
 
+  static constexpr size_t kMaxBacklogBytes = size_t{256} << 20;
+
   // `output` is empty for a job that has none.
   CheckpointManager(std::string output, v1::CheckpointSpec spec, Math math, RateChanges rates,
                     Warn warn, OnWritten on_written);
@@ -37,7 +39,8 @@ class CheckpointManager {
   void Postpone() { since_save_ = {}; }
   bool HasAny() const { return !output_.empty() && !ListCheckpoints(output_).empty(); }
 
-  // If the disk is slower than the requests, only the latest and the best that wait are written.
+  // Never waits for the disk. The latest and the best are always written, and so are those that
+  // `keep` would retain, as far as kMaxBacklogBytes holds them.
   void Save(std::shared_ptr<const OutputFolder> folder, SavedState state,
             CheckpointRanking ranking);
   void AwaitIdle();
@@ -57,6 +60,8 @@ class CheckpointManager {
     CheckpointRanking ranking;
   };
 
+  // Drops waiting requests. Returns the step of one that only the limit on bytes has cost.
+  std::optional<int64_t> MakeRoom(int64_t newest, std::optional<int64_t> best);
   void Serve(const std::stop_token& closing);
   absl::Status Write(const Request& request) const;
   // Returns the best one's step, or 0.
@@ -73,6 +78,7 @@ class CheckpointManager {
   std::condition_variable_any changed_;
   std::deque<Request> waiting_;
   bool writing_ = false;
+  bool has_warned_of_backlog_ = false;
   absl::Status outcome_;
   std::jthread thread_;
 };
