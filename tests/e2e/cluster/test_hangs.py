@@ -71,7 +71,7 @@ def test_a_script_is_replaced_only_if_it_set_a_limit(cluster, tmp_path, limit):
 
 UNEVEN = """
 import sys, time
-import torch, torch.distributed as dist
+import torch, torch._dynamo, torch.distributed as dist  # Or DDP would, within the limit.
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 for _ in range(25):  # Without a word, and for longer than the limit.

@@ -124,6 +124,7 @@ def test_the_distilgpt2_example(out):
     assert_plans(shutil.copy(ROOT / "examples/gpt/distilgpt2.yaml", out.parent))
 
 
+@pytest.mark.timeout(900)  # The export checks a whole step of GPT-2.
 @pytest.mark.parametrize("name", quick_only(GPU_WORKS, "mlp"))
 def test_benchmarks(tmp_path, name):
     work = GPU_WORKS[name]
