@@ -50,6 +50,12 @@ def measure(job: Path, workers: int, *settings: str) -> Figures:
     }
 
 
+def peaks(job: Path, workers: int, steps: int, *settings: str) -> Figures:
+    """A long job copies its state between steps, which a short one does only when it is told to."""
+    figures = measure(job, workers, f"--set=checkpoint.every_steps={steps // 2 - 1}", *settings)
+    return {key: value for key, value in figures.items() if key.endswith("resident_bytes")}
+
+
 def report(runs: Runs, predictions: Runs) -> None:
     print_rates(runs, ",.1f")
     print_ratio(runs, "model_parallel", "one worker")
@@ -84,12 +90,17 @@ def main() -> None:
         predictions: Runs = defaultdict(list)
         with tempfile.TemporaryDirectory() as folder:
             job = work.write_job(Path(folder))
+            setups = {setup: (2, f"--set={setting}") for setup, setting in STRATEGIES.items()}
+            setups["one worker"] = (1, "--set=strategy=ddp")
+            memory = {
+                setup: peaks(job, workers, work.steps, strategy, *settings)
+                for setup, (workers, strategy) in setups.items()
+            }
             for _ in range(options.rounds):
                 for each in ask("plan", job, "--local=2", *settings)["setups"][0]["predictions"]:
                     predictions[each["strategy"]].append(each)
-                for strategy, setting in STRATEGIES.items():
-                    runs[strategy].append(measure(job, 2, f"--set={setting}", *settings))
-                runs["one worker"].append(measure(job, 1, *settings))
+                for setup, (workers, strategy) in setups.items():
+                    runs[setup].append(measure(job, workers, strategy, *settings) | memory[setup])
         print(f"\n## {name}")
         report(runs, predictions)
 
