@@ -171,17 +171,18 @@ def test_survivors_that_have_all_pieces_need_no_checkpoint(cluster, job, setting
     cluster.start_workers("a", "b", "c", "d")
     job_id = cluster.submit(job, FOREVER | settings | {"workers": "{min: 1, max: 4}"})
     state = await_training(cluster, job_id, list("abcd"))
-    # Now and then a kill finds the survivors a step apart, and they rightly go back. The progress
-    # that the coordinator shows just after that can still be the earlier one.
+    # Now and then a kill finds the survivors a step apart, and they rightly go back.
     for _ in range(8):
         cluster.trainer_of(state["members"][3]["worker"]).kill()
         reached = state["progress"]["step"]
         state = await_training(cluster, job_id, list("abcd"), state)
         log = cluster.run("logs", job_id).stdout.rpartition("failed")[2]
-        if "going back" not in log and state["plan"]["first_step"] >= reached:
+        if "going back" not in log:
             break
-    else:
-        pytest.fail("the job lost steps at every kill")
+        # Until the next report, the progress is still that from before they went back.
+        shown = state["progress"]
+        state = cluster.await_job(job_id, lambda now, old=shown: now["progress"] != old, "to go on")
+    assert state["plan"]["first_step"] >= reached
     cluster.ask("scale", job_id, 1)
     await_training(cluster, job_id, ["a"], state)
     assert_undisturbed(cluster, job, job_id)
